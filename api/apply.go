@@ -1,0 +1,25 @@
+package api
+
+// Apply sets ranges and service policies, all or nothing.
+type Apply struct {
+	Ranges   []Range         `json:"ranges,omitempty"`
+	Services []ServicePolicy `json:"services,omitempty"`
+	// Prune removes the ranges and policies that are not listed.
+	Prune bool `json:"prune,omitzero"`
+	// DryRun checks the change and reports it, but does not make it.
+	DryRun bool `json:"dryRun,omitzero"`
+}
+
+// Applied lists what an Apply changed, or would change.
+type Applied struct {
+	Ranges   []Change[Range]         `json:"ranges"`
+	Services []Change[ServicePolicy] `json:"services"`
+}
+
+// Change is one object before and after. Before is nil when it was created,
+// and After when it was removed.
+type Change[T any] struct {
+	Name   string `json:"name"`
+	Before *T     `json:"before,omitzero"`
+	After  *T     `json:"after,omitzero"`
+}

@@ -1,0 +1,33 @@
+package api
+
+// List is one page of a listing, in order of name.
+type List[T any] struct {
+	Items []T `json:"items"`
+	// Next, unless empty, is the value of "after" that gives the next page.
+	Next string `json:"next"`
+}
+
+// ClaimFilter narrows a listing of claims. Empty fields match everything.
+type ClaimFilter struct {
+	Node    string
+	Service string
+	Range   string
+	// ManagedBy matches observed claims by their manager, and the others as "berth".
+	ManagedBy Manager
+	// Search matches part of a claim's name, service or node, in any letter case.
+	Search string
+}
+
+// Info describes a server, and the caller as that server sees it.
+type Info struct {
+	Version string `json:"version"`
+	// Node is the server's own node under "berth up".
+	Node string `json:"node,omitempty"`
+	// XDS is the address on which the server listens for xDS streams.
+	XDS string `json:"xds,omitempty"`
+	// Epoch changes when a backup is restored.
+	Epoch string `json:"epoch"`
+	// Token and Role are the caller's.
+	Token string `json:"token"`
+	Role  Role   `json:"role"`
+}

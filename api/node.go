@@ -1,0 +1,169 @@
+package api
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+)
+
+// Node is a host. It needs no agent.
+type Node struct {
+	Name    string     `json:"name,omitempty"`
+	Address netip.Addr `json:"address"`
+	// PublicAddress is where a node behind NAT is reached from outside.
+	PublicAddress netip.Addr `json:"publicAddress,omitzero"`
+	Labels        Labels     `json:"labels,omitempty"`
+	// ForwardTo lists the networks into which a workload token may forward.
+	ForwardTo []netip.Prefix `json:"forwardTo,omitempty"`
+	// Status is set by the server, and ignored in a request.
+	Status NodeStatus `json:"status,omitzero"`
+}
+
+// NodeStatus is what the cluster knows of a node's condition.
+type NodeStatus struct {
+	// Agent is true once an agent has sent a heartbeat.
+	Agent bool `json:"agent,omitzero"`
+	// Silent is true while the agent's heartbeats stay away. The node's claims
+	// keep their ports, but are not published.
+	Silent bool `json:"silent,omitzero"`
+	// Draining nodes take no new claims, and their claims are not published.
+	Draining bool `json:"draining,omitzero"`
+	// Recovering nodes take no new claims: a backup was restored, and nobody
+	// has reported yet what the node holds.
+	Recovering bool `json:"recovering,omitzero"`
+	// Strangers are numbers in ranges that unclaimed sockets listen on.
+	// Dynamic ports skip them.
+	Strangers PortSet `json:"strangers,omitzero"`
+	// Firewall is true if the agent keeps kernel rules.
+	Firewall bool `json:"firewall,omitzero"`
+	// HeldBack names the ranges whose unclaimed numbers the agent has not
+	// begun to close, because a stranger already listened in them.
+	HeldBack []string `json:"heldBack,omitempty"`
+	// Problem is why the agent cannot apply its rules, if it cannot.
+	Problem string `json:"problem,omitempty"`
+
+	// The fields below are not stored, and watches do not carry them.
+
+	// LastHeard is when this server learned of the latest heartbeat.
+	LastHeard time.Time `json:"lastHeard,omitzero"`
+	// Lag is how long a change had waited for the agent at that heartbeat.
+	Lag Duration `json:"lag,omitzero"`
+}
+
+// Published reports whether discovery shows the node's claims.
+func (n Node) Published() bool { return !n.Status.Silent && !n.Status.Draining }
+
+// PortSet is a set of numbers in each protocol.
+type PortSet struct {
+	TCP Spans `json:"tcp,omitzero"`
+	UDP Spans `json:"udp,omitzero"`
+}
+
+// Normalize checks the node and returns it without its status.
+func (n Node) Normalize() (Node, error) {
+	if err := CheckName("node", n.Name); err != nil {
+		return Node{}, within(err, "name", "")
+	}
+	n.Address, n.PublicAddress, n.Status = n.Address.Unmap(), n.PublicAddress.Unmap(), NodeStatus{}
+	if err := n.validate(); err != nil {
+		return Node{}, within(err, "", fmt.Sprintf("node %q", n.Name))
+	}
+	return n, nil
+}
+
+func (n Node) validate() error {
+	if !n.Address.IsValid() {
+		return invalid("address", "address is missing; give the IP address at which proxies reach the node")
+	}
+	if err := checkAddress("address", n.Address); err != nil {
+		return err
+	}
+	if n.PublicAddress.IsValid() {
+		if err := checkAddress("publicAddress", n.PublicAddress); err != nil {
+			return err
+		}
+	}
+	if len(n.ForwardTo) > MaxSources {
+		return invalid("forwardTo", "forwardTo has %d networks; the limit is %d", len(n.ForwardTo), MaxSources)
+	}
+	for i, p := range n.ForwardTo {
+		if err := checkNetwork(p); err != nil {
+			return within(err, fmt.Sprintf("forwardTo[%d]", i), "")
+		}
+	}
+	return n.Labels.validate("labels")
+}
+
+// HeartbeatInterval is how often an agent sends a heartbeat, unless the
+// server's reply asks for another interval.
+const HeartbeatInterval = 5 * time.Second
+
+// Heartbeat is an agent's sign of life. An agent also sends one at once when
+// its Strangers, HeldBack or Problem change; see [NodeStatus] for those.
+type Heartbeat struct {
+	// Revision is that of the latest watch event that the agent has applied.
+	Revision  int64    `json:"revision,omitzero"`
+	Strangers PortSet  `json:"strangers,omitzero"`
+	Firewall  bool     `json:"firewall,omitzero"`
+	HeldBack  []string `json:"heldBack,omitempty"`
+	Problem   string   `json:"problem,omitempty"`
+	// Drops counts, by range, the packets that the node's rules have dropped.
+	// The counts start again when the rules are rebuilt.
+	Drops map[string]uint64 `json:"drops,omitempty"`
+}
+
+// HeartbeatReply tells an agent when the next heartbeat is due.
+type HeartbeatReply struct {
+	Interval Duration `json:"interval"`
+}
+
+// Report tells a restored cluster what a node holds, and lets the node take
+// claims again. An empty report is how an operator lifts that fence. A report
+// for a node that is not recovering changes nothing.
+type Report struct {
+	// Node, if set, registers a node that the backup did not know.
+	Node *Node `json:"node,omitzero"`
+	// Epoch and Revision say as of when Claims is the node's whole list. If
+	// that is later than the backup, claims that are not listed are freed.
+	// Left out, only claims that collide with listed ones are freed.
+	Epoch    string `json:"epoch,omitempty"`
+	Revision int64  `json:"revision,omitzero"`
+	// Claims are as the cluster last gave them, with their numbers.
+	Claims []Claim `json:"claims,omitempty"`
+}
+
+// MaxReportBytes takes the place of MaxRequestBytes for a Report, which must
+// hold all the claims of a node.
+const MaxReportBytes = 64 << 20
+
+// NodePorts is the state of a node's numbers. Those that it does not list,
+// and that no stranger has, are free.
+type NodePorts struct {
+	Held    []PortUse `json:"held"`
+	Cooling []PortUse `json:"cooling"`
+}
+
+// PortUse is a run of numbers and the claim that holds it, or last held it.
+type PortUse struct {
+	Ports    Spans    `json:"ports"`
+	Protocol Protocol `json:"protocol"`
+	Claim    string   `json:"claim"`
+	Port     string   `json:"port"`
+	// Until is the end of a cooldown.
+	Until time.Time `json:"until,omitzero"`
+}
+
+// Usage says how full a range is. A number counts as used on a node when it
+// is held there in either protocol.
+type Usage struct {
+	Range string `json:"range"`
+	// Size is the range's numbers on one node, and Nodes how many nodes have it.
+	Size  int `json:"size"`
+	Nodes int `json:"nodes"`
+	// Used and Free are sums over those nodes.
+	Used int `json:"used"`
+	Free int `json:"free"`
+	// Fullest is the node with the most numbers used, and FullestUsed how many.
+	Fullest     string `json:"fullest,omitempty"`
+	FullestUsed int    `json:"fullestUsed"`
+}

@@ -1,0 +1,77 @@
+package api
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// ParsePort reads a port on one line: NAME[,key=value...], with the keys
+// range, protocol, host, target, count, alias (repeatable) and expose. The
+// result is checked, but its defaults are not filled in.
+func ParsePort(spec string) (Port, error) {
+	name, options, _ := strings.Cut(spec, ",")
+	if strings.Contains(name, "=") {
+		return Port{}, Errorf(CodeInvalid, "port %.80q must start with a name, as in game,range=game,protocol=udp", spec)
+	}
+	return ParsePortOptions(strings.TrimSpace(name), options)
+}
+
+// ParsePortOptions reads the part of a one-line port after its name, as
+// Kubernetes annotations and Nomad meta hold it.
+func ParsePortOptions(name, options string) (Port, error) {
+	p := Port{Name: name}
+	seen := map[string]bool{}
+	for option := range strings.SplitSeq(options, ",") {
+		if strings.TrimSpace(option) == "" {
+			continue
+		}
+		key, value, _ := strings.Cut(option, "=")
+		key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
+		if seen[key] && key != "alias" {
+			return Port{}, Errorf(CodeInvalid, "port %q: %s is given twice", name, key)
+		}
+		seen[key] = true
+		if err := p.setOption(key, value); err != nil {
+			return Port{}, within(err, "", fmt.Sprintf("port %q", name))
+		}
+	}
+	if _, err := p.Normalize(); err != nil {
+		return Port{}, err
+	}
+	return p, nil
+}
+
+func (p *Port) setOption(key, value string) (err error) {
+	switch key {
+	case "range":
+		p.Range, err = value, CheckShortName("range", value)
+	case "protocol":
+		p.Protocol, err = ParseProtocol(value)
+	case "host":
+		p.HostPort, err = parseNumber[HostPort](key, value)
+	case "target":
+		p.TargetPort, err = parseNumber[TargetPort](key, value)
+	case "count":
+		p.Count, err = parseNumber[int](key, value)
+	case "alias":
+		p.Aliases = append(p.Aliases, value)
+	case "expose":
+		if p.Expose = value == ""; !p.Expose {
+			if p.Expose, err = strconv.ParseBool(strings.ToLower(value)); err != nil {
+				err = fmt.Errorf("expose=%.40s is not true or false", value)
+			}
+		}
+	default:
+		err = fmt.Errorf("unknown key %.40q; the keys are range, protocol, host, target, count, alias and expose", key)
+	}
+	return err
+}
+
+func parseNumber[N ~int](key, value string) (N, error) {
+	n, err := strconv.Atoi(value)
+	if err != nil || n < 1 || n > MaxPort {
+		return 0, fmt.Errorf("%s=%.40s is not a number from 1 to %d", key, value, MaxPort)
+	}
+	return N(n), nil
+}

@@ -1,0 +1,85 @@
+package api
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// Role says what a token may do.
+type Role string
+
+// The roles.
+const (
+	RoleAdmin    Role = "admin"    // everything
+	RoleAdapter  Role = "adapter"  // nodes, and its own claims, observed ones too
+	RoleWorkload Role = "workload" // its own claims
+	RoleNode     Role = "node"     // its own node
+	RoleReader   Role = "reader"   // reading, but not tokens or backups
+)
+
+// AdminToken is the name of the token in a server's token file, and of the
+// caller on a server without tokens.
+const AdminToken = "admin"
+
+// Token is a named credential.
+type Token struct {
+	Name string `json:"name"`
+	Role Role   `json:"role"`
+	// Nodes, Ranges and Services limit a workload token; empty means any. A
+	// node token has exactly one node.
+	Nodes    []string  `json:"nodes,omitempty"`
+	Ranges   []string  `json:"ranges,omitempty"`
+	Services []string  `json:"services,omitempty"`
+	Created  time.Time `json:"created,omitzero"`
+	// Secret is set only in the reply that creates the token.
+	Secret string `json:"secret,omitempty"`
+}
+
+// AllowsNode reports whether the token's limits include the node.
+func (t Token) AllowsNode(name string) bool { return allows(t.Nodes, name) }
+
+// AllowsRange reports whether the token's limits include the range.
+func (t Token) AllowsRange(name string) bool { return allows(t.Ranges, name) }
+
+// AllowsService reports whether the token's limits include the service.
+func (t Token) AllowsService(name string) bool { return allows(t.Services, name) }
+
+func allows(limit []string, name string) bool { return len(limit) == 0 || slices.Contains(limit, name) }
+
+// Validate checks a request for a token.
+func (t Token) Validate() error {
+	if err := CheckName("token", t.Name); err != nil {
+		return within(err, "name", "")
+	}
+	if t.Name == AdminToken {
+		return invalid("name", "the name %q belongs to the token in the servers' token file; choose another", t.Name)
+	}
+	if t.Secret != "" {
+		return invalid("secret", "the server chooses a token's secret; leave it out")
+	}
+	switch t.Role {
+	case RoleWorkload:
+	case RoleNode:
+		if len(t.Nodes) != 1 || len(t.Ranges)+len(t.Services) > 0 {
+			return invalid("nodes", "a node token names exactly one node, and no ranges or services")
+		}
+	case RoleAdmin, RoleAdapter, RoleReader:
+		if len(t.Nodes)+len(t.Ranges)+len(t.Services) > 0 {
+			return invalid("role", "role %s cannot be limited to nodes, ranges or services; role workload can", t.Role)
+		}
+	default:
+		return invalid("role", "role %.40q is not admin, adapter, workload, node or reader", t.Role)
+	}
+	return cmp.Or(checkNames("node", t.Nodes), checkNames("range", t.Ranges), checkNames("service", t.Services))
+}
+
+func checkNames(kind string, names []string) error {
+	for i, name := range names {
+		if err := CheckName(kind, name); err != nil {
+			return within(err, fmt.Sprintf("%ss[%d]", kind, i), "")
+		}
+	}
+	return nil
+}

@@ -1,0 +1,106 @@
+package api
+
+import "time"
+
+// EventType says how an [Event] relates to what came before it.
+type EventType string
+
+// The types of event.
+const (
+	// EventSnapshot replaces everything that the watcher knew. A watch starts
+	// with one, and gets another whenever it is reset.
+	EventSnapshot EventType = "snapshot"
+	// EventChange holds the objects that were put or removed.
+	EventChange EventType = "change"
+	// EventPing says that the watch is alive and complete up to Revision.
+	EventPing EventType = "ping"
+)
+
+// PingInterval is the longest that a healthy watch stays quiet.
+const PingInterval = 5 * time.Second
+
+// Event is one line of a watch. What one transaction changed is in one event.
+type Event struct {
+	Type     EventType `json:"type"`
+	Revision int64     `json:"revision"`
+	// Epoch is set on a snapshot. Revisions compare only within one epoch.
+	Epoch string `json:"epoch,omitempty"`
+	// Restored is set on a snapshot if the epoch began with a restore.
+	Restored bool `json:"restored,omitzero"`
+	// More says that the snapshot goes on in the next line. Package client
+	// joins the parts.
+	More bool `json:"more,omitzero"`
+
+	Objects
+	// Removed holds objects as they last were. Apply it before the rest.
+	Removed Objects `json:"removed,omitzero"`
+}
+
+// Objects is a collection of the things that a watch follows.
+type Objects struct {
+	Ranges       []Range         `json:"ranges,omitempty"`
+	Services     []ServicePolicy `json:"services,omitempty"`
+	Reservations []Reservation   `json:"reservations,omitempty"`
+	Nodes        []Node          `json:"nodes,omitempty"`
+	Claims       []Claim         `json:"claims,omitempty"`
+}
+
+// Len returns how many objects there are.
+func (o Objects) Len() int {
+	return len(o.Ranges) + len(o.Services) + len(o.Reservations) + len(o.Nodes) + len(o.Claims)
+}
+
+// Append adds the objects of more.
+func (o *Objects) Append(more Objects) {
+	o.Ranges = append(o.Ranges, more.Ranges...)
+	o.Services = append(o.Services, more.Services...)
+	o.Reservations = append(o.Reservations, more.Reservations...)
+	o.Nodes = append(o.Nodes, more.Nodes...)
+	o.Claims = append(o.Claims, more.Claims...)
+}
+
+// WatchFilter narrows a watch. Ranges, service policies and reservations are
+// always sent.
+type WatchFilter struct {
+	// Node, if set, leaves out other nodes and their claims.
+	Node string
+	// NoClaims leaves out all claims.
+	NoClaims bool
+}
+
+// View is the state that a watch has delivered so far. The zero View is empty
+// and ready for use. It is not safe for concurrent use.
+type View struct {
+	Epoch        string                   `json:"epoch"`
+	Revision     int64                    `json:"revision"`
+	Ranges       map[string]Range         `json:"ranges"`
+	Services     map[string]ServicePolicy `json:"services"`
+	Reservations map[string]Reservation   `json:"reservations"`
+	Nodes        map[string]Node          `json:"nodes"`
+	Claims       map[string]Claim         `json:"claims"`
+}
+
+// Apply brings the view up to an event. A snapshot must be whole.
+func (v *View) Apply(e Event) {
+	if e.Type == EventSnapshot {
+		*v = View{Epoch: e.Epoch}
+	}
+	v.Revision = e.Revision
+	update(&v.Ranges, e.Removed.Ranges, e.Ranges, func(r Range) string { return r.Name })
+	update(&v.Services, e.Removed.Services, e.Services, func(s ServicePolicy) string { return s.Name })
+	update(&v.Reservations, e.Removed.Reservations, e.Reservations, func(r Reservation) string { return r.Name })
+	update(&v.Nodes, e.Removed.Nodes, e.Nodes, func(n Node) string { return n.Name })
+	update(&v.Claims, e.Removed.Claims, e.Claims, func(c Claim) string { return c.Name })
+}
+
+func update[T any](m *map[string]T, removed, put []T, name func(T) string) {
+	if *m == nil {
+		*m = make(map[string]T, len(put))
+	}
+	for _, o := range removed {
+		delete(*m, name(o))
+	}
+	for _, o := range put {
+		(*m)[name(o)] = o
+	}
+}
