@@ -1,0 +1,172 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/go-json-experiment/json"
+
+	"github.com/berth/berth/api"
+)
+
+// request is one API call. Out, unless nil, receives the JSON reply.
+type request struct {
+	method, path string
+	in, out      any
+	// once marks a call that must not be repeated if it may have been carried out.
+	once bool
+}
+
+// failure is an attempt that another server, or a later try, may do better.
+type failure struct {
+	err        error
+	uncertain  bool // the server may have carried out the request
+	retryAfter time.Duration
+}
+
+func (f *failure) Error() string { return f.err.Error() }
+func (f *failure) Unwrap() error { return f.err }
+
+// do makes the call, trying the servers in turn, and returns the reply's status.
+func (c *Client) do(ctx context.Context, r request) (int, error) {
+	var body []byte
+	if r.in != nil {
+		var err error
+		if body, err = json.Marshal(r.in); err != nil {
+			return 0, api.Errorf(api.CodeInvalid, "cannot encode the request: %v", err)
+		}
+	}
+	deadline := time.Now().Add(c.retryFor)
+	uncertain := false
+	for attempt := 1; ; attempt++ {
+		server := c.current.Load()
+		status, err := c.attempt(ctx, c.servers[server], r, body)
+		f, retry := errors.AsType[*failure](err)
+		if !retry {
+			return status, err
+		}
+		uncertain = uncertain || f.uncertain && r.method != http.MethodGet
+		if ctx.Err() != nil {
+			return 0, fmt.Errorf("%w: %w", giveUp(f, uncertain), ctx.Err())
+		}
+		c.passOver(server)
+		if uncertain && r.once {
+			return 0, giveUp(f, uncertain)
+		}
+		if attempt%len(c.servers) != 0 {
+			continue
+		}
+		left := time.Until(deadline)
+		if left <= 0 {
+			return 0, giveUp(f, uncertain)
+		}
+		if err := sleep(ctx, min(left, max(backoff(attempt/len(c.servers)), jitter(f.retryAfter)))); err != nil {
+			return 0, fmt.Errorf("%w: %w", giveUp(f, uncertain), err)
+		}
+	}
+}
+
+// passOver moves on from a server that failed, unless another call already has.
+func (c *Client) passOver(server int32) {
+	c.current.CompareAndSwap(server, int32((int(server)+1)%len(c.servers)))
+}
+
+func giveUp(last *failure, uncertain bool) error {
+	if uncertain {
+		return api.Errorf(api.CodeOutcomeUnknown, "the change may or may not have been made; repeat it to find out: %v", last.err)
+	}
+	return api.Errorf(api.CodeUnavailable, "%v", last.err)
+}
+
+func (c *Client) attempt(ctx context.Context, server string, r request, body []byte) (int, error) {
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
+	defer cancel()
+	resp, err := c.send(ctx, server, r.method, r.path, body)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	if r.out == nil || resp.StatusCode == http.StatusNoContent {
+		_, _ = io.Copy(io.Discard, resp.Body)
+		return resp.StatusCode, nil
+	}
+	if err := json.UnmarshalRead(resp.Body, r.out); err != nil {
+		return 0, &failure{err: fmt.Errorf("reading the reply of %s: %w", server, err), uncertain: true}
+	}
+	return resp.StatusCode, nil
+}
+
+// send returns a successful response with its body open, or else an error.
+func (c *Client) send(ctx context.Context, server, method, path string, body []byte) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, server+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	if body != nil {
+		req.Header.Set("Content-Type", "application/json")
+	}
+	if c.token != "" {
+		req.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, transportFailure(server, errors.Unwrap(err))
+	}
+	if resp.StatusCode/100 == 2 {
+		return resp, nil
+	}
+	defer func() { _ = resp.Body.Close() }()
+	return nil, refusal(server, resp)
+}
+
+func transportFailure(server string, err error) *failure {
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return &failure{err: fmt.Errorf("cannot trust %s: %w; give the CA that signed its certificate", server, err)}
+	}
+	op, ok := errors.AsType[*net.OpError](err)
+	return &failure{err: fmt.Errorf("cannot reach a Berth server at %s: %w", server, err), uncertain: !ok || op.Op != "dial"}
+}
+
+func refusal(server string, resp *http.Response) error {
+	text, _ := io.ReadAll(io.LimitReader(resp.Body, api.MaxRequestBytes))
+	problem := &api.Error{}
+	if json.Unmarshal(text, problem) != nil || problem.Code == "" {
+		err := fmt.Errorf("%s answered %s, which is not Berth's way: %.200s", server, resp.Status, strings.TrimSpace(string(text)))
+		if resp.StatusCode >= http.StatusInternalServerError {
+			return &failure{err: err, uncertain: true}
+		}
+		return err
+	}
+	if resp.StatusCode != http.StatusServiceUnavailable {
+		return problem
+	}
+	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
+	return &failure{err: problem, uncertain: problem.Code == api.CodeOutcomeUnknown, retryAfter: time.Duration(seconds) * time.Second}
+}
+
+// backoff returns the pause after every server has failed this many times.
+func backoff(round int) time.Duration {
+	return jitter(25 * time.Millisecond << min(round, 6))
+}
+
+// jitter returns between half of d and d, so that clients do not return in step.
+func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

@@ -1,0 +1,114 @@
+// Package client calls Berth's HTTP API. It retries what is safe to retry,
+// and fails over between servers.
+//
+// A refusal is an *[api.Error]; ask for its kind with [api.CodeOf].
+package client
+
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+)
+
+// DefaultServer is where "berth up" and "berth server" listen by default.
+const DefaultServer = "http://127.0.0.1:4780"
+
+// Config says how to reach the servers. The zero Config reaches DefaultServer.
+type Config struct {
+	// Servers are base URLs. Without a scheme, loopback addresses get http
+	// and all others https.
+	Servers []string
+	// Token is sent as a bearer token. It is never sent off loopback without TLS.
+	Token string
+	// TLS, if set, is used for https servers.
+	TLS *tls.Config
+	// RetryFor is how long a call keeps trying while no server can answer.
+	// Zero means 15 seconds; a negative value tries each server once.
+	RetryFor time.Duration
+	// Timeout bounds one attempt at one server. Zero means 12 seconds, which
+	// is longer than a server takes to give up on etcd.
+	Timeout time.Duration
+	// Transport, if set, replaces the client's own, and TLS is not used.
+	Transport http.RoundTripper
+}
+
+// Client is safe for concurrent use.
+type Client struct {
+	servers  []string
+	token    string
+	retryFor time.Duration
+	timeout  time.Duration
+	http     *http.Client
+	current  atomic.Int32 // index of the server to try first
+}
+
+// New checks the configuration. It does not connect.
+func New(cfg Config) (*Client, error) {
+	c := &Client{
+		token:    strings.TrimSpace(cfg.Token),
+		retryFor: cmp.Or(cfg.RetryFor, 15*time.Second),
+		timeout:  cmp.Or(cfg.Timeout, 12*time.Second),
+	}
+	if strings.ContainsFunc(c.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return nil, errors.New("the token contains a space or a character that no token has")
+	}
+	servers := cfg.Servers
+	if len(servers) == 0 {
+		servers = []string{DefaultServer}
+	}
+	for _, s := range servers {
+		base, err := baseURL(strings.TrimSpace(s), c.token != "")
+		if err != nil {
+			return nil, err
+		}
+		c.servers = append(c.servers, base)
+	}
+	transport := cfg.Transport
+	if transport == nil {
+		transport = &http.Transport{
+			DialContext:         (&net.Dialer{Timeout: 3 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
+			TLSClientConfig:     cfg.TLS,
+			TLSHandshakeTimeout: 5 * time.Second,
+			MaxIdleConnsPerHost: 128,
+			IdleConnTimeout:     time.Minute,
+			DisableCompression:  true,
+		}
+	}
+	// Berth never redirects, so a redirect is somebody else asking for the token.
+	c.http = &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
+	return c, nil
+}
+
+// Servers returns the base URLs of the servers.
+func (c *Client) Servers() []string { return append([]string(nil), c.servers...) }
+
+// Close closes idle connections. The client stays usable.
+func (c *Client) Close() { c.http.CloseIdleConnections() }
+
+func baseURL(server string, hasToken bool) (string, error) {
+	bare := !strings.Contains(server, "://")
+	if bare {
+		server = "https://" + server
+	}
+	u, err := url.Parse(server)
+	if err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https") || u.User != nil || u.RawQuery != "" {
+		return "", fmt.Errorf("a server must be a URL such as %s, without a user or a query", DefaultServer)
+	}
+	addr, _ := netip.ParseAddr(u.Hostname())
+	local := addr.IsLoopback() || strings.EqualFold(u.Hostname(), "localhost")
+	if bare && local {
+		u.Scheme = "http"
+	}
+	if u.Scheme == "http" && hasToken && !local {
+		return "", fmt.Errorf("server %s: refusing to send a token without TLS; use https", u)
+	}
+	return strings.TrimRight(u.String(), "/"), nil
+}

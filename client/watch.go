@@ -1,0 +1,97 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/berth/berth/api"
+)
+
+// WatchOptions narrow a watch and observe its interruptions.
+type WatchOptions struct {
+	api.WatchFilter
+	// OnError, if set, is told why the watch broke before it is opened again.
+	OnError func(error)
+}
+
+// Watch calls handle with a whole snapshot, and then with each change and
+// ping. When the watch breaks it is opened again, on another server if there
+// is one, and starts with a new snapshot, which is never older than what came
+// before it in the same epoch.
+//
+// Watch returns when ctx ends, when handle returns an error, or when a server
+// refuses the watch itself, for example for a revoked token.
+func (c *Client) Watch(ctx context.Context, opts WatchOptions, handle func(api.Event) error) error {
+	query := params("node", opts.Node)
+	if opts.NoClaims {
+		query.Set("claims", "false")
+	}
+	path := "/v1/watch?" + query.Encode()
+	for failures := 1; ; failures++ {
+		server := c.current.Load()
+		var handleErr error
+		err := c.watchOnce(ctx, c.servers[server], path, func(e api.Event) error {
+			if e.Type != api.EventSnapshot {
+				failures = 1
+			}
+			handleErr = handle(e)
+			return handleErr
+		})
+		if handleErr != nil {
+			return handleErr
+		}
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		f, retry := errors.AsType[*failure](err)
+		if !retry {
+			return err
+		}
+		if opts.OnError != nil {
+			opts.OnError(f.err)
+		}
+		c.passOver(server)
+		if err := sleep(ctx, backoff(failures/len(c.servers))); err != nil {
+			return err
+		}
+	}
+}
+
+func (c *Client) watchOnce(ctx context.Context, server, path string, handle func(api.Event) error) error {
+	const patience = 3 * api.PingInterval
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	quiet := time.AfterFunc(patience, func() { cancel(fmt.Errorf("nothing came for %s", patience)) })
+	defer quiet.Stop()
+
+	resp, err := c.send(ctx, server, http.MethodGet, path, nil)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	lines := jsontext.NewDecoder(resp.Body)
+	var parts api.Objects
+	for {
+		var e api.Event
+		quiet.Reset(patience)
+		if err := json.UnmarshalDecode(lines, &e); err != nil {
+			return &failure{err: fmt.Errorf("the watch on %s ended: %w", server, err)}
+		}
+		quiet.Stop() // a slow handler is not a silent server
+		if e.Type == api.EventSnapshot {
+			if parts.Append(e.Objects); e.More {
+				continue
+			}
+			e.Objects, parts = parts, api.Objects{}
+		}
+		if err := handle(e); err != nil {
+			return err
+		}
+	}
+}
