@@ -1,0 +1,84 @@
+package cli
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/client"
+)
+
+// connection holds the flags that say how to reach the servers.
+type connection struct {
+	server, caFile, tokenFile string
+}
+
+// addConnection gives a command, and its subcommands, the connection flags.
+func addConnection(cmd *cobra.Command) *connection {
+	c := &connection{}
+	flags := cmd.PersistentFlags()
+	flags.StringVar(&c.server, "server", "", "server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
+	flags.StringVar(&c.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
+	flags.StringVar(&c.tokenFile, "token-file", "", "`FILE` with the token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
+	return c
+}
+
+// config resolves the flags and the environment.
+func (c *connection) config() (client.Config, error) {
+	// Long enough to ride out a restart, short enough for a person who is waiting.
+	cfg := client.Config{Servers: splitList(cmp.Or(c.server, os.Getenv("BERTH_SERVER"))), RetryFor: 5 * time.Second}
+	tokenFile := c.tokenFile
+	if tokenFile == "" {
+		if cfg.Token = os.Getenv("BERTH_TOKEN"); cfg.Token == "" {
+			tokenFile = os.Getenv("BERTH_TOKEN_FILE")
+		}
+	}
+	if tokenFile != "" {
+		token, err := os.ReadFile(tokenFile)
+		if err != nil {
+			return cfg, fmt.Errorf("reading the token: %w", err)
+		}
+		cfg.Token = strings.TrimSpace(string(token))
+	}
+	if caFile := cmp.Or(c.caFile, os.Getenv("BERTH_CA_FILE")); caFile != "" {
+		pem, err := os.ReadFile(caFile)
+		if err != nil {
+			return cfg, fmt.Errorf("reading the CA: %w", err)
+		}
+		cfg.TLS = &tls.Config{RootCAs: x509.NewCertPool(), MinVersion: tls.VersionTLS12}
+		if !cfg.TLS.RootCAs.AppendCertsFromPEM(pem) {
+			return cfg, fmt.Errorf("%s holds no PEM certificate", caFile)
+		}
+	}
+	return cfg, nil
+}
+
+func (c *connection) client() (*client.Client, error) {
+	cfg, err := c.config()
+	if err != nil {
+		return nil, err
+	}
+	berth, err := client.New(cfg)
+	if err != nil {
+		return nil, usageError{err}
+	}
+	return berth, nil
+}
+
+// withClient makes the RunE of a command that calls the servers.
+func (c *connection) withClient(run func(cmd *cobra.Command, berth *client.Client, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		berth, err := c.client()
+		if err != nil {
+			return err
+		}
+		defer berth.Close()
+		return run(cmd, berth, args)
+	}
+}
