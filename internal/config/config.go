@@ -1,0 +1,146 @@
+// Package config reads and writes berth.yaml. It is strict, because a mistake
+// that passed in silence could open a range wider than was meant.
+package config
+
+import (
+	"strings"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/yamldoc"
+)
+
+// File is a checked berth.yaml.
+type File struct {
+	// Ranges are normalized.
+	Ranges    []api.Range
+	Services  []api.ServicePolicy
+	Workloads []Workload
+}
+
+// Load reads the berth.yaml at path.
+func Load(path string) (File, error) {
+	data, err := yamldoc.ReadFile(path)
+	if err != nil {
+		return File{}, err
+	}
+	return Parse(path, data)
+}
+
+// Parse reads a berth.yaml. Errors start with name and the line.
+func Parse(name string, data []byte) (File, error) {
+	var file File
+	documents := 0
+	err := yamldoc.Each(name, data, func(doc yamldoc.Node) {
+		if documents++; documents > 1 {
+			doc.Failf("a second document starts here, but berth.yaml is one; merge them")
+			return
+		}
+		file = readFile(doc)
+	})
+	if err != nil {
+		return File{}, err
+	}
+	if documents == 0 {
+		// More likely a failed download or template than a wish to prune every range.
+		return File{}, yamldoc.Source{File: name}.Errorf("the file is empty; list your ranges, or write ranges: [] for none")
+	}
+	return file, nil
+}
+
+func readFile(doc yamldoc.Node) File {
+	for _, entry := range doc.Entries() {
+		// Keys that start with x- are a home for anchors, as in Compose files.
+		if key := entry.Key(); key != "ranges" && key != "services" && key != "workloads" && !strings.HasPrefix(key, "x-") {
+			entry.Failf("unknown key %.80q; did you mean %q? The keys here are ranges, services, workloads",
+				key, yamldoc.Nearest(key, []string{"ranges", "services", "workloads"}))
+			break
+		}
+	}
+	ranges, err := api.NormalizeRanges(each(filled(doc.Get("ranges")), readRange))
+	doc.Check(err)
+	return File{Ranges: ranges, Services: readServices(filled(doc.Get("services"))), Workloads: readWorkloads(doc.Get("workloads"))}
+}
+
+func readRange(n yamldoc.Node) api.Range {
+	n.Only("name", "ports", "allow", "cooldown", "nodes", "managedBy", "open", "network", "namespaces")
+	r := api.Range{
+		Name:       n.Get("name").Text(),
+		Ports:      readSpans(n.Get("ports")),
+		Allow:      each(n.Get("allow"), func(s yamldoc.Node) api.Source { return api.Source(s.Text()) }),
+		Nodes:      readMap(filled(n.Get("nodes"))),
+		ManagedBy:  api.Manager(filled(n.Get("managedBy")).Word()),
+		Open:       api.Open(filled(n.Get("open")).Word()),
+		Namespaces: each(filled(n.Get("namespaces")), yamldoc.Node.Text),
+	}
+	if namespaces := n.Get("namespaces"); namespaces.IsList() && len(r.Namespaces) == 0 {
+		namespaces.Failf("an empty namespaces would let every namespace in; name some, or remove the key")
+	}
+	if cooldown := filled(n.Get("cooldown")); cooldown.Exists() {
+		r.Cooldown = new(api.Duration)
+		cooldown.Unmarshal(r.Cooldown)
+	}
+	filled(n.Get("network")).Unmarshal(&r.Network)
+	return r
+}
+
+func readSpans(n yamldoc.Node) api.Spans {
+	var text string
+	if n.IsList() {
+		text = strings.Join(each(n, yamldoc.Node.Text), ",")
+	} else {
+		text = n.Text()
+	}
+	spans, err := api.ParseSpans(text)
+	n.Check(err)
+	return spans
+}
+
+func readServices(list yamldoc.Node) []api.ServicePolicy {
+	seen := map[string]bool{}
+	return each(list, func(n yamldoc.Node) api.ServicePolicy {
+		n.Only("name", "allowFrom")
+		policy := api.ServicePolicy{Name: n.Get("name").Text(), AllowFrom: append([]string{}, each(n.Get("allowFrom"), yamldoc.Node.Text)...)}
+		n.Check(policy.Validate())
+		if seen[policy.Name] {
+			n.Failf("service %q is listed twice; merge the two", policy.Name)
+		}
+		seen[policy.Name] = true
+		return policy
+	})
+}
+
+// filled refuses a key that is written with no value, as happens when a
+// template's variable is unset or the lines below it are indented wrongly.
+func filled(n yamldoc.Node) yamldoc.Node {
+	if n.Written() && (!n.Exists() || n.IsScalar() && n.Word() == "") {
+		n.Failf("%s has no value; give it one, or remove it", n.Key())
+	}
+	return n
+}
+
+// each reads the items of a list, none of which may be null.
+func each[T any](list yamldoc.Node, read func(yamldoc.Node) T) []T {
+	var out []T
+	for _, item := range list.Items() {
+		if !item.Exists() {
+			filled(item)
+		}
+		out = append(out, read(item))
+	}
+	return out
+}
+
+func readMap(n yamldoc.Node) map[string]string {
+	entries := n.Entries()
+	if len(entries) == 0 {
+		return nil
+	}
+	out := make(map[string]string, len(entries))
+	for _, entry := range entries {
+		if !entry.Exists() {
+			entry.Failf(`%.80s has no value; write "" for an empty one`, entry.Key())
+		}
+		out[entry.Key()] = entry.Text()
+	}
+	return out
+}

@@ -1,0 +1,51 @@
+package config
+
+import (
+	"io"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/berth/berth/api"
+)
+
+type writtenRange struct {
+	Name       string       `yaml:"name"`
+	Ports      string       `yaml:"ports"`
+	Allow      []api.Source `yaml:"allow,flow"`
+	Cooldown   string       `yaml:"cooldown,omitempty"`
+	Nodes      api.Labels   `yaml:"nodes,omitempty,flow"`
+	ManagedBy  api.Manager  `yaml:"managedBy,omitempty"`
+	Open       api.Open     `yaml:"open,omitempty"`
+	Network    string       `yaml:"network,omitempty"`
+	Namespaces []string     `yaml:"namespaces,omitempty,flow"`
+}
+
+// WriteRanges prints ranges as a berth.yaml, leaving out what is the default.
+func WriteRanges(w io.Writer, ranges []api.Range) error {
+	var file struct {
+		Ranges []writtenRange `yaml:"ranges"`
+	}
+	for _, r := range ranges {
+		out := writtenRange{Name: r.Name, Ports: r.Ports.String(), Allow: r.Allow, Nodes: r.Nodes, Namespaces: r.Namespaces}
+		usual := api.OpenClaimed
+		if r.ManagedBy.Foreign() {
+			out.ManagedBy, usual = r.ManagedBy, api.OpenAlways
+		}
+		if r.Open != usual {
+			out.Open = r.Open
+		}
+		if r.Cooldown != nil && *r.Cooldown != api.DefaultCooldown {
+			out.Cooldown = r.Cooldown.String()
+		}
+		if r.Network.IsValid() {
+			out.Network = r.Network.String()
+		}
+		file.Ranges = append(file.Ranges, out)
+	}
+	enc := yaml.NewEncoder(w)
+	enc.SetIndent(2)
+	if err := enc.Encode(file); err != nil {
+		return err
+	}
+	return enc.Close()
+}

@@ -1,0 +1,131 @@
+package yamldoc
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// file is what the nodes of one file share.
+type file struct {
+	name  string
+	nodes int
+	err   error // the first mistake that a node's accessor met
+}
+
+func (f *file) at(line int) Source { return Source{f.name, line} }
+
+// Each calls visit with every document of a YAML or JSON file that is not
+// empty. It returns the first syntax error, or the first mistake that visit
+// met through a [Node]. One document is in memory at a time.
+func Each(name string, data []byte, visit func(Node)) error {
+	text, err := Text(name, data)
+	if err != nil {
+		return err
+	}
+	f := &file{name: name}
+	next := f.yamlDocuments(text)
+	if plain, ok := asJSON(text); ok {
+		next = f.jsonDocuments(plain)
+	}
+	for f.err == nil {
+		root, err := next()
+		if errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return err
+		}
+		if doc := (Node{f: f}).child(root, "the document"); doc.Exists() {
+			visit(doc)
+		}
+	}
+	return f.err
+}
+
+func (f *file) yamlDocuments(text []byte) func() (*yaml.Node, error) {
+	in := &meter{r: bytes.NewReader(text)}
+	dec := yaml.NewDecoder(in)
+	return func() (*yaml.Node, error) {
+		in.marks = 0
+		var doc yaml.Node
+		switch err := dec.Decode(&doc); {
+		case in.marks > MaxNodes:
+			return nil, f.at(0).TooMany()
+		case errors.Is(err, io.EOF):
+			return nil, err
+		case err != nil:
+			return nil, f.syntaxError(err, text)
+		}
+		return doc.Content[0], f.measure(doc.Content[0], 1)
+	}
+}
+
+// meter counts the marks that can start a node, and ends the input when one
+// document has too many. The parser builds a whole document before it can be
+// measured, which for 16 MiB of "[a,a,a" would take gigabytes.
+type meter struct {
+	r     io.Reader
+	last  byte
+	marks int
+}
+
+func (m *meter) Read(p []byte) (int, error) {
+	if m.marks > MaxNodes {
+		return 0, io.ErrUnexpectedEOF
+	}
+	n, err := m.r.Read(p)
+	for _, c := range p[:n] {
+		blank := c == ' ' || c == '\n' || c == '\t' || c >= 0x80 // YAML has line breaks beyond ASCII
+		if c == ',' || c == '[' || c == '{' || blank && (m.last == '-' || m.last == ':' || m.last == '?') {
+			m.marks++
+		}
+		m.last = c
+	}
+	return n, err
+}
+
+// measure walks n as if its aliases were expanded. A cycle ends at MaxDepth.
+func (f *file) measure(n *yaml.Node, depth int) error {
+	line := n.Line
+	if n.Kind == yaml.AliasNode {
+		n = n.Alias
+	}
+	if f.nodes++; f.nodes > MaxNodes {
+		return f.at(line).TooMany()
+	}
+	if depth > MaxDepth && n.Kind != yaml.ScalarNode {
+		return f.at(line).TooDeep()
+	}
+	for _, child := range n.Content {
+		if err := f.measure(child, depth+1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var yamlErrorLine = regexp.MustCompile(`^line (\d+): `)
+
+func (f *file) syntaxError(err error, text []byte) error {
+	message, at := strings.TrimPrefix(err.Error(), "yaml: "), f.at(0)
+	if m := yamlErrorLine.FindStringSubmatch(message); m != nil {
+		at.Line, _ = strconv.Atoi(m[1]) // the pattern admits only digits
+		message = message[len(m[0]):]
+	}
+	switch {
+	case strings.Contains(message, "exceeded max depth"):
+		return at.TooDeep()
+	case bytes.Contains(text, []byte("\n\t")):
+		message += "; indent with spaces, not tabs"
+	case bytes.Contains(text, []byte("{{")):
+		message += "; if this is a template, render it first"
+	case bytes.Contains(text, []byte("${")):
+		message += `; inside [...] or {...}, put quotes around "${...}"`
+	}
+	return at.Errorf("not valid YAML: %.300s", message)
+}
