@@ -1,0 +1,44 @@
+// Package sockets tells which ports this host's sockets listen on, and which
+// the kernel hands to outbound connections.
+package sockets
+
+import (
+	"net/netip"
+
+	"github.com/berth/berth/api"
+)
+
+// Listener is a listening TCP socket, or a UDP socket that is bound and not connected.
+type Listener struct {
+	Protocol api.Protocol
+	// Address is unspecified for a socket that listens on every address.
+	Address netip.Addr
+	Port    api.HostPort
+}
+
+// Listening returns the ports of [Listeners].
+func Listening() (api.PortSet, error) {
+	listeners, err := Listeners()
+	return Ports(listeners), err
+}
+
+// Ports returns the numbers that the listeners have.
+func Ports(listeners []Listener) api.PortSet {
+	spans := map[api.Protocol][]api.Span{}
+	for _, l := range listeners {
+		spans[l.Protocol] = append(spans[l.Protocol], api.Span{First: l.Port, Last: l.Port})
+	}
+	return api.PortSet{TCP: api.MergeSpans(spans[api.TCP]...), UDP: api.MergeSpans(spans[api.UDP]...)}
+}
+
+// Ephemeral describes the ports that the kernel picks for outbound connections.
+type Ephemeral struct {
+	Bounds api.Span
+	// Reserved are the numbers that it leaves out.
+	Reserved api.Spans
+}
+
+// Exposed returns those of the ports on which an outbound connection may sit.
+func (e Ephemeral) Exposed(ports api.Spans) api.Spans {
+	return ports.Intersect(api.Spans{e.Bounds}).Without(e.Reserved)
+}
