@@ -1,0 +1,392 @@
+package traefik
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/api"
+)
+
+// The labels that others set for this package.
+const (
+	// EnableLabel must be true for a claim to be routed at all.
+	EnableLabel = "traefik.enable"
+	// HostLabel is the host name of a router that has no rule.
+	HostLabel = "berth.host"
+)
+
+// defaultName is that of a router or service which no label names.
+const defaultName = "default"
+
+// id names a router or service within one claim's labels.
+type id struct {
+	kind kind
+	name string
+}
+
+type routerSpec struct {
+	Router
+	rewrites []Middleware
+	// broken is set by a wrong label. What it meant is unknown, and may have
+	// been a restriction, so the router is left out.
+	broken bool
+}
+
+type serviceSpec struct {
+	LoadBalancer
+	port   portChoice
+	scheme string
+	weight *int
+	broken bool
+}
+
+// spec is what one set of labels asks for.
+type spec struct {
+	routers  map[id]*routerSpec
+	services map[id]*serviceSpec
+	problems []string
+}
+
+func ensure[T any](m map[id]*T, key id) *T {
+	if m[key] == nil {
+		m[key] = new(T)
+	}
+	return m[key]
+}
+
+// Label returns the value of a label whose key may be in any letter case, as
+// Traefik's may. Of several spellings, the first in order counts.
+func Label(labels api.Labels, key string) (value string, ok bool) {
+	var found string
+	for k, v := range labels {
+		if strings.EqualFold(k, key) && (!ok || k < found) {
+			found, value, ok = k, strings.TrimSpace(v), true
+		}
+	}
+	return value, ok
+}
+
+// PortNumbers returns the numbers by which the labels choose ports, in order.
+func PortNumbers(labels api.Labels) []int {
+	var numbers []int
+	for _, s := range parse("", labels).services {
+		if s.port.number != 0 && !s.broken {
+			numbers = append(numbers, s.port.number)
+		}
+	}
+	slices.Sort(numbers)
+	return slices.Compact(numbers)
+}
+
+// parse reads the labels of a claim of the service.
+func parse(service string, labels api.Labels) spec {
+	var s spec
+	if !s.enabled(labels) {
+		return s
+	}
+	s.routers, s.services = map[id]*routerSpec{}, map[id]*serviceSpec{}
+	var old []oldLabel
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		path, value := strings.Split(key, "."), strings.TrimSpace(labels[key])
+		if len(path) < 2 || !strings.EqualFold(path[0], "traefik") {
+			continue
+		}
+		switch k := kind(strings.ToLower(path[1])); {
+		case len(path) > 4 && (k == kindHTTP || k == kindTCP || k == kindUDP) && !isOldField(path[2]):
+			s.report(key, s.set(k, path[2], path[3], strings.ToLower(strings.Join(path[4:], ".")), value))
+		case !strings.EqualFold(key, EnableLabel):
+			old = append(old, newOldLabel(key, path[1:], value))
+		}
+	}
+	s.setOld(old)
+	host, ok := Label(labels, HostLabel)
+	if !ok {
+		host = strings.NewReplacer(".", "-", "_", "-").Replace(service)
+	}
+	s.complete(host)
+	return s
+}
+
+func (s *spec) enabled(labels api.Labels) (enabled bool) {
+	if value, ok := Label(labels, EnableLabel); ok {
+		s.report(EnableLabel, setBool(&enabled, value))
+		return enabled
+	}
+	for key := range labels {
+		if strings.HasPrefix(strings.ToLower(key), "traefik.") {
+			s.problemf("there are Traefik labels, but nothing is routed without %s=true", EnableLabel)
+			break
+		}
+	}
+	return false
+}
+
+func (s *spec) problemf(format string, args ...any) {
+	s.problems = append(s.problems, fmt.Sprintf(format, args...))
+}
+
+func (s *spec) report(key string, err error) {
+	if errors.Is(err, errUnsupported) {
+		s.problemf("label %.200q is ignored: %v", key, err)
+	} else if err != nil {
+		s.problemf("label %.200q: %v; its route is left out", key, err)
+	}
+}
+
+func wrong(err error) bool { return err != nil && !errors.Is(err, errUnsupported) }
+
+// set applies the label traefik.KIND.COLLECTION.NAME.FIELD.
+func (s *spec) set(k kind, collection, name, field, value string) error {
+	err := errors.Join(checkWord(name, "-_"), checkText(value))
+	switch strings.ToLower(collection) {
+	case "routers":
+		r := ensure(s.routers, id{k, name})
+		if err == nil {
+			err = r.set(k, field, value)
+		}
+		r.broken = r.broken || wrong(err)
+	case "services":
+		svc := ensure(s.services, id{k, name})
+		if err == nil {
+			err = svc.set(k, field, value)
+		}
+		svc.broken = svc.broken || wrong(err)
+	case "middlewares":
+		err = fmt.Errorf("%w; define the middleware in Traefik's own files and name it as %.60s@file", errUnsupported, name)
+	default:
+		err = errUnsupported
+	}
+	return err
+}
+
+func (r *routerSpec) set(k kind, field, value string) error {
+	switch {
+	case field == "entrypoints":
+		return setWords(&r.EntryPoints, value, "-_.")
+	case field == "service":
+		r.Service = value
+		return nil
+	case k == kindUDP:
+		return errUnsupported
+	case field == "rule":
+		return r.setRule(k, value)
+	case field == "rulesyntax":
+		return setChoice(&r.RuleSyntax, value, "v2", "v3")
+	case field == "priority":
+		return setInt(&r.Priority, value, math.MinInt32, math.MaxInt32)
+	case field == "middlewares":
+		return setWords(&r.Middlewares, value, "-_.@")
+	case field == "tls":
+		var on bool
+		err := setBool(&on, value)
+		if on {
+			r.TLS = &TLS{}
+		}
+		return err
+	case strings.HasPrefix(field, "tls."):
+		if r.TLS == nil {
+			r.TLS = &TLS{}
+		}
+		return r.TLS.set(k, strings.TrimPrefix(field, "tls."), value)
+	case strings.HasPrefix(field, "observability."):
+		return errUnsupported
+	}
+	// A misspelt "middlewares" or "entrypoints" must not leave the route wide open.
+	return errors.New("a router takes rule, rulesyntax, entrypoints, priority, middlewares, service and tls")
+}
+
+func (r *routerSpec) setRule(k kind, rule string) error {
+	v2, err := checkRule(k, rule)
+	if r.Rule = rule; v2 {
+		r.RuleSyntax = "v2"
+	}
+	return err
+}
+
+func (t *TLS) set(k kind, field, value string) error {
+	const maxDomains = 100
+	switch {
+	case field == "certresolver":
+		return setName(&t.CertResolver, value)
+	case field == "options":
+		return setName(&t.Options, value)
+	case field == "passthrough" && k == kindTCP:
+		return setBool(&t.Passthrough, value)
+	}
+	index, part, _ := strings.Cut(strings.TrimPrefix(field, "domains["), "].")
+	if part != "main" && part != "sans" {
+		return errors.New("tls takes certresolver, options, domains[N].main, domains[N].sans and, for TCP, passthrough")
+	}
+	var i int
+	if err := setInt(&i, index, 0, maxDomains-1); err != nil {
+		return err
+	}
+	for len(t.Domains) <= i {
+		t.Domains = append(t.Domains, Domain{})
+	}
+	if part == "sans" {
+		return setWords(&t.Domains[i].SANs, value, "-_.*")
+	}
+	t.Domains[i].Main = value
+	return checkWord(value, "-_.*")
+}
+
+func (s *serviceSpec) set(k kind, field, value string) (err error) {
+	field, _ = strings.CutPrefix(field, "loadbalancer.")
+	switch {
+	case field == "server.port":
+		s.port, err = parsePortChoice(value)
+		return err
+	case field == "server.url" || field == "server.address":
+		return errors.New("a server's address comes from its claim; choose the port with server.port")
+	case field == "serverstransport" && k != kindUDP:
+		return setName(&s.ServersTransport, value)
+	case field == "proxyprotocol.version" && k == kindTCP:
+		return setInt(&s.ProxyProtocol.Version, value, 1, 2)
+	case k == kindHTTP:
+		return s.setHTTP(field, value)
+	}
+	return errUnsupported
+}
+
+func (s *serviceSpec) setHTTP(field, value string) error {
+	switch field {
+	case "server.scheme":
+		return setChoice(&s.scheme, value, "http", "https", "h2c")
+	case "server.weight":
+		s.weight = new(int)
+		return setInt(s.weight, value, 0, math.MaxInt32)
+	case "passhostheader":
+		s.PassHostHeader = new(bool)
+		return setBool(s.PassHostHeader, value)
+	case "healthcheck.path":
+		s.HealthCheck.Path = value
+		return checkPath(value)
+	case "healthcheck.hostname":
+		return setName(&s.HealthCheck.Hostname, value)
+	case "healthcheck.interval":
+		return setDuration(&s.HealthCheck.Interval, value)
+	case "healthcheck.timeout":
+		return setDuration(&s.HealthCheck.Timeout, value)
+	case "sticky", "sticky.cookie":
+		var on bool
+		err := setBool(&on, value)
+		if on && s.Sticky == nil {
+			s.Sticky = &Sticky{}
+		}
+		return err
+	}
+	option, ok := strings.CutPrefix(field, "sticky.cookie.")
+	if !ok {
+		return errUnsupported
+	}
+	if s.Sticky == nil {
+		s.Sticky = &Sticky{}
+	}
+	return s.Sticky.Cookie.set(option, value)
+}
+
+func (c *Cookie) set(field, value string) error {
+	switch field {
+	case "name":
+		c.Name = value
+		return checkWord(value, "-_.")
+	case "secure":
+		return setBool(&c.Secure, value)
+	case "httponly":
+		return setBool(&c.HTTPOnly, value)
+	case "samesite":
+		return setChoice(&c.SameSite, value, "none", "lax", "strict")
+	case "maxage":
+		return setInt(&c.MaxAge, value, math.MinInt32, math.MaxInt32)
+	}
+	return errUnsupported
+}
+
+func namesOf[T any](m map[id]*T, k kind) []string {
+	var names []string
+	for key := range m {
+		if key.kind == k {
+			names = append(names, key.name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// complete adds what Traefik's own label providers assume: an HTTP route if
+// nothing else is asked for, a service for a lone router, and the reverse.
+func (s *spec) complete(host string) {
+	if len(s.routers)+len(s.services) == 0 {
+		ensure(s.services, id{kindHTTP, defaultName})
+	}
+	for _, k := range []kind{kindHTTP, kindTCP, kindUDP} {
+		routers, services := namesOf(s.routers, k), namesOf(s.services, k)
+		switch {
+		case len(routers) > 0 && len(services) == 0:
+			services = []string{defaultName}
+			ensure(s.services, id{k, defaultName})
+		case len(routers) == 0 && len(services) == 1 && k == kindHTTP:
+			routers = services
+			ensure(s.routers, id{k, services[0]})
+		case len(routers) == 0 && len(services) > 0:
+			s.problemf("no router leads to the %s services; add labels traefik.%s.routers.NAME.*", k, k)
+		}
+		for _, name := range routers {
+			r := s.routers[id{k, name}]
+			if r.broken {
+				continue
+			}
+			if err := errors.Join(r.chooseService(name, services), r.completeRule(k, host)); err != nil {
+				r.broken = true
+				s.problemf("%s router %q is left out: %v", k, name, err)
+			}
+			s.warnOfMiddlewares(k, name, r.Middlewares)
+		}
+	}
+}
+
+// warnOfMiddlewares leaves the names in place, so that Traefik turns the
+// router off instead of serving it without them.
+func (s *spec) warnOfMiddlewares(k kind, router string, names []string) {
+	for _, name := range names {
+		if !strings.Contains(name, "@") {
+			s.problemf("%s router %q: Traefik will not find middleware %q; name its provider, as in %s@file", k, router, name, name)
+		}
+	}
+}
+
+// chooseService lets a router lead only to its own claim's services, and so
+// neither to another workload nor to Traefik's dashboard.
+func (r *routerSpec) chooseService(name string, services []string) error {
+	switch {
+	case slices.Contains(services, r.Service):
+	case r.Service != "" && (len(services) > 1 || services[0] != defaultName || strings.Contains(r.Service, "@")):
+		return fmt.Errorf("its service %.60q is not one that the claim's own labels define", r.Service)
+	case len(services) == 1:
+		r.Service = services[0]
+	case slices.Contains(services, name):
+		r.Service = name
+	default:
+		return errors.New("there are several services; choose one with the router's service label")
+	}
+	return nil
+}
+
+func (r *routerSpec) completeRule(k kind, host string) error {
+	if r.TLS != nil {
+		r.TLS.Domains = slices.DeleteFunc(r.TLS.Domains, func(d Domain) bool { return d.Main == "" && len(d.SANs) == 0 })
+	}
+	switch {
+	case r.Rule != "" || k == kindUDP:
+		return nil
+	case k == kindTCP:
+		return errors.New("it needs a rule, such as HostSNI(`*`)")
+	}
+	r.Rule = "Host(`" + host + "`)"
+	return checkWord(host, "-_.")
+}
