@@ -1,0 +1,288 @@
+// Package xds serves endpoints to Envoy and to proxyless gRPC clients over
+// ADS v3, in both its state-of-the-world and its delta form.
+//
+// A [Catalog] says what the resources are. The [Server] builds only those that
+// a stream subscribes to, and tells a change only to the streams that it concerns.
+package xds
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/server/config"
+	"github.com/envoyproxy/go-control-plane/pkg/server/delta/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/server/sotw/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/discovery"
+)
+
+// firstRequestWithin is how long a stream may stay open without saying who it is.
+const firstRequestWithin = 30 * time.Second
+
+// Config says what a Server serves, and to whom.
+type Config struct {
+	Source discovery.Source
+	// Catalog defaults to Services.
+	Catalog Catalog
+	// Authenticate turns a bearer token, which may be empty, into its holder.
+	Authenticate func(secret string) (api.Token, error)
+	// TLS is nil for plain text.
+	TLS *tls.Config
+	Log *slog.Logger
+	// Review is how often open streams are checked for a revoked token or a
+	// source gone stale. Zero means every 2 seconds.
+	Review time.Duration
+}
+
+// Server is an ADS server.
+type Server struct {
+	discoveryv3.UnimplementedAggregatedDiscoveryServiceServer
+	cfg   Config
+	cache *cache
+
+	mu      sync.Mutex
+	streams set[*stream]
+}
+
+// stream is one client's open stream.
+type stream struct {
+	secret string
+	// end closes the stream with a gRPC status.
+	end context.CancelCauseFunc
+}
+
+// NewServer returns a server that does nothing until Serve is called.
+func NewServer(cfg Config) *Server {
+	if cfg.Catalog == nil {
+		cfg.Catalog = Services{}
+	}
+	cfg.Review = cmp.Or(cfg.Review, 2*time.Second)
+	return &Server{cfg: cfg, cache: newCache(cfg.Source, cfg.Catalog), streams: set[*stream]{}}
+}
+
+// Serve accepts streams on l until ctx ends, and closes l.
+func (s *Server) Serve(ctx context.Context, l net.Listener) error {
+	options := []grpc.ServerOption{
+		// Most connections carry one quiet stream, so buffers would be most of their cost.
+		grpc.ReadBufferSize(0),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 20 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
+		grpc.WaitForHandlers(true),
+	}
+	if s.cfg.TLS != nil {
+		options = append(options, grpc.Creds(credentials.NewTLS(s.cfg.TLS)))
+	}
+	server := grpc.NewServer(options...)
+	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, s)
+
+	var background sync.WaitGroup
+	defer background.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	background.Go(func() { s.follow(ctx) })
+	background.Go(func() { s.review(ctx) })
+	background.Go(func() {
+		<-ctx.Done()
+		server.Stop()
+	})
+	if err := server.Serve(l); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+		return fmt.Errorf("serving xDS on %s: %w", l.Addr(), err)
+	}
+	return nil
+}
+
+// Streams returns how many streams are open.
+func (s *Server) Streams() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.streams)
+}
+
+// follow passes the source's changes on to the cache.
+func (s *Server) follow(ctx context.Context) {
+	changes := discovery.Follow(s.cfg.Source)
+	defer changes.Close()
+	for {
+		began := time.Now()
+		services, all, next := changes.Take()
+		s.cache.refresh(services, all)
+		// The floor keeps a storm of claims from waking this loop for each one.
+		rested := time.After(max(discovery.Rest(time.Since(began)), time.Millisecond))
+		select {
+		case <-next:
+		case <-ctx.Done():
+			return
+		}
+		select {
+		case <-rested:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// review ends the streams that would not be let in now. Their clients keep
+// the last configuration, and may find a better server.
+func (s *Server) review(ctx context.Context) {
+	tick := time.NewTicker(s.cfg.Review)
+	defer tick.Stop()
+	for {
+		select {
+		case <-tick.C:
+		case <-ctx.Done():
+			return
+		}
+		s.mu.Lock()
+		streams := slices.Collect(maps.Keys(s.streams))
+		s.mu.Unlock()
+		verdicts := map[string]error{}
+		for _, st := range streams {
+			if _, known := verdicts[st.secret]; !known {
+				_, verdicts[st.secret] = s.check(st.secret)
+			}
+			if err := verdicts[st.secret]; err != nil {
+				st.end(err)
+			}
+		}
+	}
+}
+
+// check returns a secret's holder, or the status that refuses its stream.
+func (s *Server) check(secret string) (api.Token, error) {
+	if err := discovery.Available(s.cfg.Source); err != nil {
+		return api.Token{}, status.Error(codes.Unavailable, err.Error())
+	}
+	token, err := s.cfg.Authenticate(secret)
+	switch {
+	case err == nil:
+		return token, nil
+	case api.CodeOf(err) == api.CodeUnavailable:
+		return token, status.Error(codes.Unavailable, err.Error())
+	case api.CodeOf(err) == api.CodeForbidden:
+		return token, status.Error(codes.PermissionDenied, err.Error())
+	}
+	return token, status.Error(codes.Unauthenticated, err.Error())
+}
+
+// secretOf finds a stream's token. gRPC's xDS clients cannot add a header
+// unless it holds a JWT, so theirs comes in the node's metadata.
+func secretOf(ctx context.Context, node *corev3.Node) string {
+	for _, header := range metadata.ValueFromIncomingContext(ctx, "authorization") {
+		if scheme, secret, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
+			return strings.TrimSpace(secret)
+		}
+	}
+	return node.GetMetadata().GetFields()[tokenKey].GetStringValue()
+}
+
+// serve lets a client in and runs its stream until either side ends it.
+func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.Context, *watcher) error) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	st := &stream{secret: secretOf(ctx, node), end: end}
+	token, err := s.check(st.secret)
+	if err != nil {
+		return err
+	}
+	w := &watcher{cache: s.cache, client: Client{node, token}, rejected: func(typeURL, reason string) {
+		s.cfg.Log.Warn("an xDS client rejected its configuration", "client", node.GetId(), "type", typeURL, "reason", reason)
+	}}
+	if w.wildcards, err = s.cfg.Catalog.Admit(w.client); api.CodeOf(err) == api.CodeForbidden {
+		return status.Error(codes.PermissionDenied, err.Error())
+	} else if err != nil {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	defer w.close()
+	defer s.track(st)()
+	return cmp.Or(run(ctx, w), context.Cause(ctx))
+}
+
+func (s *Server) track(st *stream) (untrack func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.streams[st] = struct{}{}
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.streams, st)
+	}
+}
+
+// replayed is a stream whose first request has been read, and is read again.
+type replayed[Request, Response any] struct {
+	grpc.BidiStreamingServer[Request, Response]
+	first *Request
+}
+
+func (r *replayed[Request, Response]) Recv() (*Request, error) {
+	if first := r.first; first != nil {
+		r.first = nil
+		return first, nil
+	}
+	return r.BidiStreamingServer.Recv()
+}
+
+// peek waits for the first request, which alone says who the client is.
+func peek[Request, Response any](raw grpc.BidiStreamingServer[Request, Response]) (*replayed[Request, Response], error) {
+	r := &replayed[Request, Response]{BidiStreamingServer: raw}
+	received := make(chan error, 1)
+	go func() {
+		var err error
+		r.first, err = raw.Recv() // the handler's return ends this
+		received <- err
+	}()
+	select {
+	case err := <-received:
+		return r, err
+	case <-time.After(firstRequestWithin):
+		return nil, status.Errorf(codes.DeadlineExceeded, "no request came within %s", firstRequestWithin)
+	}
+}
+
+// namedOnly turns off the old rule that an empty list means "all" for the
+// types that are only ever asked for by name.
+func namedOnly() config.XDSOption {
+	return config.DeactivateLegacyWildcardForTypes([]string{resource.RouteType, resource.EndpointType})
+}
+
+// StreamAggregatedResources serves a state-of-the-world stream.
+func (s *Server) StreamAggregatedResources(raw discoveryv3.AggregatedDiscoveryService_StreamAggregatedResourcesServer) error {
+	st, err := peek[discoveryv3.DiscoveryRequest, discoveryv3.DiscoveryResponse](raw)
+	if err != nil {
+		return err
+	}
+	return s.serve(raw.Context(), st.first.GetNode(), func(ctx context.Context, w *watcher) error {
+		return sotw.NewServer(ctx, w, nil, sotw.WithOrderedADS(), namedOnly()).StreamHandler(st, resource.AnyType)
+	})
+}
+
+// DeltaAggregatedResources serves a delta stream.
+func (s *Server) DeltaAggregatedResources(raw discoveryv3.AggregatedDiscoveryService_DeltaAggregatedResourcesServer) error {
+	st, err := peek[discoveryv3.DeltaDiscoveryRequest, discoveryv3.DeltaDiscoveryResponse](raw)
+	if err != nil {
+		return err
+	}
+	return s.serve(raw.Context(), st.first.GetNode(), func(ctx context.Context, w *watcher) error {
+		return delta.NewServer(ctx, w, nil, namedOnly()).DeltaStreamHandler(st, resource.AnyType)
+	})
+}
