@@ -179,6 +179,10 @@ func (n Node) merged() []Node {
 // A key that is given twice is a mistake.
 func (n Node) Entries() []Node { return n.entries(true) }
 
+// LastEntries is [Node.Entries] for another system's file. As in those
+// systems, the last of a repeated key wins.
+func (n Node) LastEntries() []Node { return n.entries(false) }
+
 func (n Node) entries(strict bool) []Node {
 	if !n.is(yaml.MappingNode, "a map") {
 		return nil
@@ -210,11 +214,10 @@ func (n Node) entries(strict bool) []Node {
 	return all
 }
 
-// Labels returns the single values of a map in another system's file. As in
-// those systems, the last of a repeated key wins.
+// Labels returns the single values among [Node.LastEntries].
 func (n Node) Labels() api.Labels {
 	var labels api.Labels
-	for _, entry := range n.entries(false) {
+	for _, entry := range n.LastEntries() {
 		if entry.IsScalar() {
 			if labels == nil {
 				labels = api.Labels{}
@@ -310,3 +313,23 @@ func (n Node) Unmarshal(v encoding.TextUnmarshaler) {
 
 // Absent returns a node that has no value, at the place of n.
 func (n Node) Absent() Node { return Node{f: n.f, line: n.line, name: n.name} }
+
+// FieldIndex returns the first index in the Field of an [*api.Error]: 2 for
+// "ranges[2].ports".
+func FieldIndex(err error) (int, bool) {
+	e, ok := errors.AsType[*api.Error](err)
+	if !ok {
+		return 0, false
+	}
+	_, rest, _ := strings.Cut(e.Field, "[")
+	digits, _, _ := strings.Cut(rest, "]")
+	i, err := strconv.Atoi(digits)
+	return i, err == nil
+}
+
+// Abort notes err, which names its own place, unless it is nil or the file has a mistake already.
+func (n Node) Abort(err error) {
+	if n.f.err == nil {
+		n.f.err = err
+	}
+}

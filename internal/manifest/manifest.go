@@ -1,0 +1,187 @@
+// Package manifest reads workloads from the manifests of any supported
+// platform, and tells the format from the content.
+package manifest
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/internal/manifest/kube"
+	"github.com/berth/berth/internal/manifest/marathon"
+	"github.com/berth/berth/internal/manifest/model"
+	"github.com/berth/berth/internal/manifest/nomad"
+	"github.com/berth/berth/internal/yamldoc"
+)
+
+// The model, so that most callers need only this package.
+type (
+	Workload = model.Workload
+	Port     = model.Port
+	Service  = model.Service
+	Sidecar  = model.Sidecar
+	Check    = model.Check
+	Finding  = model.Finding
+)
+
+// Options give values to the variables of Nomad jobs.
+type Options struct {
+	Vars     map[string]string
+	VarFiles []string
+	// Environ is searched for NOMAD_VAR_name.
+	Environ []string
+}
+
+// Set is what some manifests declare.
+type Set struct {
+	// Workloads are those that have a port or a service, in the order of the input.
+	Workloads []Workload
+	// Findings are the readers', those of Workloads included.
+	Findings []Finding
+}
+
+// Load reads the manifest at path.
+func Load(path string, opts Options) (Set, error) {
+	data, err := yamldoc.ReadFile(path)
+	if err != nil {
+		return Set{}, err
+	}
+	return Read(path, data, opts)
+}
+
+// Read reads one manifest. Errors start with name and the line.
+func Read(name string, data []byte, opts Options) (Set, error) {
+	r, err := NewReader(opts)
+	if err != nil {
+		return Set{}, err
+	}
+	if err := r.Add(name, data); err != nil {
+		return Set{}, err
+	}
+	return r.Set(), r.CheckVars()
+}
+
+// Reader gathers several manifests, which may refer to each other.
+type Reader struct {
+	vars      *nomad.Variables
+	objects   kube.Objects
+	workloads []Workload
+	order     map[string]int // of the files
+}
+
+// NewReader reads the files of variables, and returns an empty Reader.
+func NewReader(opts Options) (*Reader, error) {
+	vars, err := nomad.NewVariables(opts.Vars, opts.VarFiles, opts.Environ)
+	if err != nil {
+		return nil, err
+	}
+	return &Reader{vars: vars, order: map[string]int{}}, nil
+}
+
+// Add reads one manifest, wholly or not at all.
+func (r *Reader) Add(name string, data []byte) error {
+	text, err := yamldoc.Text(name, data)
+	if err != nil {
+		return err
+	}
+	var found documents
+	if nomad.MatchesHCL(text) {
+		found.workloads, err = nomad.ReadHCL(name, text, r.vars)
+	} else {
+		err = yamldoc.Each(name, text, found.addDocument)
+	}
+	if err != nil {
+		return err
+	}
+	r.order[name] = len(r.order)
+	r.objects.Merge(found.objects)
+	r.workloads = append(r.workloads, found.workloads...)
+	return nil
+}
+
+type documents struct {
+	objects   kube.Objects
+	workloads []Workload
+}
+
+func (d *documents) addDocument(doc yamldoc.Node) {
+	if doc.IsScalar() {
+		doc.Failf("this is not a manifest for Kubernetes, Agones, Nomad or Marathon")
+	}
+	d.add(doc)
+}
+
+func (d *documents) add(n yamldoc.Node) {
+	switch {
+	case n.IsList():
+		for _, item := range n.Items() {
+			d.add(item)
+		}
+	case !n.IsMap():
+	case kube.Matches(n):
+		d.objects.Add(n)
+	case nomad.MatchesJSON(n):
+		d.workloads = append(d.workloads, nomad.ReadJSON(n)...)
+	default:
+		d.workloads = append(d.workloads, marathon.Read(n)...)
+	}
+}
+
+// CheckVars refuses a value for a variable that no manifest declares, since a
+// misspelled name would leave the default in force.
+func (r *Reader) CheckVars() error {
+	if unused := r.vars.Unused(); len(unused) > 0 {
+		return fmt.Errorf("--var sets %s, but no Nomad job here declares such a variable; check the spelling", strings.Join(unused, ", "))
+	}
+	return nil
+}
+
+// Set returns what has been read.
+func (r *Reader) Set() Set {
+	workloads, findings := r.objects.Link()
+	workloads = append(workloads, r.workloads...)
+	slices.SortStableFunc(workloads, func(a, b Workload) int {
+		return cmp.Or(cmp.Compare(r.order[a.Source.File], r.order[b.Source.File]), cmp.Compare(a.Source.Line, b.Source.Line))
+	})
+	for _, w := range workloads {
+		findings = append(findings, w.Findings...)
+	}
+	workloads = slices.DeleteFunc(workloads, func(w Workload) bool { return len(w.Ports) == 0 && len(w.Services) == 0 })
+	return Set{Workloads: workloads, Findings: findings}
+}
+
+// Pick returns the workload of this name, or the only one if name is empty.
+// The last part of a name will do, such as a Nomad group's.
+func (s Set) Pick(name string) (Workload, error) {
+	if len(s.Workloads) == 0 {
+		if len(s.Findings) > 0 {
+			return Workload{}, s.Findings[0].Source.Errorf("%s", s.Findings[0].Message)
+		}
+		return Workload{}, errors.New("the manifest declares no workload with ports")
+	}
+	var names []string
+	var exact, partial []Workload
+	for _, w := range s.Workloads {
+		names = append(names, w.Name)
+		if name == "" || w.Name == name {
+			exact = append(exact, w)
+		} else if path.Base(w.Name) == name || strings.TrimRight(w.Name, "-") == name {
+			partial = append(partial, w)
+		}
+	}
+	if len(exact) == 0 {
+		exact = partial
+	}
+	const shown = 20
+	choices := strings.Join(names[:min(shown, len(names))], ", ")
+	switch len(exact) {
+	case 1:
+		return exact[0], nil
+	case 0:
+		return Workload{}, fmt.Errorf("the manifest has no workload %q; choose from %s", name, choices)
+	}
+	return Workload{}, fmt.Errorf("the manifest has %d workloads that could be meant; choose one with --workload: %s", len(exact), choices)
+}

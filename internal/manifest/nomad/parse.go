@@ -1,0 +1,94 @@
+package nomad
+
+import (
+	"regexp"
+
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
+
+	"github.com/berth/berth/internal/yamldoc"
+)
+
+// hclStart matches comments, then the head of a block or an assignment.
+var hclStart = regexp.MustCompile(`^(?:\s|(?:#|//)[^\n]*\n|/\*(?:[^*]|\*+[^*/])*\*+/)*` +
+	`(?:[\w-]+[ \t]*(?:=|(?:"[^"\n]*"[ \t]*|[\w-]+[ \t]*)*\{)|job[ \t]+")`)
+
+// MatchesHCL reports whether text starts as HCL does, and YAML and JSON do not.
+func MatchesHCL(text []byte) bool { return hclStart.Match(text) }
+
+// parse parses HCL, after making sure that the parser, which recurses and
+// holds every token, will stay within bounds.
+func parse(name string, text []byte) (*hclsyntax.Body, error) {
+	const tokensPerNode = 2
+	if estimateTokens(text) > tokensPerNode*yamldoc.MaxNodes {
+		return nil, yamldoc.Source{File: name}.TooMany()
+	}
+	tokens, _ := hclsyntax.LexConfig(text, name, hcl.InitialPos) // the parser reports the same
+	if err := checkNesting(tokens); err != nil {
+		return nil, err
+	}
+	file, diags := hclsyntax.ParseConfig(text, name, hcl.InitialPos)
+	if diags.HasErrors() {
+		return nil, diagnosis(diags, yamldoc.Source{File: name})
+	}
+	body, _ := file.Body.(*hclsyntax.Body) // ParseConfig makes no other kind
+	return body, nil
+}
+
+// estimateTokens counts words, punctuation and lines.
+func estimateTokens(text []byte) int {
+	count, inWord := 0, false
+	for _, c := range text {
+		word := c == '_' || c >= 0x80 || 'a' <= c|0x20 && c|0x20 <= 'z' || '0' <= c && c <= '9'
+		if word && !inWord || !word && c != ' ' && c != '\t' {
+			count++
+		}
+		inWord = word
+	}
+	return count
+}
+
+// checkNesting limits brackets, and chains of operators, which nest as well.
+func checkNesting(tokens hclsyntax.Tokens) error {
+	const longestChain = 25 * yamldoc.MaxDepth
+	chain := 0
+	outer := []int{0} // the length of the chain at each open bracket
+	for _, t := range tokens {
+		switch t.Type {
+		case hclsyntax.TokenOBrack, hclsyntax.TokenTemplateControl:
+			chain++
+			outer = append(outer, chain)
+		case hclsyntax.TokenOBrace, hclsyntax.TokenOParen, hclsyntax.TokenTemplateInterp:
+			outer = append(outer, chain)
+		case hclsyntax.TokenCBrace, hclsyntax.TokenCBrack, hclsyntax.TokenCParen, hclsyntax.TokenTemplateSeqEnd:
+			chain, outer = outer[len(outer)-1], outer[:max(len(outer)-1, 1)]
+		case hclsyntax.TokenComma, hclsyntax.TokenEqual:
+			chain = outer[len(outer)-1]
+		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenPlus, hclsyntax.TokenStar, hclsyntax.TokenSlash,
+			hclsyntax.TokenPercent, hclsyntax.TokenQuestion, hclsyntax.TokenAnd, hclsyntax.TokenOr, hclsyntax.TokenEqualOp,
+			hclsyntax.TokenNotEqual, hclsyntax.TokenLessThan, hclsyntax.TokenLessThanEq, hclsyntax.TokenGreaterThan, hclsyntax.TokenGreaterThanEq:
+			chain++
+		}
+		if len(outer)-1 > yamldoc.MaxDepth || chain > longestChain {
+			return sourceOf(t.Range).TooDeep()
+		}
+	}
+	return nil
+}
+
+// diagnosis returns the first error among diags.
+func diagnosis(diags hcl.Diagnostics, at yamldoc.Source) error {
+	for _, d := range diags {
+		if d.Severity != hcl.DiagError {
+			continue
+		}
+		if d.Subject != nil {
+			at = sourceOf(*d.Subject)
+		}
+		if _, ok := hcl.DiagnosticExtra[hclsyntax.FunctionCallUnknownDiagExtra](d); ok {
+			return at.Errorf("%.300s Berth has no function that reads files or the clock; pass the value with --var, or give it the JSON from `nomad job run -output`", d.Detail)
+		}
+		return at.Errorf("%s: %.300s", d.Summary, d.Detail)
+	}
+	return nil
+}
