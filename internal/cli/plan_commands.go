@@ -1,5 +1,146 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
 
-func planCommands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/manifest"
+	"github.com/berth/berth/internal/manifest/model"
+	"github.com/berth/berth/internal/plan"
+)
+
+func planCommands() []*cobra.Command { return []*cobra.Command{planCommand()} }
+
+type planFlags struct {
+	file           string
+	vars, varFiles []string
+	strict         bool
+	out            output
+}
+
+func planCommand() *cobra.Command {
+	var f planFlags
+	cmd := &cobra.Command{
+		Use:   "plan [-f berth.yaml] FILE...",
+		Short: "Show which ports manifests would get, and what is wrong with them",
+		Long: `Plan reads manifests for Kubernetes, Argo Rollouts, Agones, Nomad and Marathon,
+and needs no server. FILE is a file, a folder, or - for the standard input.
+With -f and no FILE, it plans the workloads of that berth.yaml.
+
+It exits with 1 if it finds an error or, with --strict, a warning.`,
+		Example: `  berth plan -f berth.yaml gameserver.yaml
+  berth plan --var http_port=8080 job.nomad.hcl
+  helm template ./chart | berth plan -f berth.yaml --strict -`,
+		Args: cobra.ArbitraryArgs,
+		RunE: func(cmd *cobra.Command, args []string) error { return f.run(cmd, args) },
+	}
+	cmd.Flags().StringVarP(&f.file, "file", "f", "", "berth.yaml with the ranges (without it: default 7000-8000 and sidecar 21000-21255)")
+	cmd.Flags().StringArrayVar(&f.vars, "var", nil, "`NAME=VALUE` for a Nomad job's variable (repeatable)")
+	cmd.Flags().StringArrayVar(&f.varFiles, "var-file", nil, "`FILE` of values for Nomad jobs' variables (repeatable)")
+	cmd.Flags().BoolVar(&f.strict, "strict", false, "fail on warnings too")
+	f.out = addOutput(cmd)
+	return cmd
+}
+
+func (f planFlags) run(cmd *cobra.Command, paths []string) error {
+	if len(paths) == 0 && f.file == "" {
+		return usagef("name a manifest, a folder, or - for the standard input")
+	}
+	reader, err := f.reader()
+	if err != nil {
+		return err
+	}
+	file := config.File{Ranges: api.DefaultRanges()}
+	if f.file != "" {
+		if file, err = config.Load(f.file); err != nil {
+			return err
+		}
+	}
+	set := plan.FromConfig(file)
+	if len(paths) > 0 {
+		set = plan.Gather(reader, paths, cmd.InOrStdin())
+	}
+	report := plan.Make(file.Ranges, set)
+	if err := f.print(cmd, report); err != nil {
+		return err
+	}
+	if report.Count(model.Error) > 0 || f.strict && len(report.Findings) > 0 {
+		return exitStatus(1)
+	}
+	return reader.CheckVars()
+}
+
+func (f planFlags) reader() (*manifest.Reader, error) {
+	vars := map[string]string{}
+	for _, pair := range f.vars {
+		name, value, ok := strings.Cut(pair, "=")
+		if !ok || name == "" {
+			return nil, usagef("--var %q is not NAME=VALUE", pair)
+		}
+		vars[name] = value
+	}
+	return manifest.NewReader(manifest.Options{Vars: vars, VarFiles: f.varFiles, Environ: os.Environ()})
+}
+
+// print writes the report, and what could not be read to the standard error.
+func (f planFlags) print(cmd *cobra.Command, report plan.Report) error {
+	if err := f.out.print(cmd, report, func(t *table) { fillPlan(t, report) }); err != nil {
+		return err
+	}
+	var text strings.Builder
+	for _, finding := range report.Findings {
+		if finding.Code == model.Unreadable {
+			printFinding(cmd.ErrOrStderr(), finding)
+		} else {
+			printFinding(&text, finding)
+		}
+	}
+	if f.out.isJSON() {
+		return nil
+	}
+	if text.Len() > 0 {
+		text.WriteByte('\n')
+	}
+	_, err := fmt.Fprintf(cmd.OutOrStdout(), "\n%s%s with ports, %s, %s\n", &text,
+		countOf(len(report.Workloads), "workload"), countOf(report.Count(model.Error), "error"), countOf(report.Count(model.Warning), "warning"))
+	return err
+}
+
+func printFinding(w io.Writer, f model.Finding) {
+	line := fmt.Sprintf("%s: %s: %s [%s]", f.Source, f.Severity, f.Message, f.Code)
+	fmt.Fprintln(w, strings.Join(strings.FieldsFunc(line, unicode.IsControl), " "))
+}
+
+func countOf(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return strconv.Itoa(n) + " " + noun
+}
+
+func fillPlan(t *table, report plan.Report) {
+	if len(report.Workloads) > 0 {
+		t.row("WORKLOAD", "NAMES", "PROTOCOL", "POLICY", "HOST PORT", "TARGET", "RANGE", "REACHABLE BY", "PER NODE")
+	}
+	for _, w := range report.Workloads {
+		perNode := "any"
+		if w.PerNode != nil {
+			perNode = strconv.Itoa(*w.PerNode)
+		}
+		for _, p := range w.Ports {
+			target := ""
+			if p.TargetPort != 0 {
+				target = strconv.Itoa(int(p.TargetPort))
+			}
+			t.row(w.Name, strings.Join(p.Names(), ", "), p.Protocol, p.Policy, p.HostPorts(), target, p.Range, p.Audience, perNode)
+		}
+	}
+}
