@@ -1,0 +1,100 @@
+package yamldoc
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+)
+
+// port reads spec.port from every document, with its line.
+func port(text string) (string, error) {
+	var found []string
+	err := Each("f", []byte(text), func(doc Node) {
+		n := doc.Get("spec", "port")
+		found = append(found, fmt.Sprint(n.Port(), "@", n.Source().Line))
+	})
+	return strings.Join(found, " "), err
+}
+
+func TestEncodingsReadAlike(t *testing.T) {
+	for _, clean := range []string{"# é\nspec:\n  port: 80\n", "{\n\t\"spec\": {\"x\": \"\\ud83d\\ude00\",\n\t\t\"port\": 80}}"} {
+		forms := map[string]string{
+			"clean":   clean,
+			"BOM":     "\uFEFF" + clean,
+			"CRLF":    strings.ReplaceAll(clean, "\n", "\r\n"),
+			"CR":      strings.ReplaceAll(clean, "\n", "\r"),
+			"Latin-1": strings.ReplaceAll(clean, "é", "\xe9"),
+		}
+		for _, order := range []unicode.Endianness{unicode.LittleEndian, unicode.BigEndian} {
+			for _, mark := range []unicode.BOMPolicy{unicode.UseBOM, unicode.IgnoreBOM} {
+				text, err := unicode.UTF16(order, mark).NewEncoder().String(forms["CRLF"])
+				if err != nil {
+					t.Fatal(err)
+				}
+				forms[fmt.Sprint("UTF-16 ", order, mark)] = text
+			}
+		}
+		for name, text := range forms {
+			if got, err := port(text); got != "80@3" || err != nil {
+				t.Errorf("%s of %q: got %q, %v", name, clean, got, err)
+			}
+		}
+	}
+}
+
+func TestValues(t *testing.T) {
+	for text, want := range map[string]string{
+		`spec: {port: " 80 "}`: "80@1",
+		`spec: {port: 80.0}`:   "80@1",
+		"a: &a {port: 1}\nb: &b {port: 2}\nspec: {<<: [*b, *a]}":     "2@2",
+		"a: &a {port: 1}\nspec: {port: 3, <<: *a}":                   "3@2",
+		"---\n# nothing\n---\nspec: {port: 1}\n---\nspec: {}":        "1@4 0@6",
+		`{"spec":{"port":1}}` + "\n" + `{"spec":{"port":2}}`:         "1@1 2@2",
+		"// c\n{\"u\": \"a//b\", /* c\n */ \"spec\": {\"port\": 1}}": "1@3",
+		`{"spec": {port: 1}}`:                                        "1@1",
+		"spec:\n  port: 1\n  port: 2":                                `f:3: key "port" is given twice`,
+		"spec: {port: 80.5}":                                         "f:1: port must be a whole number",
+		"spec: {port: 0777}":                                         "drop the leading zero",
+		"spec: {port: 65536}":                                        "out of bounds",
+		"\nspec: [1]":                                                "f:2: spec must be a map, but is a list",
+		"{\n\"spec\": {\n\"port\" 1]}":                               "f:3: not valid JSON",
+		"{\"spec\": {\"port\": 1":                                    "not valid JSON",
+		"a: 1\n{{- if .Values.x }}\nb:":                              "render it first",
+		"\x7fELF\x00\x00":                                            "not text",
+	} {
+		got, err := port(text)
+		if err != nil {
+			got = err.Error()
+		}
+		if err == nil && got != want || !strings.Contains(got, want) {
+			t.Errorf("%q: got %q, want %q", text, got, want)
+		}
+	}
+}
+
+func TestLimits(t *testing.T) {
+	bomb := "a0: &a0 [x, x]\n"
+	for i := range 40 {
+		bomb += fmt.Sprintf("a%d: &a%d [*a%d, *a%d]\n", i+1, i+1, i, i)
+	}
+	nested := func(depth int) string { return strings.Repeat(`{"a":`, depth) + "1" + strings.Repeat("}", depth) }
+	for name, c := range map[string]struct{ text, want string }{
+		"size":        {strings.Repeat("#", MaxBytes+1), "16 MiB"},
+		"aliases":     {bomb, "million nodes"},
+		"a cycle":     {"a: &a [*a]", "limit of 200"},
+		"deep YAML":   {strings.Repeat("[", 100_000), "limit of 200"},
+		"deep JSON":   {nested(MaxDepth + 1), "limit of 200"},
+		"deeper JSON": {nested(100_000), "limit of 200"},
+		"wide YAML":   {"[" + strings.Repeat("a,", 8_000_000) + "]", "million nodes"},
+		"wide JSON":   {`{"a":[` + strings.Repeat("1,", MaxNodes) + "1]}", "million nodes"},
+	} {
+		if _, err := port(c.text); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%s: got %v, want %s", name, err, c.want)
+		}
+	}
+	if _, err := port(nested(MaxDepth)); err != nil {
+		t.Errorf("nesting at the limit: %v", err)
+	}
+}
