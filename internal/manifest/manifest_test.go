@@ -152,7 +152,7 @@ func TestRefusals(t *testing.T) {
 		"doubling lists":        {doubling(`[1]`, `[@, @]`), million},
 		"a product":             {static("length(setproduct(range(999), range(999), range(999)))"), million},
 		"padding":               {static(`format("%999999999d", 1)`), million},
-		"an exponent":           {static(`1e99999999`), million},
+		"an exponent":           {static(`1e99999999`), "f:4: number 1e99999999 is past the limit"},
 		"Nomad's ports":         {"job \"j\" {\ngroup \"g\" {\nnetwork {\n" + strings.Replace(dynamic("port", ""), `"x"`, `"p${port.key}"`, 1) + "\n}\n}\n}", "limit of 256"},
 		"a Pod's ports":         {"{kind: Pod, spec: {containers: [{ports: [" + strings.Repeat("{containerPort: 1},", 257) + "]}]}}", "limit of 256"},
 		"an app's ports":        {`{"id": "a", "ports": [` + strings.Repeat("0,", 256) + "0]}", "limit of 256"},

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"io/fs"
@@ -33,7 +34,7 @@ func ReadInput(path string, stdin io.Reader) (name string, data []byte, err erro
 func Gather(r *manifest.Reader, paths []string, stdin io.Reader) manifest.Set {
 	var failures []model.Finding
 	seen := map[string]bool{}
-	read := func(path string, err error) {
+	read := func(path string, named bool, err error) {
 		if seen[filepath.Clean(path)] {
 			return
 		}
@@ -41,6 +42,9 @@ func Gather(r *manifest.Reader, paths []string, stdin io.Reader) manifest.Set {
 		var data []byte
 		if err == nil {
 			path, data, err = ReadInput(path, stdin)
+		}
+		if err == nil && len(bytes.TrimSpace(data)) == 0 && named {
+			failures = append(failures, model.EmptyInput.At(yamldoc.Source{File: path}, "the input is empty; check the command that was to write it"))
 		}
 		if err == nil {
 			err = r.Add(path, data)
@@ -51,9 +55,9 @@ func Gather(r *manifest.Reader, paths []string, stdin io.Reader) manifest.Set {
 	}
 	for _, path := range paths {
 		if info, err := os.Stat(path); path != "-" && err == nil && info.IsDir() {
-			walk(path, read)
+			walk(path, func(path string, err error) { read(path, false, err) })
 		} else {
-			read(path, nil)
+			read(path, true, nil)
 		}
 	}
 	set := r.Set()

@@ -94,7 +94,7 @@ func TestFit(t *testing.T) {
 			[]string{"a x0 | b tcp dynamic in:game | f tcp fixed 7005 in:game", "2 error never_fits"}},
 		{"no node has both ranges", pod("a", `@e: range=east, @w: range=west`, ""),
 			[]string{"a x0 | e tcp dynamic in:east | w tcp dynamic in:west", "1 error never_fits"}},
-		{"a range is kept for other namespaces", pod("a", `@w: range=west`, "")[:21] + "namespace: x, " + pod("a", `@w: range=west`, "")[21:],
+		{"a range is kept for other namespaces", strings.Replace(pod("a", `@w: range=west`, ""), "name:", "namespace: x, name:", 1),
 			[]string{"a x0 | w tcp dynamic in:west", "2 error range_forbidden"}},
 		{"an unknown range", pod("a", `@p: range=gmae`, ""), []string{"a x0 | p tcp dynamic in:gmae", "2 error range_unknown"}},
 		{"a fixed port outside its range", pod("a", `@p: "range=game,host=8000"`, ""), []string{"a x0 | p tcp fixed 8000 in:game", "2 error port_outside_range"}},
@@ -128,6 +128,13 @@ func TestKubernetes(t *testing.T) {
 		{"hostNetwork and init containers", `{kind: Pod, metadata: {generateName: a-}, spec: {hostNetwork: true,
 			containers: [{name: c, ports: [{name: p, containerPort: 7000}]}], initContainers: [{name: i, ports: [{name: p, containerPort: 7001}]}]}}`,
 			[]string{"a- x1 | p tcp fixed 7000 to:7000 in:game | i-p tcp fixed 7001 to:7001 in:game"}},
+		{"a kind in another letter case", "{kind: JOB, metadata: {name: a}, spec: {template: " + template + "}}", []string{"a | port0 tcp none to:80"}},
+		{"an unknown kind with ports", "{kind: Deploymnet, spec: {template: " + template + "}}\n---\n{kind: Other, spec: {template: x}}", []string{"1 warning unknown_kind"}},
+		{"a Service selects only in its namespace", `{kind: Pod, metadata: {namespace: x, labels: {app: a}}}
+---
+{kind: Service, metadata: {namespace: z}, spec: {selector: {app: a}, ports: [{targetPort: web}]}}
+---
+{kind: Service, metadata: {namespace: x}, spec: {selector: {app: a}, ports: [{targetPort: web}]}}`, []string{"5 error service_port_unknown"}},
 		{"a CronJob", "{kind: CronJob, metadata: {name: a}, spec: {jobTemplate: {spec: {template: " + template + "}}}}", []string{"a | port0 tcp none to:80"}},
 		{"a PodTemplate", "{kind: PodTemplate, metadata: {name: a}, template: " + template + "}", []string{"a | port0 tcp none to:80"}},
 		{"a typed List", "{kind: JobList, items: [{metadata: {name: a}, spec: {template: " + template + "}}]}", []string{"a | port0 tcp none to:80"}},

@@ -120,6 +120,17 @@ func (n Node) Get(keys ...string) Node {
 	return n
 }
 
+// Peek is [Node.Get] for a document of unknown shape: a step that is no map is no mistake.
+func (n Node) Peek(keys ...string) Node {
+	for _, key := range keys {
+		if !n.IsMap() {
+			return n.Absent()
+		}
+		n = n.get(key)
+	}
+	return n
+}
+
 func (n Node) get(key string) Node {
 	found := Node{f: n.f, line: n.line, name: key}
 	if !n.is(yaml.MappingNode, "a map") {

@@ -95,7 +95,7 @@ func (f *file) measure(n *yaml.Node, depth int) error {
 	if n.Kind == yaml.AliasNode {
 		n = n.Alias
 	}
-	if f.nodes++; f.nodes > MaxNodes {
+	if f.nodes += 1 + len(n.Value)/BytesPerNode; f.nodes > MaxNodes {
 		return f.at(line).TooMany()
 	}
 	if depth > MaxDepth && n.Kind != yaml.ScalarNode {
@@ -120,6 +120,10 @@ func (f *file) syntaxError(err error, text []byte) error {
 	switch {
 	case strings.Contains(message, "exceeded max depth"):
 		return at.TooDeep()
+	case bytes.HasPrefix(bytes.TrimSpace(text), []byte("```")):
+		message += "; remove the ``` lines of Markdown around it"
+	case bytes.Contains(text, []byte("\u00a0")):
+		message += "; the file has no-break spaces, as text from a web page does, so replace them with plain ones"
 	case bytes.Contains(text, []byte("\n\t")):
 		message += "; indent with spaces, not tabs"
 	case bytes.Contains(text, []byte("{{")):

@@ -19,6 +19,9 @@ const (
 	MaxBytes = 16 << 20
 	MaxDepth = 200
 	MaxNodes = 1_000_000 // after aliases are expanded
+	// BytesPerNode is how much text counts as one more node, so that repeating
+	// a long value is limited too.
+	BytesPerNode = 64
 )
 
 // Source is a place in a file. Line is zero for the file as a whole.

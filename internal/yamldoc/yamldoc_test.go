@@ -62,6 +62,8 @@ func TestValues(t *testing.T) {
 		"{\n\"spec\": {\n\"port\" 1]}":                               "f:3: not valid JSON",
 		"{\"spec\": {\"port\": 1":                                    "not valid JSON",
 		"a: 1\n{{- if .Values.x }}\nb:":                              "render it first",
+		"```yaml\nspec: {}\n```":                                     "Markdown",
+		"a:\u00a01\nb: 2":                                            "no-break spaces",
 		"\x7fELF\x00\x00":                                            "not text",
 	} {
 		got, err := port(text)
@@ -81,14 +83,15 @@ func TestLimits(t *testing.T) {
 	}
 	nested := func(depth int) string { return strings.Repeat(`{"a":`, depth) + "1" + strings.Repeat("}", depth) }
 	for name, c := range map[string]struct{ text, want string }{
-		"size":        {strings.Repeat("#", MaxBytes+1), "16 MiB"},
-		"aliases":     {bomb, "million nodes"},
-		"a cycle":     {"a: &a [*a]", "limit of 200"},
-		"deep YAML":   {strings.Repeat("[", 100_000), "limit of 200"},
-		"deep JSON":   {nested(MaxDepth + 1), "limit of 200"},
-		"deeper JSON": {nested(100_000), "limit of 200"},
-		"wide YAML":   {"[" + strings.Repeat("a,", 8_000_000) + "]", "million nodes"},
-		"wide JSON":   {`{"a":[` + strings.Repeat("1,", MaxNodes) + "1]}", "million nodes"},
+		"size":                   {strings.Repeat("#", MaxBytes+1), "16 MiB"},
+		"aliases":                {bomb, "million nodes"},
+		"a long value, repeated": {"a: &a " + strings.Repeat("x", 1<<20) + "\nb: [" + strings.Repeat("*a,", 100) + "]", "million nodes"},
+		"a cycle":                {"a: &a [*a]", "limit of 200"},
+		"deep YAML":              {strings.Repeat("[", 100_000), "limit of 200"},
+		"deep JSON":              {nested(MaxDepth + 1), "limit of 200"},
+		"deeper JSON":            {nested(100_000), "limit of 200"},
+		"wide YAML":              {"[" + strings.Repeat("a,", 8_000_000) + "]", "million nodes"},
+		"wide JSON":              {`{"a":[` + strings.Repeat("1,", MaxNodes) + "1]}", "million nodes"},
 	} {
 		if _, err := port(c.text); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s: got %v, want %s", name, err, c.want)

@@ -4,8 +4,10 @@ package kube
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/yamldoc"
 )
@@ -18,6 +20,7 @@ const AnnotationPrefix = "ports.berth.dev/"
 type Objects struct {
 	workloads []object
 	services  []service
+	findings  []model.Finding
 }
 
 type object struct {
@@ -41,11 +44,12 @@ func (o *Objects) Add(doc yamldoc.Node) { o.add(doc, "") }
 func (o *Objects) Merge(other Objects) {
 	o.workloads = append(o.workloads, other.workloads...)
 	o.services = append(o.services, other.services...)
+	o.findings = append(o.findings, other.findings...)
 }
 
 func (o *Objects) add(doc yamldoc.Node, impliedKind string) {
-	kind := cmp.Or(strings.TrimSpace(doc.Get("kind").Text()), impliedKind)
-	if itemKind, ok := strings.CutSuffix(kind, "List"); ok && doc.Get("items").IsList() {
+	kind := cmp.Or(doc.Get("kind").Word(), impliedKind)
+	if itemKind, ok := strings.CutSuffix(kind, "list"); ok && doc.Get("items").IsList() {
 		for _, item := range doc.Get("items").Items() {
 			o.add(item, itemKind)
 		}
@@ -53,23 +57,24 @@ func (o *Objects) add(doc yamldoc.Node, impliedKind string) {
 	}
 	var template, gameServer yamldoc.Node
 	switch kind {
-	case "Service":
+	case "service":
 		o.addService(doc)
 		return
-	case "Pod":
+	case "pod":
 		template = doc
-	case "PodTemplate":
+	case "podtemplate":
 		template = doc.Get("template")
-	case "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet", "Job", "Rollout":
+	case "deployment", "replicaset", "replicationcontroller", "statefulset", "daemonset", "job", "rollout":
 		template = doc.Get("spec", "template")
-	case "CronJob":
+	case "cronjob":
 		template = doc.Get("spec", "jobTemplate", "spec", "template")
-	case "GameServer":
+	case "gameserver":
 		gameServer, template = doc, doc.Get("spec", "template")
-	case "GameServerSet", "Fleet":
+	case "gameserverset", "fleet":
 		gameServer = doc.Get("spec", "template")
 		template = gameServer.Get("spec", "template")
 	default:
+		o.noteUnknown(doc)
 		return
 	}
 	obj := newObject(doc, kind)
@@ -78,22 +83,40 @@ func (o *Objects) add(doc yamldoc.Node, impliedKind string) {
 		readGameServer(&obj.Workload, gameServer)
 	}
 	readPod(&obj.Workload, template)
-	if kind != "Pod" {
+	if kind != "pod" {
 		noteMisplaced(&obj.Workload, doc, kind)
 	}
-	if ref := doc.Get("spec", "workloadRef"); kind == "Rollout" && ref.Exists() {
-		obj.ref = &reference{cmp.Or(ref.Get("kind").Text(), "Deployment"), ref.Get("name").Text(), ref.Source()}
+	if ref := doc.Get("spec", "workloadRef"); kind == "rollout" && ref.Exists() {
+		obj.ref = &reference{cmp.Or(ref.Get("kind").Word(), "deployment"), ref.Get("name").Text(), ref.Source()}
 	}
 	o.workloads = append(o.workloads, obj)
+}
+
+// noteUnknown warns of an object that seems to declare ports, but whose kind
+// is misspelled or has rules that Berth does not know.
+func (o *Objects) noteUnknown(doc yamldoc.Node) {
+	anyHas := func(list yamldoc.Node, key string) bool {
+		return list.IsList() && slices.ContainsFunc(list.Items(), func(item yamldoc.Node) bool { return item.Peek(key).Exists() })
+	}
+	for _, spec := range []yamldoc.Node{doc.Peek("spec"), doc.Peek("spec", "template", "spec")} {
+		if anyHas(spec.Peek("containers"), "ports") || anyHas(spec.Peek("ports"), "portPolicy") || anyHas(spec.Peek("ports"), "containerPort") {
+			o.findings = append(o.findings, model.UnknownKind.At(doc.Get("kind").Source(),
+				"Berth does not read kind %.80q, so its ports are left out; check the spelling, or plan the Pods that it makes", doc.Get("kind").Text()))
+			return
+		}
+	}
 }
 
 func newObject(doc yamldoc.Node, kind string) object {
 	meta := doc.Get("metadata")
 	w := model.Workload{
-		Name:      cmp.Or(meta.Get("name").Text(), meta.Get("generateName").Text(), strings.ToLower(kind)),
+		Name:      cmp.Or(meta.Get("name").Text(), meta.Get("generateName").Text(), kind),
 		Source:    doc.Source(),
 		Platform:  model.Kubernetes,
 		Namespace: meta.Get("namespace").Text(),
+	}
+	if max(len(w.Name), len(w.Namespace)) > api.MaxName {
+		meta.Failf("the name or namespace is longer than the limit of %d characters", api.MaxName)
 	}
 	w.Service = strings.TrimRight(w.Name, "-.")
 	if w.Namespace != "" {

@@ -2,6 +2,8 @@ package kube
 
 import (
 	"cmp"
+	"iter"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -54,7 +56,7 @@ func (o *Objects) Link() ([]model.Workload, []model.Finding) {
 	for i, obj := range o.workloads {
 		named[key{obj.kind, obj.Name}] = append(named[key{obj.kind, obj.Name}], &o.workloads[i])
 	}
-	var findings []model.Finding
+	findings := slices.Clone(o.findings)
 	workloads := make([]model.Workload, len(o.workloads))
 	for i, obj := range o.workloads {
 		if ref := obj.ref; ref != nil {
@@ -70,7 +72,7 @@ func (o *Objects) Link() ([]model.Workload, []model.Finding) {
 	}
 	index := indexLabels(workloads)
 	for _, s := range o.services {
-		findings = append(findings, s.check(index.narrowest(s.selector))...)
+		findings = append(findings, s.check(index)...)
 	}
 	return workloads, findings
 }
@@ -79,23 +81,46 @@ func (o *Objects) Link() ([]model.Workload, []model.Finding) {
 // none lands wherever it is applied.
 func together(a, b string) bool { return a == "" || b == "" || a == b }
 
-type labelIndex map[[2]string][]*model.Workload
+// labelIndex finds workloads by namespace, label key and value.
+type labelIndex map[[3]string][]*model.Workload
+
+// everyNamespace is the index's name for all namespaces at once.
+const everyNamespace = "*"
 
 func indexLabels(workloads []model.Workload) labelIndex {
 	index := labelIndex{}
 	for i, w := range workloads {
 		for k, v := range w.Labels {
-			index[[2]string{k, v}] = append(index[[2]string{k, v}], &workloads[i])
+			for _, key := range [][3]string{{everyNamespace, k, v}, {w.Namespace, k, v}} {
+				index[key] = append(index[key], &workloads[i])
+			}
 		}
 	}
 	return index
 }
 
+// selected yields the workloads that a Service selects.
+func (index labelIndex) selected(s service) iter.Seq[*model.Workload] {
+	namespaces := []string{everyNamespace}
+	if s.namespace != "" {
+		namespaces = []string{s.namespace, ""}
+	}
+	return func(yield func(*model.Workload) bool) {
+		for _, namespace := range namespaces {
+			for _, w := range index.narrowest(namespace, s.selector) {
+				if w.Labels.Matches(s.selector) && !yield(w) {
+					return
+				}
+			}
+		}
+	}
+}
+
 // narrowest returns the workloads that have the selector's rarest label.
-func (index labelIndex) narrowest(selector api.Labels) []*model.Workload {
+func (index labelIndex) narrowest(namespace string, selector api.Labels) []*model.Workload {
 	var fewest []*model.Workload
-	for k, v := range selector {
-		have := index[[2]string{k, v}]
+	for _, k := range slices.Sorted(maps.Keys(selector)) {
+		have := index[[3]string{namespace, k, selector[k]}]
 		if len(have) == 0 {
 			return nil
 		}
@@ -108,14 +133,11 @@ func (index labelIndex) narrowest(selector api.Labels) []*model.Workload {
 
 // check finds the targets that none of the selected workloads has. A Service
 // that selects nothing that was read cannot be judged.
-func (s service) check(candidates []*model.Workload) []model.Finding {
+func (s service) check(index labelIndex) []model.Finding {
 	var findings []model.Finding
 	for _, t := range s.targets {
 		var lacking *model.Workload
-		for _, w := range candidates {
-			if !together(w.Namespace, s.namespace) || !w.Labels.Matches(s.selector) {
-				continue
-			}
+		for w := range index.selected(s) {
 			if i := portIndex(w, t.name); i >= 0 && w.Ports[i].Protocol.Overlaps(t.protocol) {
 				lacking = nil
 				break

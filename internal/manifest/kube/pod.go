@@ -42,8 +42,8 @@ func readPod(w *model.Workload, pod yamldoc.Node) {
 		}
 	}
 	annotated := map[int]bool{}
-	for _, a := range portAnnotations(pod) {
-		if annotate(w, a, annotated); !withinLimit(a, len(w.Ports)) {
+	for i, a := range portAnnotations(pod) {
+		if annotate(w, a, annotated); !withinLimit(a, max(i+1, len(w.Ports))) {
 			return
 		}
 	}

@@ -39,6 +39,8 @@ const (
 	PlatformRejects         Code = "platform_rejects"
 	MisplacedOption         Code = "misplaced_option"
 	UnsupportedProtocol     Code = "unsupported_protocol"
+	UnknownKind             Code = "unknown_kind"
+	EmptyInput              Code = "empty_input"
 	WorkloadRefMissing      Code = "workload_ref_missing"
 )
 

@@ -9,8 +9,7 @@ import (
 )
 
 const (
-	// bytesPerNode makes the limit on nodes one on text too.
-	bytesPerNode = 64
+	bytesPerNode = yamldoc.BytesPerNode
 	// maxWork is above the limit on nodes, since looking through one table
 	// for each of its entries is usual and builds nothing.
 	maxWork = 10 * yamldoc.MaxNodes

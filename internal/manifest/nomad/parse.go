@@ -2,6 +2,7 @@ package nomad
 
 import (
 	"regexp"
+	"slices"
 
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
@@ -23,9 +24,13 @@ func parse(name string, text []byte) (*hclsyntax.Body, error) {
 	if estimateTokens(text) > tokensPerNode*yamldoc.MaxNodes {
 		return nil, yamldoc.Source{File: name}.TooMany()
 	}
-	tokens, _ := hclsyntax.LexConfig(text, name, hcl.InitialPos) // the parser reports the same
-	if err := checkNesting(tokens); err != nil {
-		return nil, err
+	// The start of a large file is checked first, since that is quick and often enough.
+	const start = 64 << 10
+	for _, end := range slices.Compact([]int{min(start, len(text)), len(text)}) {
+		tokens, _ := hclsyntax.LexConfig(text[:end], name, hcl.InitialPos) // the parser reports the same
+		if err := checkTokens(tokens); err != nil {
+			return nil, err
+		}
 	}
 	file, diags := hclsyntax.ParseConfig(text, name, hcl.InitialPos)
 	if diags.HasErrors() {
@@ -48,13 +53,20 @@ func estimateTokens(text []byte) int {
 	return count
 }
 
-// checkNesting limits brackets, and chains of operators, which nest as well.
-func checkNesting(tokens hclsyntax.Tokens) error {
+// hugeNumber matches the numbers that take long to read or write.
+var hugeNumber = regexp.MustCompile(`.{100}|[eE][-+]?\d{4}`)
+
+// checkTokens limits numbers, brackets, and chains of operators, which nest as well.
+func checkTokens(tokens hclsyntax.Tokens) error {
 	const longestChain = 25 * yamldoc.MaxDepth
 	chain := 0
 	outer := []int{0} // the length of the chain at each open bracket
 	for _, t := range tokens {
 		switch t.Type {
+		case hclsyntax.TokenNumberLit:
+			if hugeNumber.Match(t.Bytes) {
+				return sourceOf(t.Range).Errorf("number %.20s is past the limit of 99 digits and an exponent of 999", t.Bytes)
+			}
 		case hclsyntax.TokenOBrack, hclsyntax.TokenTemplateControl:
 			chain++
 			outer = append(outer, chain)
