@@ -1,0 +1,163 @@
+package firewall
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/api"
+)
+
+// In a concatenation every field is padded to four bytes.
+
+func portBytes(port uint16) []byte { return []byte{byte(port >> 8), byte(port), 0, 0} }
+
+func protocolBytes(p api.Protocol) []byte {
+	if p == api.UDP {
+		return []byte{unix.IPPROTO_UDP, 0, 0, 0}
+	}
+	return []byte{unix.IPPROTO_TCP, 0, 0, 0}
+}
+
+func protocolOf(number uint8) (api.Protocol, bool) {
+	if number == unix.IPPROTO_UDP {
+		return api.UDP, true
+	}
+	return api.TCP, number == unix.IPPROTO_TCP
+}
+
+// element returns an entry as the kernel holds it, and the name of its set.
+func (e Entry) element() (string, nftables.SetElement) {
+	set := [...]string{KindOpen: setOpen, KindShut: setShut, KindTwin: setTwins, KindForward: setForward, KindTarget: setTargets, KindLoopback: setLoopback}[e.Kind]
+	el := nftables.SetElement{Key: append(protocolBytes(e.Protocol), portBytes(e.Port)...)}
+	if e.Address.IsValid() {
+		set += string(familyOf(e.Address))
+		if !e.Address.IsUnspecified() {
+			el.Key = append(e.Address.AsSlice(), el.Key...)
+			if e.Kind != KindTarget {
+				set += suffixAt
+			}
+		}
+	}
+	switch {
+	case e.Kind == KindForward:
+		el.Val = append(e.To.Addr().AsSlice(), portBytes(e.To.Port())...)
+	case e.Kind == KindTwin && e.Range == "":
+		el.VerdictData = &expr.Verdict{Kind: expr.VerdictDrop}
+	case e.Kind == KindTwin:
+		el.VerdictData, el.Comment = &expr.Verdict{Kind: expr.VerdictJump, Chain: sourcesChain(e.Range)}, e.Range
+	}
+	return set, el
+}
+
+// endpointOf reads an address that is followed by a padded port.
+func endpointOf(data []byte) netip.AddrPort {
+	if len(data) < 8 {
+		return netip.AddrPort{}
+	}
+	address, _ := netip.AddrFromSlice(data[:len(data)-4])
+	return netip.AddrPortFrom(address, binary.BigEndian.Uint16(data[len(data)-4:]))
+}
+
+// slotOf reads a key: an optional address, a protocol and a port.
+func slotOf(key []byte) (netip.Addr, api.Protocol, uint16) {
+	if len(key) < 8 {
+		return netip.Addr{}, "", 0
+	}
+	address, _ := netip.AddrFromSlice(key[:len(key)-8])
+	protocol, _ := protocolOf(key[len(key)-8])
+	return address, protocol, binary.BigEndian.Uint16(key[len(key)-4:])
+}
+
+// An interval is an element for its first value and one for the value after
+// its last. An interval that runs to the very end has no second element.
+
+// spanElements sends each span to its range's chain. The comments let a
+// listing describe the ranges without reading rules.
+func spanElements(spans []guardedSpan) []nftables.SetElement {
+	var els []nftables.SetElement
+	for _, s := range spans {
+		comment := fmt.Sprintf("%s %s", s.guard.Name, s.guard.Mode)
+		if s.guard.Network.IsValid() {
+			comment += " " + s.guard.Network.String()
+		}
+		els = append(els, nftables.SetElement{
+			Key:         portBytes(uint16(s.First))[:2],
+			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.guard.Name)},
+			Comment:     comment,
+		})
+		if s.Last < api.MaxPort {
+			els = append(els, nftables.SetElement{Key: portBytes(uint16(s.Last + 1))[:2], IntervalEnd: true})
+		}
+	}
+	return els
+}
+
+func sourceElements(f family, sources []netip.Prefix) []nftables.SetElement {
+	var els []nftables.SetElement
+	for _, p := range sources {
+		if familyOf(p.Addr()) != f {
+			continue
+		}
+		els = append(els, nftables.SetElement{Key: p.Addr().AsSlice()})
+		if after := addressAfter(p); after.IsValid() {
+			els = append(els, nftables.SetElement{Key: after.AsSlice(), IntervalEnd: true})
+		}
+	}
+	return els
+}
+
+// addressAfter returns the first address past a network, or the zero Addr.
+func addressAfter(p netip.Prefix) netip.Addr {
+	bytes := p.Addr().AsSlice()
+	for bit := p.Bits(); bit < p.Addr().BitLen(); bit++ {
+		bytes[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(bytes)
+	return last.Next()
+}
+
+// interval is a first element, and the key after its last value or nil.
+type interval struct {
+	nftables.SetElement
+	after []byte
+}
+
+func intervalsOf(els []nftables.SetElement) []interval {
+	slices.SortFunc(els, func(a, b nftables.SetElement) int {
+		if order := slices.Compare(a.Key, b.Key); order != 0 || a.IntervalEnd == b.IntervalEnd {
+			return order
+		} else if a.IntervalEnd {
+			return -1
+		}
+		return 1
+	})
+	var intervals []interval
+	for _, el := range els {
+		if !el.IntervalEnd {
+			intervals = append(intervals, interval{SetElement: el})
+		} else if len(intervals) > 0 {
+			intervals[len(intervals)-1].after = el.Key
+		}
+	}
+	return intervals
+}
+
+// networks covers an interval of addresses with the fewest networks.
+func (i interval) networks() []netip.Prefix {
+	var all []netip.Prefix
+	from, _ := netip.AddrFromSlice(i.Key)
+	end, _ := netip.AddrFromSlice(i.after)
+	for bits := 0; from.IsValid() && from != end && bits <= from.BitLen(); bits++ {
+		if p := netip.PrefixFrom(from, bits); p == p.Masked() && !p.Contains(end) {
+			all = append(all, p)
+			from, bits = addressAfter(p), -1
+		}
+	}
+	return all
+}

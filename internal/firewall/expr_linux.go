@@ -1,0 +1,168 @@
+package firewall
+
+import (
+	"encoding/binary"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+// step is a match or a statement: the pieces that rules are made of.
+type step []expr.Any
+
+// first is the first of the kernel's four-byte registers.
+const first = unix.NFT_REG32_00
+
+// field is a part of a packet, or a fact about it, that can go in a register.
+type field struct {
+	size uint32
+	load func(register uint32) expr.Any
+}
+
+func meta(key expr.MetaKey, size uint32) field {
+	return field{size, func(r uint32) expr.Any { return &expr.Meta{Key: key, Register: r} }}
+}
+
+func tracked(key expr.CtKey, size uint32) field {
+	return field{size, func(r uint32) expr.Any { return &expr.Ct{Key: key, Register: r} }}
+}
+
+func header(base expr.PayloadBase, offset, size uint32) field {
+	return field{size, func(r uint32) expr.Any { return &expr.Payload{Base: base, Offset: offset, Len: size, DestRegister: r} }}
+}
+
+func l4proto() field { return meta(expr.MetaKeyL4PROTO, 1) }
+func sport() field   { return header(expr.PayloadBaseTransportHeader, 0, 2) }
+func dport() field   { return header(expr.PayloadBaseTransportHeader, 2, 2) }
+func iif() field     { return meta(expr.MetaKeyIIF, 4) }
+func oif() field     { return meta(expr.MetaKeyOIF, 4) }
+
+// addressType is the routing table's view of the source or the destination.
+func addressType(source bool) field {
+	return field{4, func(r uint32) expr.Any {
+		return &expr.Fib{Register: r, ResultADDRTYPE: true, FlagSADDR: source, FlagDADDR: !source}
+	}}
+}
+
+// family is IPv4 or IPv6. Its value ends the names of its sets.
+type family string
+
+const (
+	ip4 family = "4"
+	ip6 family = "6"
+)
+
+func families() []family { return []family{ip4, ip6} }
+
+func familyOf(a netip.Addr) family {
+	if a.Is4() {
+		return ip4
+	}
+	return ip6
+}
+
+func pick[T any](f family, v4, v6 T) T {
+	if f == ip4 {
+		return v4
+	}
+	return v6
+}
+
+func (f family) size() uint32  { return pick[uint32](f, 4, 16) }
+func (f family) number() uint8 { return pick[uint8](f, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6) }
+func (f family) only() step    { return meta(expr.MetaKeyNFPROTO, 1).is(f.number()) }
+
+func (f family) datatype() nftables.SetDatatype {
+	return pick(f, nftables.TypeIPAddr, nftables.TypeIP6Addr)
+}
+
+func (f family) saddr() field {
+	return header(expr.PayloadBaseNetworkHeader, pick[uint32](f, 12, 8), f.size())
+}
+
+func (f family) daddr() field {
+	return header(expr.PayloadBaseNetworkHeader, pick[uint32](f, 16, 24), f.size())
+}
+
+func native(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+
+func (f field) is(value ...byte) step {
+	return step{f.load(first), &expr.Cmp{Op: expr.CmpOpEq, Register: first, Data: value}}
+}
+
+func (f field) isNot(value ...byte) step {
+	return step{f.load(first), &expr.Cmp{Op: expr.CmpOpNeq, Register: first, Data: value}}
+}
+
+func (f field) masked(mask []byte, op expr.CmpOp, value []byte) step {
+	return step{
+		f.load(first),
+		&expr.Bitwise{SourceRegister: first, DestRegister: first, Len: f.size, Mask: mask, Xor: make([]byte, f.size)},
+		&expr.Cmp{Op: op, Register: first, Data: value},
+	}
+}
+
+func (f field) has(bit uint32) step { return f.masked(native(bit), expr.CmpOpNeq, native(0)) }
+
+func (f field) within(p netip.Prefix) step {
+	return f.masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpEq, p.Addr().AsSlice())
+}
+
+func (f field) outside(p netip.Prefix) step {
+	return f.masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpNeq, p.Addr().AsSlice())
+}
+
+// keyed loads the fields side by side, and then runs an expression on them.
+func keyed(fields []field, then expr.Any) step {
+	var s step
+	register := uint32(first)
+	for _, f := range fields {
+		s = append(s, f.load(register))
+		register += (f.size + 3) / 4
+	}
+	return append(s, then)
+}
+
+func in(set string, key ...field) step {
+	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: set})
+}
+
+// dispatch takes the verdict that a map has for the key, if it has one.
+func dispatch(verdicts string, key ...field) step {
+	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: verdicts, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT})
+}
+
+// remember adds the key to a set, or renews its timeout.
+func remember(set string, key ...field) step {
+	return keyed(key, &expr.Dynset{SrcRegKey: first, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})
+}
+
+// translate changes the destination to what a map has for the key, if anything.
+func (f family) translate(targets string, key ...field) step {
+	return append(keyed(key, &expr.Lookup{SourceRegister: first, SetName: targets, IsDestRegSet: true, DestRegister: first}),
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.number()), RegAddrMin: first, RegProtoMin: first + f.size()/4})
+}
+
+// rewrite overwrites an IPv4 address, unseen by connection tracking.
+func rewrite(address field, to netip.Addr) step {
+	const checksumOffset = 10
+	write := address.load(0).(*expr.Payload)
+	write.OperationType, write.SourceRegister = expr.PayloadWrite, first
+	write.CsumType, write.CsumOffset, write.CsumFlags = expr.CsumTypeInet, checksumOffset, unix.NFT_PAYLOAD_L4CSUM_PSEUDOHDR
+	return step{&expr.Immediate{Register: first, Data: to.AsSlice()}, write}
+}
+
+func accept() step           { return step{&expr.Verdict{Kind: expr.VerdictAccept}} }
+func drop() step             { return step{&expr.Verdict{Kind: expr.VerdictDrop}} }
+func leave() step            { return step{&expr.Verdict{Kind: expr.VerdictReturn}} }
+func jump(chain string) step { return step{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }
+func masquerade() step       { return step{&expr.Masq{}} }
+func tally(counter string) step {
+	return step{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: counter}}
+}
+
+func rule(steps ...step) step { return slices.Concat(steps...) }

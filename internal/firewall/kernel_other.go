@@ -1,0 +1,49 @@
+//go:build !linux
+
+package firewall
+
+import (
+	"errors"
+	"log/slog"
+	"net/netip"
+
+	"github.com/berth/berth/api"
+)
+
+// Supported reports whether this system has the kernel part.
+const Supported = false
+
+var errUnsupported = errors.New("the firewall needs Linux with nftables; everything else works without it")
+
+// Kernel cannot be opened on this system.
+type Kernel struct{}
+
+// Open fails on this system.
+func Open(*slog.Logger) (*Kernel, error) { return nil, errUnsupported }
+
+// Install fails on this system.
+func (*Kernel) Install(*Rules) error { return errUnsupported }
+
+// Update fails on this system.
+func (*Kernel) Update(_, _ []api.Claim) error { return errUnsupported }
+
+// Repair fails on this system.
+func (*Kernel) Repair() error { return errUnsupported }
+
+// Altered never fires on this system.
+func (*Kernel) Altered() <-chan struct{} { return nil }
+
+// Drops fails on this system.
+func (*Kernel) Drops() (map[string]uint64, error) { return nil, errUnsupported }
+
+// Close does nothing on this system.
+func (*Kernel) Close() {}
+
+// Show fails on this system.
+func Show() (Listing, error) { return Listing{}, errUnsupported }
+
+// Remove fails on this system.
+func Remove() (bool, error) { return false, errUnsupported }
+
+// CheckRouting fails on this system.
+func CheckRouting(netip.Addr) error { return errUnsupported }

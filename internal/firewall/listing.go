@@ -1,0 +1,44 @@
+package firewall
+
+import (
+	"errors"
+	"net/netip"
+
+	"github.com/berth/berth/api"
+)
+
+// TableName is the name of Berth's one table, in the family inet.
+const TableName = "berth"
+
+// ErrBusy means that an agent keeps the table of this network namespace.
+var ErrBusy = errors.New("a Berth agent already keeps the firewall of this network namespace")
+
+// Listing is what the kernel holds.
+type Listing struct {
+	// Installed is false if there is no table.
+	Installed bool          `json:"installed"`
+	Ranges    []ListedRange `json:"ranges"`
+	Ports     []ListedPort  `json:"ports"`
+}
+
+// ListedRange is a range in the kernel.
+type ListedRange struct {
+	Guard
+	// Drops counts the packets dropped since the table was last built.
+	Drops uint64 `json:"drops"`
+}
+
+// ListedPort is a run of numbers that the kernel treats alike.
+type ListedPort struct {
+	Ports    api.Spans    `json:"ports"`
+	Protocol api.Protocol `json:"protocol"`
+	// Address is the one address at which the rule holds, or the unspecified
+	// one for all of its family. Left out, the rule holds at every address.
+	Address netip.Addr `json:"address,omitzero"`
+	// Action is "open", "shut", "twin" or "forward".
+	Action string `json:"action"`
+	// Range is the range whose sources may reach the numbers.
+	Range string `json:"range,omitempty"`
+	// To is where the first number is forwarded.
+	To netip.AddrPort `json:"to,omitzero"`
+}

@@ -1,0 +1,257 @@
+// Package firewall turns a node's ranges and claims into packet rules, and
+// keeps those rules in the kernel. [Rules] is pure and works on every system;
+// [Kernel] needs Linux.
+package firewall
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"github.com/berth/berth/api"
+)
+
+// Mode says what becomes of the numbers of a range that no claim holds.
+type Mode string
+
+// The modes. Claimed numbers are open to the range's sources in all of them.
+const (
+	ModeClaimed  Mode = "claimed"   // closed
+	ModeAlways   Mode = "always"    // open to the range's sources
+	ModeHeldBack Mode = "held-back" // not filtered
+)
+
+// Guard is a range as the firewall applies it on one node.
+type Guard struct {
+	Name  string    `json:"name"`
+	Ports api.Spans `json:"ports"`
+	Mode  Mode      `json:"mode"`
+	// Network, if set, holds the only addresses at which the range is guarded.
+	Network netip.Prefix `json:"network,omitzero"`
+	// Sources are ascending and disjoint.
+	Sources []netip.Prefix `json:"sources"`
+}
+
+func (g *Guard) covers(destination netip.Addr) bool {
+	return !g.Network.IsValid() || g.Network.Contains(destination)
+}
+
+// admits returns the network among the sources that holds the address.
+func (g *Guard) admits(source netip.Addr) (netip.Prefix, bool) {
+	i, exact := slices.BinarySearchFunc(g.Sources, source, func(p netip.Prefix, a netip.Addr) int { return p.Addr().Compare(a) })
+	if !exact {
+		i--
+	}
+	if i < 0 || !g.Sources[i].Contains(source) {
+		return netip.Prefix{}, false
+	}
+	return g.Sources[i], true
+}
+
+// Kind says what an [Entry] does.
+type Kind uint8
+
+// The kinds of entry.
+const (
+	KindOpen     Kind = iota // the port is claimed
+	KindShut                 // the port is closed to other hosts, whatever else says
+	KindTwin                 // the port is limited to the sources of Range
+	KindForward              // the port is translated to To
+	KindTarget               // some port is translated to this address and port
+	KindLoopback             // the port is also translated for callers on 127.0.0.1
+)
+
+// Key is the place of an entry.
+type Key struct {
+	Kind     Kind
+	Protocol api.Protocol // TCP or UDP
+	// Address is one address, the unspecified one for all of its family, or
+	// the zero Addr for the kinds that hold at every address.
+	Address netip.Addr
+	Port    uint16
+}
+
+// Entry is what claims contribute to the rules: one element of a kernel set.
+type Entry struct {
+	Key
+	To    netip.AddrPort
+	Range string
+}
+
+// Change leads from one set of entries to another. Remove comes first.
+type Change struct{ Remove, Add []Entry }
+
+// holding is an entry with its reason. Equal holdings are counted, not repeated.
+type holding struct {
+	Entry
+	claim, port string
+}
+
+type counted struct {
+	holding
+	count int
+}
+
+// Rules is the rule set that one node should have. It is not safe for concurrent use.
+type Rules struct {
+	address netip.Addr
+	guards  []Guard // by name
+	spans   []guardedSpan
+	claims  map[string]api.Claim
+	// held lists who wants each key. Where claims disagree, the first decides.
+	held map[Key][]counted
+}
+
+type guardedSpan struct {
+	api.Span
+	guard *Guard
+}
+
+// NewRules makes the rules of a node that has no claims yet. It passes over
+// ranges that are not on that node. Those named in heldBack get [ModeHeldBack].
+func NewRules(node api.Node, ranges []api.Range, heldBack []string) *Rules {
+	r := &Rules{address: node.Address, claims: map[string]api.Claim{}, held: map[Key][]counted{}}
+	for _, in := range ranges {
+		if !in.AppliesTo(node.Labels) {
+			continue
+		}
+		g := Guard{Name: in.Name, Ports: in.Ports, Mode: ModeClaimed, Network: in.Network, Sources: outermost(in.Sources())}
+		if slices.Contains(heldBack, in.Name) {
+			g.Mode = ModeHeldBack
+		} else if in.Open == api.OpenAlways {
+			g.Mode = ModeAlways
+		}
+		r.guards = append(r.guards, g)
+	}
+	slices.SortFunc(r.guards, func(a, b Guard) int { return cmp.Compare(a.Name, b.Name) })
+	for i := range r.guards {
+		for _, span := range r.guards[i].Ports {
+			r.spans = append(r.spans, guardedSpan{span, &r.guards[i]})
+		}
+	}
+	slices.SortFunc(r.spans, func(a, b guardedSpan) int { return cmp.Compare(a.First, b.First) })
+	return r
+}
+
+// outermost sorts networks and drops those that lie inside another.
+func outermost(networks []netip.Prefix) []netip.Prefix {
+	slices.SortFunc(networks, func(a, b netip.Prefix) int {
+		return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()))
+	})
+	kept := []netip.Prefix{}
+	for _, p := range networks {
+		if len(kept) == 0 || !kept[len(kept)-1].Contains(p.Addr()) {
+			kept = append(kept, p)
+		}
+	}
+	return kept
+}
+
+// Guards returns the node's ranges, by name. The caller must not change them.
+func (r *Rules) Guards() []Guard { return r.guards }
+
+// Entries returns all entries, in no order.
+func (r *Rules) Entries() []Entry {
+	entries := make([]Entry, 0, len(r.held))
+	for _, holders := range r.held {
+		entries = append(entries, holders[0].Entry)
+	}
+	return entries
+}
+
+func (r *Rules) guardOf(port api.HostPort) *Guard {
+	i, _ := slices.BinarySearchFunc(r.spans, port, func(s guardedSpan, p api.HostPort) int { return cmp.Compare(s.Last, p) })
+	if i == len(r.spans) || !r.spans[i].Contains(port) {
+		return nil
+	}
+	return r.spans[i].guard
+}
+
+// at returns the holding that decides a key, or the zero one.
+func (r *Rules) at(key Key) (holding, bool) {
+	if holders := r.held[key]; len(holders) > 0 {
+		return holders[0].holding, true
+	}
+	return holding{}, false
+}
+
+// Update removes and then puts claims, by name, and returns what that changes.
+// Its cost depends on those claims alone.
+func (r *Rules) Update(removed, put []api.Claim) Change {
+	before := map[Key]Entry{}
+	adjust := func(c api.Claim, by int) {
+		for _, h := range r.holdings(c) {
+			if _, noted := before[h.Key]; !noted {
+				was, _ := r.at(h.Key)
+				before[h.Key] = was.Entry
+			}
+			r.count(h, by)
+		}
+	}
+	for _, c := range removed {
+		adjust(r.claims[c.Name], -1)
+		delete(r.claims, c.Name)
+	}
+	for _, c := range put {
+		adjust(r.claims[c.Name], -1)
+		adjust(c, +1)
+		r.claims[c.Name] = c
+	}
+	var change Change
+	for key, was := range before {
+		now, _ := r.at(key)
+		change.note(was, now.Entry)
+	}
+	return change
+}
+
+func (c *Change) note(was, now Entry) {
+	if was == now {
+		return
+	}
+	if was != (Entry{}) {
+		c.Remove = append(c.Remove, was)
+	}
+	if now != (Entry{}) {
+		c.Add = append(c.Add, now)
+	}
+}
+
+func (r *Rules) count(h holding, by int) {
+	holders := r.held[h.Key]
+	// The order does not depend on history, and puts a shut twin, which names no range, first.
+	i, found := slices.BinarySearchFunc(holders, h, func(a counted, b holding) int {
+		return cmp.Or(cmp.Compare(a.Range, b.Range), cmp.Compare(a.claim, b.claim), cmp.Compare(a.port, b.port), a.To.Compare(b.To))
+	})
+	if !found {
+		holders = slices.Insert(holders, i, counted{holding: h})
+	}
+	if holders[i].count += by; holders[i].count == 0 {
+		holders = slices.Delete(holders, i, i+1)
+	}
+	if r.held[h.Key] = holders; len(holders) == 0 {
+		delete(r.held, h.Key)
+	}
+}
+
+// Diff returns the change that leads from the entries of r to those of next.
+func (r *Rules) Diff(next *Rules) Change {
+	var change Change
+	for key, holders := range r.held {
+		now, _ := next.at(key)
+		change.note(holders[0].Entry, now.Entry)
+	}
+	for key, holders := range next.held {
+		if _, had := r.held[key]; !had {
+			change.note(Entry{}, holders[0].Entry)
+		}
+	}
+	return change
+}
+
+// SameLayout reports whether the rules differ in sources and entries at most.
+func (r *Rules) SameLayout(next *Rules) bool {
+	return r.address == next.address && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool {
+		return a.Name == b.Name && a.Mode == b.Mode && a.Network == b.Network && slices.Equal(a.Ports, b.Ports)
+	})
+}

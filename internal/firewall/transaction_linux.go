@@ -1,0 +1,192 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// link is a lasting connection to nftables. Closing one makes the kernel wait
+// for an RCU grace period, which is hundreds of times the cost of a change.
+type link struct {
+	conn   *nftables.Conn
+	socket *netlink.Conn
+}
+
+func dial() (*link, error) {
+	l := &link{}
+	var err error
+	l.conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(socket *netlink.Conn) error {
+		l.socket = socket
+		// A transaction is one message, and all its acknowledgements queue up at once.
+		return growBuffers(socket, 512<<20)
+	}))
+	if err != nil {
+		return nil, explain(err)
+	}
+	return l, nil
+}
+
+func (l *link) close() { _ = l.conn.CloseLasting() }
+
+// growBuffers raises a socket's limits. It takes no memory until that is needed.
+func growBuffers(socket *netlink.Conn, size int) error {
+	return control(socket, func(fd int) error {
+		for forced, capped := range map[int]int{unix.SO_SNDBUFFORCE: unix.SO_SNDBUF, unix.SO_RCVBUFFORCE: unix.SO_RCVBUF} {
+			// In a user namespace only the capped option is allowed.
+			if unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, size) != nil {
+				if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, capped, size); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+}
+
+func control(socket syscall.Conn, f func(fd int) error) error {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var inner error
+	err = raw.Control(func(fd uintptr) { inner = f(int(fd)) })
+	return errors.Join(err, inner)
+}
+
+// installed reports whether the table exists.
+func (l *link) installed() (bool, error) {
+	tables, err := l.conn.ListTablesOfFamily(nftables.TableFamilyINet)
+	if err != nil {
+		return false, explain(err)
+	}
+	return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == TableName }), nil
+}
+
+func (l *link) elements(set string) ([]nftables.SetElement, error) {
+	return l.conn.GetSetElements(&nftables.Set{Table: table(), Name: set})
+}
+
+// explain adds the way out to an error, and keeps only the first line of the
+// thousands that a refused transaction can bring.
+func explain(err error) error {
+	cause, _, _ := strings.Cut(err.Error(), "\n")
+	switch {
+	case errors.Is(err, os.ErrPermission), strings.Contains(cause, unix.EPERM.Error()):
+		return fmt.Errorf("the firewall needs root or CAP_NET_ADMIN: %w", os.ErrPermission)
+	case errors.Is(err, unix.EPROTONOSUPPORT), errors.Is(err, unix.EOPNOTSUPP):
+		return fmt.Errorf("this kernel lacks nftables, or its NAT, fib or connection tracking: %s", cause)
+	}
+	return fmt.Errorf("nftables: %s", cause)
+}
+
+// transaction collects changes that the kernel makes all at once, or not at all.
+type transaction struct {
+	*link
+	sets uint32
+	size int // elements and rules
+	err  error
+}
+
+func (l *link) transact(fill func(*transaction)) error {
+	tx := &transaction{link: l}
+	fill(tx)
+	// After a refusal the library waits for replies that never come.
+	_ = l.socket.SetReadDeadline(time.Now().Add(5*time.Second + time.Duration(tx.size)*time.Millisecond))
+	err := errors.Join(tx.err, l.conn.Flush())
+	_ = l.socket.SetReadDeadline(time.Time{})
+	if err == nil {
+		return nil
+	}
+	// Replies that were left unread would be taken for those of the next transaction.
+	_ = control(l.socket, func(fd int) error {
+		for {
+			if _, _, err := unix.Recvfrom(fd, make([]byte, 1), unix.MSG_DONTWAIT); err != nil && !errors.Is(err, unix.ENOBUFS) {
+				return nil
+			}
+		}
+	})
+	return explain(err)
+}
+
+// deleteTable adds the table first, so that its absence is no error.
+func (tx *transaction) deleteTable() {
+	tx.conn.AddTable(table())
+	tx.conn.DelTable(table())
+}
+
+func (tx *transaction) set(s nftables.Set) {
+	tx.sets++
+	s.Table, s.ID = table(), tx.sets
+	tx.err = errors.Join(tx.err, tx.conn.AddSet(&s, nil))
+}
+
+func (tx *transaction) chain(name string, rules ...step) {
+	tx.fill(&nftables.Chain{Table: table(), Name: name}, rules)
+}
+
+func (tx *transaction) hook(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...step) {
+	tx.fill(&nftables.Chain{Table: table(), Name: name, Type: kind, Hooknum: hook, Priority: &priority}, rules)
+}
+
+func (tx *transaction) fill(chain *nftables.Chain, rules []step) {
+	tx.conn.AddChain(chain)
+	for _, r := range rules {
+		tx.conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: r})
+	}
+	tx.size += len(rules)
+}
+
+func (tx *transaction) add(set string, els []nftables.SetElement) {
+	tx.send(tx.conn.SetAddElements, set, els)
+}
+
+func (tx *transaction) remove(set string, els []nftables.SetElement) {
+	keys := make([]nftables.SetElement, len(els))
+	for i, el := range els {
+		keys[i].Key = el.Key
+	}
+	tx.send(tx.conn.SetDeleteElements, set, keys)
+}
+
+func (tx *transaction) send(queue func(*nftables.Set, []nftables.SetElement) error, set string, els []nftables.SetElement) {
+	// A list past 64 KiB overflows its length field, and is cut short without an error.
+	const perMessage = 200
+	for chunk := range slices.Chunk(els, perMessage) {
+		tx.err = errors.Join(tx.err, queue(&nftables.Set{Table: table(), Name: set}, chunk))
+	}
+	tx.size += len(els)
+}
+
+func (tx *transaction) change(c Change) {
+	for set, els := range bySet(c.Remove) {
+		tx.remove(set, els)
+	}
+	for set, els := range bySet(c.Add) {
+		tx.add(set, els)
+	}
+}
+
+func bySet(entries []Entry) map[string][]nftables.SetElement {
+	sets := map[string][]nftables.SetElement{}
+	for _, e := range entries {
+		set, el := e.element()
+		sets[set] = append(sets[set], el)
+	}
+	return sets
+}
+
+func (tx *transaction) replaceSources(g Guard) {
+	for _, f := range families() {
+		tx.conn.FlushSet(&nftables.Set{Table: table(), Name: allowSet(f, g.Name)})
+		tx.add(allowSet(f, g.Name), sourceElements(f, g.Sources))
+	}
+}

@@ -1,0 +1,155 @@
+package firewall
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/berth/berth/api"
+)
+
+// Packet is the first packet of a flow to one of the node's own addresses.
+type Packet struct {
+	Source netip.Addr
+	// Local says that the node itself sends it. A loopback Source implies that.
+	Local bool
+	// Destination is the node's address. Left out, it is the registered one,
+	// or any other if that is not of Source's family.
+	Destination netip.Addr
+	Protocol    api.Protocol // TCP or UDP
+	Port        api.HostPort
+}
+
+// Reason is why a packet is let in or dropped.
+type Reason string
+
+// The reasons. The first five let a packet in.
+const (
+	ReasonLocal     Reason = "local"
+	ReasonUnguarded Reason = "unguarded"
+	ReasonHeldBack  Reason = "held_back"
+	ReasonClaimed   Reason = "claimed"
+	ReasonAlways    Reason = "always_open"
+	ReasonSource    Reason = "source_not_allowed"
+	ReasonUnclaimed Reason = "unclaimed"
+	ReasonShut      Reason = "shut"
+	ReasonTwin      Reason = "twin"
+)
+
+// Verdict is what the rules do with a packet.
+type Verdict struct {
+	Allowed bool   `json:"allowed"`
+	Reason  Reason `json:"reason"`
+	// Range is the range that decided, if one did.
+	Range string `json:"range,omitempty"`
+	// Claim and Port name the holder of the number, if it has one.
+	Claim string `json:"claim,omitempty"`
+	Port  string `json:"port,omitempty"`
+	// Source is the allowed network that the packet's source lies in.
+	Source netip.Prefix `json:"source,omitzero"`
+	// Forward is where an allowed packet goes, unless it stays on the node.
+	Forward netip.AddrPort `json:"forward,omitzero"`
+}
+
+// String gives the verdict in words.
+func (v Verdict) String() string {
+	var text string
+	switch v.Reason {
+	case ReasonLocal:
+		text = "allowed: the host's own packets are not filtered"
+	case ReasonUnguarded:
+		text = "not filtered: no range guards this port at this address"
+	case ReasonHeldBack:
+		text = fmt.Sprintf("not filtered: range %q is held back, and no claim holds this port", v.Range)
+	case ReasonClaimed:
+		text = fmt.Sprintf("allowed: claim %q holds it as port %q, and range %q allows %s", v.Claim, v.Port, v.Range, v.Source)
+	case ReasonAlways:
+		text = fmt.Sprintf("allowed: range %q is always open to %s", v.Range, v.Source)
+	case ReasonSource:
+		text = fmt.Sprintf("dropped: range %q does not allow this source", v.Range)
+	case ReasonUnclaimed:
+		text = fmt.Sprintf("dropped: no claim holds this port of range %q at this address", v.Range)
+	case ReasonShut:
+		text = fmt.Sprintf("dropped: port %q of claim %q is closed to other hosts", v.Port, v.Claim)
+	case ReasonTwin:
+		text = fmt.Sprintf("dropped: it leads to port %q of claim %q, whose range %q does not allow this source", v.Port, v.Claim, v.Range)
+	}
+	if v.Forward.IsValid() {
+		text += "; forwarded to " + v.Forward.String()
+	}
+	return text
+}
+
+// Verdict says whether the packet gets in, where it goes, and why.
+func (r *Rules) Verdict(p Packet) Verdict {
+	p.Source, p.Destination = p.Source.Unmap().WithZone(""), p.Destination.Unmap().WithZone("")
+	if !p.Destination.IsValid() {
+		if p.Destination = r.address; !r.address.IsValid() || r.address.Is4() != p.Source.Is4() {
+			p.Destination = everyAddress(p.Source)
+		}
+	}
+	v := Verdict{Allowed: true, Reason: ReasonLocal}
+	if !p.Local && !p.Source.IsLoopback() {
+		v = r.filter(p)
+	}
+	if h, ok := r.find(KindForward, p); ok && v.Allowed && (!p.Destination.IsLoopback() || p.Destination.Is4() && r.forwardsLoopback()) {
+		v.Forward, v.Claim, v.Port = h.To, h.claim, h.port
+	}
+	return v
+}
+
+// forwardsLoopback reports whether the node has an address that can stand in
+// for 127.0.0.1 on the way to a target.
+func (r *Rules) forwardsLoopback() bool { return r.address.Is4() && !r.address.IsLoopback() }
+
+func (r *Rules) filter(p Packet) Verdict {
+	if twin, ok := r.at(Key{Kind: KindTwin, Protocol: p.Protocol, Port: uint16(p.Port)}); ok {
+		v := Verdict{Reason: ReasonShut, Range: twin.Range, Claim: twin.claim, Port: twin.port}
+		if twin.Range == "" {
+			return v
+		}
+		if _, ok := r.guardNamed(twin.Range).admits(p.Source); !ok {
+			v.Reason = ReasonTwin
+			return v
+		}
+	}
+	guard := r.guardOf(p.Port)
+	if guard == nil || !guard.covers(p.Destination) {
+		return Verdict{Allowed: true, Reason: ReasonUnguarded}
+	}
+	if shut, ok := r.at(Key{Kind: KindShut, Protocol: p.Protocol, Port: uint16(p.Port)}); ok {
+		return Verdict{Reason: ReasonShut, Range: guard.Name, Claim: shut.claim, Port: shut.port}
+	}
+	holder, claimed := r.find(KindOpen, p)
+	source, admitted := guard.admits(p.Source)
+	v := Verdict{Range: guard.Name, Claim: holder.claim, Port: holder.port, Source: source}
+	switch {
+	case !claimed && guard.Mode == ModeHeldBack:
+		v.Allowed, v.Reason = true, ReasonHeldBack
+	case !admitted:
+		v.Reason = ReasonSource
+	case claimed:
+		v.Allowed, v.Reason = true, ReasonClaimed
+	case guard.Mode == ModeAlways:
+		v.Allowed, v.Reason = true, ReasonAlways
+	default:
+		v.Reason = ReasonUnclaimed
+	}
+	return v
+}
+
+// find looks for an entry at the packet's destination, then at every address.
+func (r *Rules) find(kind Kind, p Packet) (holding, bool) {
+	if h, ok := r.at(Key{kind, p.Protocol, p.Destination, uint16(p.Port)}); ok {
+		return h, true
+	}
+	return r.at(Key{kind, p.Protocol, everyAddress(p.Destination), uint16(p.Port)})
+}
+
+func (r *Rules) guardNamed(name string) *Guard {
+	for i := range r.guards {
+		if r.guards[i].Name == name {
+			return &r.guards[i]
+		}
+	}
+	return &Guard{}
+}
