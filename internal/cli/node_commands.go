@@ -2,4 +2,4 @@ package cli
 
 import "github.com/spf13/cobra"
 
-func nodeCommands() []*cobra.Command { return nil }
+func nodeCommands() []*cobra.Command { return []*cobra.Command{agentCommand(), firewallCommand()} }

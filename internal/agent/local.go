@@ -1,0 +1,122 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+)
+
+// Local tells the commands on a host about its agent. It holds no secret.
+type Local struct {
+	Node    string   `json:"node"`
+	Servers []string `json:"servers"`
+	CAFile  string   `json:"caFile,omitempty"`
+}
+
+// ReadLocal describes the agent that runs in this network namespace. It
+// returns false if there is none, whatever files a dead one has left.
+func ReadLocal() (Local, bool) {
+	for _, dir := range runDirs() {
+		if local, ok := readLocal(filepath.Join(dir, localName())); ok {
+			return local, true
+		}
+	}
+	return Local{}, false
+}
+
+func readLocal(path string) (local Local, ok bool) {
+	file, err := os.Open(path)
+	if err != nil {
+		return Local{}, false
+	}
+	defer func() { _ = file.Close() }()
+	if !heldByAnother(file) || json.NewDecoder(file).Decode(&local) != nil {
+		return Local{}, false
+	}
+	return local, true
+}
+
+// runDirs returns where to look for an agent; the first is this user's own.
+// None is writable by other users, since commands send their token to the
+// servers that they read there.
+func runDirs() []string {
+	if dir := os.Getenv("BERTH_RUN_DIR"); dir != "" {
+		return []string{dir}
+	}
+	system := "/var/run/berth"
+	if runtime.GOOS == "linux" {
+		system = "/run/berth"
+	}
+	if os.Geteuid() == 0 {
+		return []string{system}
+	}
+	if dir := os.Getenv("XDG_RUNTIME_DIR"); dir != "" {
+		return []string{filepath.Join(dir, "berth"), system}
+	}
+	if dir, err := os.UserCacheDir(); err == nil {
+		return []string{filepath.Join(dir, "berth", "run"), system}
+	}
+	return []string{system}
+}
+
+// localName differs between network namespaces, which are different nodes
+// even where they share their files.
+func localName() string {
+	namespace, err := os.Readlink("/proc/self/ns/net")
+	if err != nil {
+		return "agent.json"
+	}
+	return "agent-" + strings.Trim(namespace, "net:[]") + ".json"
+}
+
+// announce keeps the file that ReadLocal reads, unless another agent does.
+func (a *agent) announce(ctx context.Context) {
+	path := filepath.Join(runDirs()[0], localName())
+	local := Local{Node: a.Node, Servers: a.Client.Servers()}
+	if a.CAFile != "" {
+		local.CAFile, _ = filepath.Abs(a.CAFile)
+	}
+	var file *os.File
+	for {
+		if _, kept := readLocal(path); !kept {
+			_ = file.Close() // nil at first
+			var err error
+			file, err = writeLocal(path, local)
+			a.complain("cannot tell local commands about this agent; give them --node, or set BERTH_RUN_DIR", err)
+		}
+		if !pause(ctx, surveyInterval) {
+			break
+		}
+	}
+	if mine, err := file.Stat(); err == nil {
+		if there, err := os.Stat(path); err == nil && os.SameFile(mine, there) {
+			_ = os.Remove(path)
+		}
+		_ = file.Close()
+	}
+}
+
+// writeLocal returns the file open and locked. The lock is the sign of life.
+func writeLocal(path string, local Local) (*os.File, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, err
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), ".agent-")
+	if err != nil {
+		// Without the temporary name, the error is the same at each try.
+		return nil, &os.PathError{Op: "write", Path: path, Err: errors.Unwrap(err)}
+	}
+	if err = errors.Join(hold(file), file.Chmod(0o644), json.NewEncoder(file).Encode(local)); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		_ = file.Close()
+		_ = os.Remove(file.Name())
+		return nil, err
+	}
+	return file, nil
+}

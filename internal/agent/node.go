@@ -1,0 +1,144 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/api"
+)
+
+// DefaultNodeName returns the host's name, or "local" if that is no node name.
+func DefaultNodeName() string {
+	name, _ := os.Hostname()
+	if name = strings.ToLower(name); api.CheckName("node", name) != nil {
+		return "local"
+	}
+	return name
+}
+
+// DefaultAddress returns the address of the default route, else that of any
+// network, else 127.0.0.1.
+func DefaultAddress() netip.Addr {
+	// Connecting a UDP socket picks a route and sends nothing. These addresses
+	// are set aside for documentation.
+	for _, far := range []string{"203.0.113.1:9", "[2001:db8::1]:9"} {
+		if conn, err := net.Dial("udp", far); err == nil {
+			address := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+			_ = conn.Close()
+			if address.IsGlobalUnicast() {
+				return address
+			}
+		}
+	}
+	all, _ := net.InterfaceAddrs()
+	for _, a := range all {
+		if p, err := netip.ParsePrefix(a.String()); err == nil && p.Addr().IsGlobalUnicast() {
+			return p.Addr()
+		}
+	}
+	return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+}
+
+// describe lays the configuration over what is registered.
+func (c Config) describe(registered api.Node) api.Node {
+	n := api.Node{
+		Name:          c.Node,
+		Address:       cmp.Or(c.Address.Unmap(), registered.Address),
+		PublicAddress: cmp.Or(c.PublicAddress.Unmap(), registered.PublicAddress),
+		Labels:        api.Labels{},
+		ForwardTo:     registered.ForwardTo,
+	}
+	if !n.Address.IsValid() {
+		n.Address = DefaultAddress()
+	}
+	maps.Copy(n.Labels, registered.Labels)
+	maps.Copy(n.Labels, c.Labels)
+	if len(c.ForwardTo) > 0 {
+		n.ForwardTo = c.ForwardTo
+	}
+	return n
+}
+
+// rejoining describes the node to a cluster that may not know it. The caller holds a.mu.
+func (a *agent) rejoining() api.Node { return a.describe(a.node) }
+
+func sameNode(a, b api.Node) bool {
+	return a.Address == b.Address && a.PublicAddress == b.PublicAddress && maps.Equal(a.Labels, b.Labels) && slices.Equal(a.ForwardTo, b.ForwardTo)
+}
+
+// reporter is the state of the task that registers the node and sends heartbeats.
+type reporter struct {
+	*agent
+	// described is true once the configuration has been laid over the node.
+	// That happens once for each start, so that an admin's later change stays.
+	described bool
+	// seen is true once the watch has brought that description back.
+	seen  bool
+	ready bool
+}
+
+func (a *agent) report(ctx context.Context) {
+	r := reporter{agent: a}
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-a.beat:
+		case <-time.After(r.turn(ctx)):
+		}
+	}
+}
+
+// turn does what is due, and returns how long to wait for the next turn.
+func (r *reporter) turn(ctx context.Context) time.Duration {
+	const soon = time.Second
+	r.mu.Lock()
+	_, registered := r.view.Nodes[r.Node]
+	live, node, want := r.live, r.node, r.rejoining()
+	r.mu.Unlock()
+	// Registering before the first snapshot would hide a restore.
+	if !live {
+		return api.HeartbeatInterval
+	}
+	r.seen = r.seen || registered && sameNode(node, want)
+	if !registered || !r.seen && !r.described {
+		_, err := r.Client.PutNode(ctx, want)
+		if r.complain("cannot register the node", err); err == nil {
+			r.Log.Info("registered the node", "node", r.Node, "address", want.Address)
+			r.described = true
+		} else if !registered {
+			return soon
+		}
+	}
+	reply, err := r.Client.Heartbeat(ctx, r.Node, r.heartbeat())
+	if r.complain("cannot send a heartbeat", err); err != nil {
+		return soon
+	}
+	r.mu.Lock()
+	inForce := r.problem == ""
+	r.mu.Unlock()
+	if !r.ready && r.seen && inForce {
+		if r.ready = true; r.Ready != nil {
+			r.Ready()
+		}
+	}
+	return cmp.Or(time.Duration(max(reply.Interval, 0)), api.HeartbeatInterval)
+}
+
+func (a *agent) heartbeat() api.Heartbeat {
+	a.lookAround()
+	a.mu.Lock()
+	h := api.Heartbeat{Revision: a.view.Revision, Strangers: a.strangers, Firewall: a.kernel != nil, HeldBack: a.lockout.names(), Problem: a.problem}
+	a.mu.Unlock()
+	if a.kernel != nil {
+		h.Drops, _ = a.kernel.Drops() // a missing table is reported as the Problem, or about to be repaired
+	}
+	return h
+}

@@ -1,0 +1,77 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/agent"
+	"github.com/berth/berth/internal/firewall"
+)
+
+func agentCommand() *cobra.Command {
+	var cfg agent.Config
+	var forwardTo []string
+	cmd := &cobra.Command{
+		Use:   "agent",
+		Short: "Keep this node's firewall and forwarding",
+		Long: `The agent registers this node, opens each claimed port to the sources of its
+range, and forwards the ports of claims that have a target address. It reports
+other programs' ports, and frees the claims of processes that are gone.
+
+The rules stay when the agent or the servers stop. What the flags leave out of
+the node's description stays as it is registered.`,
+		Example: `  berth agent --node n1 --address 10.0.0.5 --server https://10.0.0.2:4780 --token-file n1.token
+  berth agent --label pool=edge --public-address 203.0.113.5 --forward-to 10.244.0.0/24`,
+		Args: cobra.NoArgs,
+	}
+	conn, logs, flags := addConnection(cmd), addLogging(cmd), cmd.Flags()
+	flags.StringVar(&cfg.Node, "node", "", "the node's `NAME` (default the host's name)")
+	flags.TextVar(&cfg.Address, "address", netip.Addr{}, "the `IP` at which proxies reach the node (default the registered one, else that of the default route)")
+	flags.TextVar(&cfg.PublicAddress, "public-address", netip.Addr{}, "the `IP` at which a node behind NAT is reached from outside")
+	flags.StringToStringVar((*map[string]string)(&cfg.Labels), "label", nil, "a label of the node, as `KEY=VALUE` (repeatable)")
+	flags.StringSliceVar(&forwardTo, "forward-to", nil, "a network, as a `CIDR`, into which workload tokens may forward (repeatable)")
+	flags.StringVar(&cfg.DataDir, "data", "", "`DIR` for the last state (default /var/lib/berth/agent/NAME for root, else in the user's cache)")
+	flags.BoolVar(&cfg.Firewall, "firewall", firewall.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
+	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close a new range even if another program, such as sshd, listens in it")
+
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		for _, text := range forwardTo {
+			network, err := netip.ParsePrefix(text)
+			if err != nil {
+				return usagef("--forward-to %q is not a CIDR such as 10.244.0.0/24", text)
+			}
+			cfg.ForwardTo = append(cfg.ForwardTo, network)
+		}
+		cfg.Node = cmp.Or(cfg.Node, agent.DefaultNodeName())
+		if err := cfg.Validate(); err != nil {
+			return usageError{err}
+		}
+		cfg.DataDir = cmp.Or(cfg.DataDir, defaultAgentDir(cfg.Node))
+		cfg.Client, cfg.CAFile, cfg.Log = berth, cmp.Or(conn.caFile, os.Getenv("BERTH_CA_FILE")), logs.logger(cmd)
+		cfg.Ready = func() { cfg.Log.Info("agent ready", "node", cfg.Node, "firewall", cfg.Firewall) }
+
+		ctx, stop := untilSignal(cmd.Context())
+		defer stop()
+		err := agent.Run(ctx, cfg)
+		if errors.Is(err, os.ErrPermission) && cfg.Firewall && os.Geteuid() != 0 {
+			return fmt.Errorf("%w; run the agent as root, or with --firewall=false", err)
+		}
+		return err
+	})
+	return cmd
+}
+
+func defaultAgentDir(node string) string {
+	base := "/var/lib"
+	if cache, err := os.UserCacheDir(); err == nil && os.Geteuid() != 0 {
+		base = cache
+	}
+	return filepath.Join(base, "berth", "agent", node)
+}

@@ -1,0 +1,122 @@
+package cli
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/firewall"
+)
+
+const noRules = "This host has no rules of Berth's."
+
+func firewallCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "firewall",
+		Short:   "Show or remove this host's rules",
+		Example: "  sudo berth firewall show",
+	}
+	cmd.AddCommand(firewallShowCommand(), firewallRemoveCommand())
+	return cmd
+}
+
+func firewallShowCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "show",
+		Short: "Print the rules that are in force",
+		Long:  "Show reads the rules from the kernel, so it needs neither an agent nor a server.",
+		Example: `  sudo berth firewall show
+  sudo berth firewall show -o json`,
+		Args: cobra.NoArgs,
+	}
+	out := addOutput(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		listing, err := firewall.Show()
+		if err != nil {
+			return err
+		}
+		return out.print(cmd, listing, func(t *table) { listRules(t, listing) })
+	}
+	return cmd
+}
+
+func listRules(t *table, listing firewall.Listing) {
+	if !listing.Installed {
+		t.row(noRules)
+		return
+	}
+	unclaimed := map[firewall.Mode]string{firewall.ModeClaimed: "closed", firewall.ModeAlways: "open", firewall.ModeHeldBack: "NOT FILTERED"}
+	t.row("RANGE", "PORTS", "AT", "UNCLAIMED", "DROPS", "SOURCES")
+	for _, r := range listing.Ranges {
+		at := "any"
+		if r.Network.IsValid() {
+			at = r.Network.String()
+		}
+		t.row(r.Name, r.Ports, at, unclaimed[r.Mode], r.Drops, sourcesText(r.Sources))
+	}
+	if len(listing.Ports) == 0 {
+		return
+	}
+	t.row()
+	t.row("PORTS", "PROTOCOL", "AT", "RANGE", "RULE")
+	for _, p := range listing.Ports {
+		action := p.Action
+		if p.To.IsValid() {
+			action += " to " + p.To.String()
+		}
+		t.row(p.Ports, p.Protocol, ruleAddressText(p.Address), p.Range, action)
+	}
+}
+
+func sourcesText(sources []netip.Prefix) string {
+	if anyone, _ := api.AnySource.Prefixes(); slices.Equal(sources, anyone) {
+		return "anyone"
+	}
+	if len(sources) == 0 {
+		return "this host only"
+	}
+	texts := make([]string, len(sources))
+	for i, p := range sources {
+		texts[i] = p.String()
+	}
+	return strings.Join(texts, ", ")
+}
+
+func ruleAddressText(a netip.Addr) string {
+	switch a {
+	case netip.Addr{}:
+		return "any"
+	case netip.IPv4Unspecified():
+		return "any IPv4"
+	case netip.IPv6Unspecified():
+		return "any IPv6"
+	}
+	return a.String()
+}
+
+func firewallRemoveCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "remove",
+		Short: "Take Berth's rules out of the kernel",
+		Long: `Remove deletes Berth's table and nothing else. The ports of all ranges are then
+no longer filtered or forwarded. Stop the agent first.`,
+		Example: "  sudo berth firewall remove",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			removed, err := firewall.Remove()
+			if err != nil {
+				return err
+			}
+			message := noRules
+			if removed {
+				message = "Removed Berth's rules. The ports of its ranges are no longer filtered or forwarded."
+			}
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), message)
+			return err
+		},
+	}
+}
