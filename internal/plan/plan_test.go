@@ -184,6 +184,8 @@ func TestNomad(t *testing.T) {
 			[]string{"j/g x1 | a tcp+udp fixed 7000 in:game | b tcp+udp dynamic in:default | c tcp+udp dynamic to:80 in:game | d tcp+udp dynamic in:default"}},
 		{"meta names a range", group(`meta = { berth_port_a_b = "range=game,protocol=udp", other = file("x") };network {;port "a-b" {};}`),
 			[]string{"j/g x10 | a-b udp dynamic in:game"}},
+		{"a computed meta that cannot hold Berth's keys does no harm", group(`meta = merge({}, { at = timestamp() });network {;port "a" { to = convert(["80"], list(number))[0] };}`),
+			[]string{"j/g x100 | a tcp+udp dynamic to:80 in:default"}},
 		{"meta names no port", group(`meta { berth_port_x = "range=game" }`), []string{"j/g x10 | x tcp dynamic in:game", "3 warning misplaced_option"}},
 		{"ignore_collision", group(`network {;port "a" {;static = 7000;ignore_collision = true;};}`), []string{"j/g | a tcp+udp fixed 7000 in:game"}},
 		{"one static port twice", group(`network {;port "a" { static = 7000 };port "b" { static = 7000 };}`),

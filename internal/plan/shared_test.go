@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/lab"
 	"github.com/berth/berth/internal/manifest"
+	"github.com/berth/berth/internal/manifest/kube"
 	"github.com/berth/berth/internal/manifest/model"
 )
 
@@ -136,6 +137,18 @@ func TestCorpusAgreesWithNomad(t *testing.T) {
 		}
 		if !slices.Equal(proxies[0], proxies[1]) {
 			t.Errorf("%s: the proxies' ports are %q in HCL and %q in JSON", job, proxies[0], proxies[1])
+		}
+	}
+}
+
+func TestCorpusValuesAreImported(t *testing.T) {
+	for _, file := range []string{"agones-values.yaml", "agones-v1.40-values.yaml"} {
+		name, data, err := ReadInput(lab.Shared(t, "corpus/agones/"+file), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if ranges, err := kube.ImportRanges(name, data); err != nil || len(ranges) != 1 || ranges[0].Ports.String() != "7000-8000" {
+			t.Errorf("%s: got %+v, %v", file, ranges, err)
 		}
 	}
 }

@@ -56,6 +56,9 @@ type charged struct {
 	builds bool
 }
 
+// UnwrapExpression lets HCL read a type or keyword through the charge.
+func (c charged) UnwrapExpression() hcl.Expression { return c.Expression }
+
 func (c charged) Value(ctx *hcl.EvalContext) (cty.Value, hcl.Diagnostics) {
 	if c.e.err != nil {
 		return cty.DynamicVal, nil

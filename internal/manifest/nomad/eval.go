@@ -25,6 +25,8 @@ type evaluator struct {
 	names map[string]map[string]*definition
 	// metered holds the expressions whose parts are charged for.
 	metered map[hclsyntax.Expression]bool
+	// usesMeta says that the file has keys of Berth's, so a computed meta may bear on ports.
+	usesMeta bool
 	// nodes counts what was built, and work what was looked through.
 	nodes, work, depth int
 	err                error

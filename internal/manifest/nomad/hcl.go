@@ -1,6 +1,7 @@
 package nomad
 
 import (
+	"bytes"
 	"cmp"
 	"maps"
 	"slices"
@@ -25,6 +26,7 @@ func ReadHCL(name string, text []byte, vars *Variables) ([]model.Workload, error
 		return nil, err
 	}
 	e := newEvaluator(body, vars)
+	e.usesMeta = bytes.Contains(text, []byte(MetaPrefix))
 	var workloads []model.Workload
 	for _, b := range (block{e: e, body: body}).blocks("job") {
 		found, err := hclJob(b).workloads()
@@ -76,11 +78,11 @@ func hclMeta(b block) []setting {
 	}
 	if object, ok := attr.Expr.(*hclsyntax.ObjectConsExpr); ok {
 		for _, item := range object.Items {
-			if key := b.convert(item.KeyExpr, cty.String, "a key of meta", true); !key.IsNull() {
+			if key := b.convert(item.KeyExpr, cty.String, "a key of meta", b.e.usesMeta); !key.IsNull() {
 				add(b, key.AsString(), item.ValueExpr)
 			}
 		}
-	} else if v := b.convert(attr.Expr, cty.Map(cty.String), "meta", true); !v.IsNull() {
+	} else if v := b.convert(attr.Expr, cty.Map(cty.String), "meta", b.e.usesMeta); !v.IsNull() {
 		for key, value := range v.Elements() {
 			if !value.IsNull() {
 				meta = append(meta, setting{key.AsString(), value.AsString(), b.sourceOf("meta")})
