@@ -201,5 +201,5 @@ func protocol(text string) api.Protocol {
 	return parsed
 }
 
-// ServiceName returns the name of the service for an app's id: shop-cart for /shop/cart.
-func ServiceName(id string) string { return strings.ReplaceAll(strings.Trim(id, "/"), "/", "-") }
+// ServiceName returns the name of the service for an app's id: shop_cart for /shop/cart.
+func ServiceName(id string) string { return strings.ReplaceAll(strings.Trim(id, "/"), "/", "_") }

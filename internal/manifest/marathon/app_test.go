@@ -38,3 +38,9 @@ func TestDeclaredSaysWhereToDial(t *testing.T) {
 		}
 	}
 }
+
+func TestServiceName(t *testing.T) {
+	if got := ServiceName("/team/web"); got != "team_web" {
+		t.Errorf("got %q", got)
+	}
+}
