@@ -1,0 +1,220 @@
+package ledger
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/api"
+)
+
+// Claim decides a request to make or repeat a normalized claim. A new claim
+// gets newUID; a request that is decided again must pass the same one, so
+// that it knows a claim of its own making.
+func (b *Batch) Claim(caller api.Token, req api.Claim, newUID string) Decision {
+	p, e := b.claimPart(req.Name, req.Node)
+	switch {
+	case p == nil:
+		return Decision{Later: true}
+	case e != nil:
+		return p.answer(b.repeat(p, e, caller, req, newUID))
+	case req.UID != "":
+		return p.answer(Decision{Err: api.Errorf(api.CodeClaimConflict, "claim %q with uid %s has been released; leave the uid out to claim anew", req.Name, req.UID)})
+	case b.state.releases[newUID] != nil:
+		return p.answer(Decision{Err: api.Errorf(api.CodeOutcomeUnknown, "claim %q was granted, and released again before the reply", req.Name)})
+	}
+	c, err := b.grant(p, caller, req, newUID)
+	return p.answer(Decision{Claim: c, Created: err == nil, Writes: err == nil, Err: err})
+}
+
+func (b *Batch) grant(p *part, caller api.Token, c api.Claim, uid string) (api.Claim, error) {
+	n := b.state.registeredNode(c.Node)
+	if err := permit(caller, c); err != nil {
+		return api.Claim{}, err
+	}
+	if n == nil {
+		return api.Claim{}, UnknownNode(c.Node)
+	}
+	if err := n.takesClaims(c); err != nil {
+		return api.Claim{}, err
+	}
+	c.Ports = slices.Clone(c.Ports)
+	if err := b.state.resolveRanges(n, c); err != nil {
+		return api.Claim{}, err
+	}
+	if err := permitOnNode(caller, n, c); err != nil {
+		return api.Claim{}, err
+	}
+	if err := (&chooser{state: b.state, node: n, part: p, claim: c}).choose(); err != nil {
+		return api.Claim{}, err
+	}
+	c.UID, c.Owner, c.Created, c.Expires, c.Avoid, c.Overlaps = uid, caller.Name, b.now, b.expiry(c), nil, nil
+	b.put(p, Key{KindClaim, c.Name}, pack(c))
+	p.bump()
+	if c.Observed() {
+		c.Overlaps = overlaps(n, p.granted, c)
+	}
+	p.granted = append(p.granted, c)
+	return c, nil
+}
+
+func (b *Batch) expiry(c api.Claim) time.Time {
+	if c.TTL == 0 {
+		return time.Time{}
+	}
+	return b.now.Add(time.Duration(c.TTL))
+}
+
+// takesClaims refuses what the node's condition forbids. An observed claim
+// records a fact, so it always gets in.
+func (n *node) takesClaims(c api.Claim) error {
+	switch {
+	case c.Observed():
+	case n.Status.Draining:
+		return api.Errorf(api.CodeNodeDraining, "node %s is draining and takes no new claims; use another, or end that: berth nodes drain --undo %s", n.Name, n.Name)
+	case n.Status.Recovering:
+		return api.Errorf(api.CodeUnavailable, "a backup was restored, and node %s has not yet reported what it holds; wait for its agent or adapter, or if it has none: berth nodes recover %s", n.Name, n.Name)
+	}
+	return nil
+}
+
+// repeat decides a request for a name that is live.
+func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim, newUID string) Decision {
+	c := b.state.describe(e)
+	if c.UID == newUID {
+		return Decision{Claim: c, Created: true}
+	}
+	if err := mayChange(caller, "claim", c.Name, c.Owner); err != nil {
+		return Decision{Err: err}
+	}
+	if req.UID != "" && req.UID != c.UID {
+		return Decision{Err: api.Errorf(api.CodeClaimConflict, "claim %q with uid %s has been released, and the name is now another claim's", c.Name, req.UID)}
+	}
+	if what := difference(c, req); what != "" {
+		return Decision{Err: api.Errorf(api.CodeClaimConflict,
+			"claim %q exists, and %s; only targetAddress, ready and labels can change, so use another name or release it first: berth release %s", c.Name, what, c.Name)}
+	}
+	stored := e.claim()
+	retarget := req.TargetAddress != c.TargetAddress
+	for _, version := range []*api.Claim{&c, &stored} {
+		version.TargetAddress, version.Ready, version.Labels, version.Expires = req.TargetAddress, req.Ready, req.Labels, b.expiry(c)
+	}
+	if err := permit(caller, c); err != nil {
+		return Decision{Err: err}
+	}
+	if retarget {
+		if err := permitOnNode(caller, e.node, c); err != nil {
+			return Decision{Err: err}
+		}
+	}
+	data := pack(stored)
+	if string(data) == e.data {
+		return Decision{Claim: c}
+	}
+	b.put(p, Key{KindClaim, c.Name}, data)
+	return Decision{Claim: c, Writes: true}
+}
+
+// difference says how a request departs from a live claim in what cannot
+// change, or returns "".
+func difference(c, req api.Claim) string {
+	switch {
+	case req.Node != c.Node:
+		return fmt.Sprintf("is on node %s", c.Node)
+	case req.Service != c.Service:
+		return fmt.Sprintf("has service %q", c.Service)
+	case req.ManagedBy != c.ManagedBy:
+		return fmt.Sprintf("has managedBy %q", c.ManagedBy)
+	case req.TTL != c.TTL:
+		return fmt.Sprintf("has ttl %s", c.TTL)
+	case req.Process != nil && c.Process == nil:
+		return "belongs to no process"
+	case req.Process != nil && *req.Process != *c.Process:
+		return fmt.Sprintf("belongs to process %d", c.Process.PID)
+	case !sameMesh(c.Mesh, req.Mesh):
+		return "has other sidecar settings"
+	case len(req.Ports) != len(c.Ports):
+		return fmt.Sprintf("has %d ports, not %d", len(c.Ports), len(req.Ports))
+	}
+	for _, want := range req.Ports {
+		if have, ok := c.Port(want.Name); !ok || have.Name != want.Name {
+			return fmt.Sprintf("has no port %q", want.Name)
+		} else if !satisfies(have, want) {
+			return fmt.Sprintf("its port %q was claimed with other settings", want.Name)
+		}
+	}
+	return ""
+}
+
+func sameMesh(a, b *api.Mesh) bool {
+	if a == nil || b == nil {
+		return a == b
+	}
+	return a.Port == b.Port && slices.Equal(a.Upstreams, b.Upstreams)
+}
+
+// satisfies reports whether a granted port is what a request asks for. The
+// request may be the original one, or an earlier reply.
+func satisfies(have, want api.Port) bool {
+	sameNumber := want.HostPort == have.HostPort
+	switch want.Policy {
+	case api.PolicyDynamic:
+		sameNumber = have.Policy == api.PolicyDynamic && want.Range == have.Range && (sameNumber || want.HostPort == 0)
+	case api.PolicyFixed:
+		sameNumber = sameNumber && (want.Range == "" || want.Range == have.Range)
+	}
+	return sameNumber && have.Protocol == want.Protocol && have.Count == want.Count && slices.Equal(have.Aliases, want.Aliases) &&
+		have.TargetPort == want.TargetPort && have.ServicePort == want.ServicePort && have.HostAddress == want.HostAddress &&
+		have.Sidecar == want.Sidecar && have.Expose == want.Expose && have.TwinPort == want.TwinPort
+}
+
+// Release decides a request to free a claim. With a uid that is not the
+// claim's it does nothing. The decision's Claim is the one that is freed.
+func (b *Batch) Release(caller api.Token, name, uid string) Decision {
+	return b.release(name, func(c api.Claim) (bool, error) {
+		if uid != "" && uid != c.UID {
+			return false, nil
+		}
+		if caller.Role == api.RoleNode && caller.AllowsNode(c.Node) {
+			return true, nil
+		}
+		err := mayChange(caller, "claim", name, c.Owner)
+		return err == nil, err
+	})
+}
+
+// Expire frees a claim if its ttl has run out.
+func (b *Batch) Expire(name string) Decision {
+	return b.release(name, func(c api.Claim) (bool, error) { return c.TTL != 0 && !c.Expires.After(b.now), nil })
+}
+
+func (b *Batch) release(name string, due func(api.Claim) (bool, error)) Decision {
+	p, e := b.claimPart(name, "")
+	if p == nil {
+		return Decision{Later: true}
+	}
+	if e == nil {
+		return p.answer(Decision{})
+	}
+	c := e.claim()
+	if ok, err := due(c); !ok {
+		return p.answer(Decision{Err: err})
+	}
+	p.latest = max(b.now.UnixNano(), p.latest+1, e.node.latest+1)
+	p.delete(Key{KindClaim, name})
+	b.put(p, Key{KindRelease, c.UID}, b.state.releaseOf(e.node, c, time.Unix(0, p.latest)))
+	p.bump()
+	return p.answer(Decision{Claim: c, Writes: true})
+}
+
+// Expired returns the claims whose ttl has run out. A claim gets its whole ttl
+// after since, because its owner could not renew it before then.
+func (s *State) Expired(now, since time.Time) []string {
+	var names []string
+	for e := range s.expiring {
+		if c := e.claim(); !c.Expires.After(now) && now.Sub(since) >= time.Duration(c.TTL) {
+			names = append(names, e.name)
+		}
+	}
+	return names
+}

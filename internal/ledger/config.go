@@ -1,0 +1,231 @@
+package ledger
+
+import (
+	"bytes"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/api"
+)
+
+// shrinkPatience is how long a shrink may keep numbers from being granted. It
+// matters only when its server dies between the two steps.
+const shrinkPatience = 15 * time.Second
+
+// config is the value of the record that guards ranges, policies and reservations.
+type config struct {
+	Shrink *shrink `json:"shrink,omitzero"`
+}
+
+// shrink marks numbers that are about to leave their ranges. The guard on the
+// configuration stops a claim that overlooked a shrink, but not a shrink that
+// overlooked a claim. So a shrink first stores this mark, which ends all
+// grants of those numbers, and goes ahead only if a state that has the mark
+// shows none of them held.
+type shrink struct {
+	ID    string    `json:"id"`
+	Until time.Time `json:"until"`
+	// Left is what is to remain of each range that loses anything.
+	Left map[string]extent `json:"left"`
+}
+
+// extent is where a range is: which numbers, on which nodes.
+type extent struct {
+	Ports api.Spans  `json:"ports"`
+	Nodes api.Labels `json:"nodes,omitempty"`
+}
+
+// lost returns the numbers of r that a node with these labels loses.
+func (e extent) lost(r api.Range, labels api.Labels) api.Spans {
+	if !labels.Matches(e.Nodes) {
+		return r.Ports
+	}
+	return r.Ports.Without(e.Ports)
+}
+
+// leaving returns the numbers of a range that a shrink has marked on a node.
+func (s *State) leaving(r api.Range, labels api.Labels) api.Spans {
+	if sh := s.config.value.Shrink; sh != nil {
+		if left, ok := sh.Left[r.Name]; ok {
+			return left.lost(r, labels)
+		}
+	}
+	return nil
+}
+
+// configTxn starts a change to the configuration, with this mark after it.
+func (s *State) configTxn(mark *shrink) Txn {
+	var txn Txn
+	txn.guard(configKey(), s.config.revision)
+	txn.put(configKey(), encode(config{Shrink: mark}))
+	return txn
+}
+
+// AbandonedShrink returns a transaction that clears an overdue mark, if there is one.
+func (s *State) AbandonedShrink(now time.Time) Txn {
+	if sh := s.config.value.Shrink; sh != nil && now.After(sh.Until) {
+		return s.configTxn(nil)
+	}
+	return Txn{}
+}
+
+// Reconfigure is a request to change ranges and service policies.
+type Reconfigure struct {
+	api.Apply
+	// Remove names a range to remove.
+	Remove string
+	// ID is the same for every step of one request.
+	ID string
+}
+
+// Reconfigure decides the next step of a request, and says what it changes in all.
+func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) {
+	mark := s.config.value.Shrink
+	marked := mark != nil && mark.ID == req.ID
+	applied, left, err := s.planConfig(req)
+	switch {
+	case err != nil && marked:
+		return Step{Txn: s.configTxn(nil), Err: err}, api.Applied{}
+	case err != nil || req.DryRun || !marked && len(applied.Ranges)+len(applied.Services) == 0:
+		return Step{Err: err}, applied
+	case len(left) > 0 && !(marked && bytes.Equal(encode(left), encode(mark.Left))):
+		return Step{Txn: s.configTxn(&shrink{ID: req.ID, Until: now.Add(shrinkPatience), Left: left}), Again: true}, applied
+	case marked:
+		mark = nil
+	}
+	txn := s.configTxn(mark)
+	writeChanges(&txn, KindRange, applied.Ranges)
+	writeChanges(&txn, KindService, applied.Services)
+	return Step{Txn: txn}, applied
+}
+
+// planConfig checks a request, and returns its changes and what is left of
+// the ranges that shrink.
+func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, error) {
+	ranges, err := s.nextRanges(req)
+	if err != nil {
+		return api.Applied{}, nil, err
+	}
+	policies, err := s.nextPolicies(req.Apply)
+	if err != nil {
+		return api.Applied{}, nil, err
+	}
+	applied := api.Applied{Ranges: changes(s.ranges, ranges), Services: changes(s.policies, policies)}
+	left := map[string]extent{}
+	for _, change := range applied.Ranges {
+		if change.Before == nil {
+			continue
+		}
+		var e extent
+		if change.After != nil {
+			e = extent{Ports: change.After.Ports, Nodes: change.After.Nodes}
+		}
+		// A node with just the labels that the range asks for loses the most.
+		if len(e.lost(*change.Before, change.Before.Nodes)) == 0 {
+			continue
+		}
+		if err := s.unused(*change.Before, e); err != nil {
+			return api.Applied{}, nil, err
+		}
+		left[change.Name] = e
+	}
+	return applied, left, nil
+}
+
+func (s *State) nextRanges(req Reconfigure) (map[string]api.Range, error) {
+	given, err := api.NormalizeRanges(req.Ranges)
+	if err != nil {
+		return nil, err
+	}
+	var all []api.Range
+	for _, r := range sortedValues(s.ranges) {
+		if !req.Prune && r.Name != req.Remove && !slices.ContainsFunc(given, func(g api.Range) bool { return g.Name == r.Name }) {
+			all = append(all, r)
+		}
+	}
+	if all, err = api.NormalizeRanges(append(all, given...)); err != nil {
+		if e, ok := errors.AsType[*api.Error](err); ok {
+			e.Field = "" // it counts ranges that the request does not have
+		}
+		return nil, err
+	}
+	next := make(map[string]api.Range, len(all))
+	for _, r := range all {
+		next[r.Name] = r
+	}
+	return next, nil
+}
+
+func (s *State) nextPolicies(req api.Apply) (map[string]api.ServicePolicy, error) {
+	next := map[string]api.ServicePolicy{}
+	for _, p := range req.Services {
+		if err := p.Validate(); err != nil {
+			return nil, err
+		}
+		if _, twice := next[p.Name]; twice {
+			return nil, api.Errorf(api.CodeInvalid, "service %q is listed twice", p.Name).At("services")
+		}
+		next[p.Name] = p
+	}
+	for name, p := range s.policies {
+		if _, given := next[name]; !given && !req.Prune {
+			next[name] = p
+		}
+	}
+	return next, nil
+}
+
+// unused refuses to cut a range down to an extent while anything holds a
+// number that it would lose.
+func (s *State) unused(r api.Range, left extent) error {
+	verb := "shrink"
+	if len(left.Ports) == 0 {
+		verb = "remove"
+	}
+	for _, res := range sortedValues(s.reservations) {
+		if r.Ports.Contains(res.HostPort) && !left.Ports.Contains(res.HostPort) {
+			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q: reservation %q holds %d; free it first: berth reservations remove %s", verb, r.Name, res.Name, res.HostPort, res.Name)
+		}
+	}
+	for _, n := range sortedValues(s.nodes) {
+		if !r.AppliesTo(n.Labels) {
+			continue
+		}
+		if claim, port, held := n.firstHolder(left.lost(r, n.Labels)); held {
+			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q (%s): claim %q holds %d on node %s; release what holds those numbers first: berth claims --range %s",
+				verb, r.Name, r.Ports, claim, port, n.Name, r.Name)
+		}
+	}
+	return nil
+}
+
+func changes[T any](before, after map[string]T) []api.Change[T] {
+	both := maps.Clone(before)
+	maps.Copy(both, after)
+	list := []api.Change[T]{}
+	for _, name := range slices.Sorted(maps.Keys(both)) {
+		change := api.Change[T]{Name: name}
+		if v, ok := before[name]; ok {
+			change.Before = &v
+		}
+		if v, ok := after[name]; ok {
+			change.After = &v
+		}
+		if !bytes.Equal(encode(change.Before), encode(change.After)) {
+			list = append(list, change)
+		}
+	}
+	return list
+}
+
+func writeChanges[T any](txn *Txn, kind Kind, list []api.Change[T]) {
+	for _, change := range list {
+		if change.After == nil {
+			txn.delete(Key{kind, change.Name})
+		} else {
+			txn.put(Key{kind, change.Name}, encode(change.After))
+		}
+	}
+}

@@ -1,0 +1,68 @@
+package ledger
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/berth/berth/api"
+)
+
+func trusted(caller api.Token) bool {
+	return caller.Role == api.RoleAdmin || caller.Role == api.RoleAdapter
+}
+
+func forbid(caller api.Token, format string, args ...any) *api.Error {
+	return api.Errorf(api.CodeForbidden, "token %q %s", caller.Name, fmt.Sprintf(format, args...))
+}
+
+// permit checks what a caller may ask for, as far as the request shows it.
+func permit(caller api.Token, c api.Claim) error {
+	switch {
+	case trusted(caller):
+		return nil
+	case caller.Role != api.RoleWorkload:
+		return forbid(caller, "has role %s, which makes no claims", caller.Role)
+	case c.Observed():
+		return forbid(caller, "may not make observed claims; that takes an adapter or admin token").At("managedBy")
+	case !caller.AllowsNode(c.Node):
+		return forbid(caller, "is limited to the nodes %v", caller.Nodes).At("node")
+	case c.Service != "" && !caller.AllowsService(c.Service):
+		return forbid(caller, "is limited to the services %v", caller.Services).At("service")
+	case slices.ContainsFunc(c.Ports, func(p api.Port) bool { return p.TwinPort != 0 }):
+		return forbid(caller, "may not set twinPort; that takes an adapter or admin token").At("ports")
+	}
+	return nil
+}
+
+// permitOnNode checks the ranges and addresses of a claim whose ports have
+// their ranges resolved.
+func permitOnNode(caller api.Token, n *node, c api.Claim) error {
+	for i, p := range c.Ports {
+		if p.Policy == api.PolicyNone {
+			continue
+		}
+		if c.Forwarded() && p.Range == "" {
+			return portError(i, p, api.CodeInvalid, "host port %s is in no range on node %s, so Berth cannot guard it and will not forward it; use a number in a range, or leave targetAddress out", p.Span(), n.Name)
+		}
+		if !caller.AllowsRange(p.Range) {
+			return portError(i, p, api.CodeForbidden, "token %q is limited to the ranges %v", caller.Name, caller.Ranges)
+		}
+		// A proxy dials what is published, so this is as good as forwarding there.
+		if a := p.HostAddress; a.IsValid() && !trusted(caller) && a != n.Address && a != n.PublicAddress && !n.forwardsTo(a) {
+			return portError(i, p, api.CodeForbidden, "hostAddress %s is neither an address of node %s nor in its forwardTo networks", a, n.Name)
+		}
+	}
+	if a := c.TargetAddress; c.Forwarded() && !trusted(caller) && (!n.forwardsTo(a) || a == n.Address || a == n.PublicAddress) {
+		return forbid(caller, "may forward only into the forwardTo networks of node %s, %v, and not to the node itself; %s is not allowed", n.Name, n.ForwardTo, a).At("targetAddress")
+	}
+	return nil
+}
+
+func (n *node) forwardsTo(a netip.Addr) bool {
+	return slices.ContainsFunc(n.ForwardTo, func(p netip.Prefix) bool { return p.Contains(a) })
+}
+
+func portError(index int, p api.Port, code api.Code, format string, args ...any) *api.Error {
+	return api.Errorf(code, "port %q: %s", p.Name, fmt.Sprintf(format, args...)).At(fmt.Sprintf("ports[%d]", index))
+}

@@ -1,0 +1,164 @@
+// Package ledger is the life of a claim, pure: it decides changes against a
+// [State], and applies the stored records that result. Time and identifiers
+// are passed in, and nothing here locks or does I/O.
+//
+// A decision is only a proposal. It names the records that it relied on as
+// guards, and becomes true when the store commits it and the records come back
+// through [State.Apply].
+package ledger
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/go-json-experiment/json"
+
+	"github.com/berth/berth/api"
+)
+
+// Format is the version of the stored records. A release reads every format
+// up to its own.
+const Format = 1
+
+// Kind is a family of records.
+type Kind string
+
+// The kinds of record. A claim and a release are packed; the others are JSON.
+const (
+	KindClaim       Kind = "claims"
+	KindGuard       Kind = "guards" // by node; rewritten with each change to its numbers, and never deleted
+	KindMeta        Kind = "meta"
+	KindNode        Kind = "nodes"
+	KindRange       Kind = "ranges"
+	KindRelease     Kind = "released" // by uid; a claim whose numbers are cooling down
+	KindReservation Kind = "reservations"
+	KindSecret      Kind = "secrets"
+	KindService     Kind = "services"
+	KindToken       Kind = "tokens"
+)
+
+// Known reports whether the kind is one of Berth's.
+func (k Kind) Known() bool {
+	switch k {
+	case KindClaim, KindGuard, KindMeta, KindNode, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindToken:
+		return true
+	}
+	return false
+}
+
+// Key names a record.
+type Key struct {
+	Kind Kind
+	Name string
+}
+
+func (k Key) String() string { return string(k.Kind) + "/" + k.Name }
+
+// EpochKey holds the Epoch, and guards every commit.
+func EpochKey() Key { return Key{KindMeta, "epoch"} }
+
+// configKey is rewritten with each change to ranges, policies or reservations.
+func configKey() Key { return Key{KindMeta, "config"} }
+
+// Record is a stored value, or with Deleted its removal.
+type Record struct {
+	Key
+	Value   []byte
+	Deleted bool
+	// Revision is when the record was stored. It is zero in a proposal.
+	Revision int64
+}
+
+// Guard holds if the record was last written at Revision, or with zero, if it
+// does not exist.
+type Guard struct {
+	Key
+	Revision int64
+}
+
+// Txn makes its writes only if all its guards hold.
+type Txn struct {
+	Guards []Guard
+	Writes []Record
+}
+
+func (t *Txn) guard(key Key, revision int64) { t.Guards = append(t.Guards, Guard{key, revision}) }
+func (t *Txn) put(key Key, value []byte)     { t.Writes = append(t.Writes, Record{Key: key, Value: value}) }
+func (t *Txn) delete(key Key)                { t.Writes = append(t.Writes, Record{Key: key, Deleted: true}) }
+
+// Step is one transaction of a change that may need several.
+type Step struct {
+	Txn
+	// Again says to decide once more after Txn has been applied.
+	Again bool
+	// Err is the refusal to give, after Txn has been applied.
+	Err error
+}
+
+// Epoch identifies one unbroken history of the data.
+type Epoch struct {
+	ID     string `json:"id"`
+	Format int    `json:"format"`
+	// Restoring is set while a restore is under way; nobody may serve the data.
+	Restoring bool `json:"restoring,omitzero"`
+	// From is the backup with which the epoch began, if any.
+	From *Origin `json:"from,omitzero"`
+}
+
+// Origin is the point in another epoch's history at which a backup was taken.
+type Origin struct {
+	Epoch    string    `json:"epoch"`
+	Revision int64     `json:"revision"`
+	Time     time.Time `json:"time"`
+}
+
+// Record returns the epoch as it is stored.
+func (e Epoch) Record() Record { return Record{Key: EpochKey(), Value: encode(e)} }
+
+// ParseEpoch reads the epoch record, and refuses a format that is too new.
+func ParseEpoch(value []byte) (Epoch, error) {
+	var version struct {
+		Format int `json:"format"`
+	}
+	if err := json.Unmarshal(value, &version); err != nil {
+		return Epoch{}, fmt.Errorf("record %s is damaged: %w", EpochKey(), err)
+	}
+	if err := CheckFormat(version.Format); err != nil {
+		return Epoch{}, err
+	}
+	var e Epoch
+	return e, json.Unmarshal(value, &e)
+}
+
+// FormatError says that data was written by a later release.
+type FormatError struct{ Found int }
+
+func (e *FormatError) Error() string {
+	return fmt.Sprintf("the data has format %d, and this release of Berth reads up to format %d; nothing was changed; run the release that wrote it, or a later one", e.Found, Format)
+}
+
+// CheckFormat refuses a format that this release cannot read.
+func CheckFormat(format int) error {
+	if format > Format {
+		return &FormatError{format}
+	}
+	return nil
+}
+
+// encode returns the JSON of one of this package's own record types. Those
+// always encode, once text that is not UTF-8 has been refused at the door.
+func encode(v any) []byte {
+	data, err := json.Marshal(v, json.Deterministic(true))
+	if err != nil {
+		panic(fmt.Sprintf("ledger: encoding %T: %v", v, err))
+	}
+	return data
+}
+
+// mayChange enforces that a thing is changed only by its owner or an admin.
+func mayChange(caller api.Token, kind, name, owner string) error {
+	if caller.Role == api.RoleAdmin || caller.Name == owner {
+		return nil
+	}
+	return api.Errorf(api.CodeForbidden, "%s %q belongs to another token; only that token or an admin may change it", kind, name)
+}

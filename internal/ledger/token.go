@@ -1,0 +1,87 @@
+package ledger
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+
+	"github.com/berth/berth/api"
+)
+
+// token is a token as it is stored: with the hash of its secret, not the secret.
+type token struct {
+	api.Token
+	Hash string `json:"hash"`
+}
+
+// hashSecret needs no salt or stretching: a secret is 130 random bits.
+func hashSecret(secret string) string {
+	sum := sha256.Sum256([]byte(secret))
+	return hex.EncodeToString(sum[:])
+}
+
+func (s *State) applyToken(r Record) error {
+	t, err := decodeOrZero[token](r)
+	if err != nil {
+		return err
+	}
+	delete(s.tokenHash, s.tokens[r.Name].value.Hash)
+	delete(s.tokens, r.Name)
+	if !r.Deleted {
+		s.tokens[r.Name], s.tokenHash[t.Hash] = versioned[token]{t, r.Revision}, r.Name
+	}
+	return nil
+}
+
+// Authenticate returns the token that has this secret.
+func (s *State) Authenticate(secret string) (api.Token, bool) {
+	name, ok := s.tokenHash[hashSecret(secret)]
+	return s.tokens[name].value.Token, ok
+}
+
+// Tokens returns the tokens by name, without secrets.
+func (s *State) Tokens() []api.Token {
+	list := []api.Token{}
+	for _, t := range sortedValues(s.tokens) {
+		list = append(list, t.value.Token)
+	}
+	return list
+}
+
+// CreateToken decides a request for a valid token, whose Secret is set.
+func (s *State) CreateToken(t api.Token) Step {
+	next := token{Token: t, Hash: hashSecret(t.Secret)}
+	next.Secret = ""
+	have, exists := s.tokens[t.Name]
+	if exists && have.value.Hash != next.Hash {
+		return Step{Err: api.Errorf(api.CodeExists, "there is a token %q; choose another name, or revoke it first: berth token revoke %s", t.Name, t.Name)}
+	}
+	var txn Txn
+	if !exists {
+		txn.guard(Key{KindToken, t.Name}, 0)
+		txn.put(Key{KindToken, t.Name}, encode(next))
+	}
+	return Step{Txn: txn}
+}
+
+// RevokeToken decides a request to end a token.
+func (s *State) RevokeToken(name string) Step {
+	var txn Txn
+	if have, exists := s.tokens[name]; exists {
+		txn.guard(Key{KindToken, name}, have.revision)
+		txn.delete(Key{KindToken, name})
+	}
+	return Step{Txn: txn}
+}
+
+// Secret returns a value that all servers share, such as a CA, or nil.
+func (s *State) Secret(name string) []byte { return s.secrets[name] }
+
+// CreateSecret decides to store a secret, unless one of that name exists.
+func (s *State) CreateSecret(name string, value []byte) Step {
+	var txn Txn
+	if s.secrets[name] == nil {
+		txn.guard(Key{KindSecret, name}, 0)
+		txn.put(Key{KindSecret, name}, value)
+	}
+	return Step{Txn: txn}
+}
