@@ -1,0 +1,93 @@
+package server
+
+import (
+	"context"
+	"crypto/subtle"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/api"
+)
+
+// Authenticate returns the token that has this secret. On a server without an
+// admin token, a caller who shows no known token is the admin.
+func (s *Server) Authenticate(ctx context.Context, secret string) (api.Token, error) {
+	admin := api.Token{Name: api.AdminToken, Role: api.RoleAdmin}
+	open := s.cfg.AdminSecret == ""
+	if subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret)) == 1 {
+		return admin, nil
+	}
+	if secret == "" {
+		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
+	}
+	token, ok, err := s.registry.Authenticate(ctx, secret)
+	switch {
+	case ok || err != nil:
+		return token, err
+	case open:
+		return admin, nil
+	}
+	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked; ask an admin for a new one: berth token create")
+}
+
+func bearer(r *http.Request) string {
+	scheme, secret, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return ""
+	}
+	return strings.TrimSpace(secret)
+}
+
+// admit authenticates a call, and checks its role against the route.
+func (s *Server) admit(rt route, c *call) (err error) {
+	if c.caller, err = s.Authenticate(c.r.Context(), bearer(c.r)); err != nil {
+		return err
+	}
+	if c.caller.Role != api.RoleAdmin && !slices.Contains(rt.roles, c.caller.Role) {
+		return api.Errorf(api.CodeForbidden, "token %q has role %s, and %s %s takes one of %v", c.caller.Name, c.caller.Role, rt.method, rt.path, append([]api.Role{api.RoleAdmin}, rt.roles...))
+	}
+	return nil
+}
+
+// mayUseNode checks the limits of node and workload tokens.
+func (c *call) mayUseNode(name string) error {
+	if !c.caller.AllowsNode(name) {
+		return api.Errorf(api.CodeForbidden, "token %q is limited to the nodes %v", c.caller.Name, c.caller.Nodes)
+	}
+	return nil
+}
+
+// maySee reports whether the caller may read a claim.
+func (c *call) maySee(claim api.Claim) bool {
+	switch c.caller.Role {
+	case api.RoleWorkload:
+		return claim.Owner == c.caller.Name
+	case api.RoleNode:
+		return c.caller.AllowsNode(claim.Node)
+	}
+	return true
+}
+
+// checkLocal protects a server without a token from web pages. A page can make
+// a browser call loopback, directly or by pointing its own name there, but it
+// cannot hide its Origin or choose another Host.
+func checkLocal(r *http.Request) error {
+	if !IsLoopback((&url.URL{Host: r.Host}).Hostname()) {
+		return api.Errorf(api.CodeForbidden, "this server has no token, so it answers only as localhost or a loopback address, not as %.100q; to serve others, give it --token-file", r.Host)
+	}
+	if origin := r.Header.Get("Origin"); origin != "" {
+		if u, err := url.Parse(origin); err != nil || u.Host != r.Host {
+			return api.Errorf(api.CodeForbidden, "this server has no token, so it refuses requests from the web page at %.100q", origin)
+		}
+	}
+	return nil
+}
+
+// IsLoopback reports whether a host name or address can only mean this host.
+func IsLoopback(host string) bool {
+	addr, _ := netip.ParseAddr(host)
+	return addr.IsLoopback() || strings.EqualFold(host, "localhost")
+}
