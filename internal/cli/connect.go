@@ -2,8 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"crypto/tls"
-	"crypto/x509"
 	"fmt"
 	"os"
 	"strings"
@@ -12,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/pki"
 )
 
 // connection holds the flags that say how to reach the servers.
@@ -47,14 +46,9 @@ func (c *connection) config() (client.Config, error) {
 		cfg.Token = strings.TrimSpace(string(token))
 	}
 	if caFile := cmp.Or(c.caFile, os.Getenv("BERTH_CA_FILE")); caFile != "" {
-		pem, err := os.ReadFile(caFile)
-		if err != nil {
-			return cfg, fmt.Errorf("reading the CA: %w", err)
-		}
-		cfg.TLS = &tls.Config{RootCAs: x509.NewCertPool(), MinVersion: tls.VersionTLS12}
-		if !cfg.TLS.RootCAs.AppendCertsFromPEM(pem) {
-			return cfg, fmt.Errorf("%s holds no PEM certificate", caFile)
-		}
+		var err error
+		cfg.TLS, err = pki.ClientConfig(caFile, "", "", nil)
+		return cfg, err
 	}
 	return cfg, nil
 }

@@ -213,3 +213,6 @@ func (b logBridge) Write(entry zapcore.Entry, fields []zapcore.Field) error {
 	b.log.LogAttrs(context.Background(), level, "etcd: "+entry.Message, attrs...)
 	return nil
 }
+
+// HasData reports whether an embedded etcd has ever run in the directory.
+func HasData(dir string) bool { return fileutil.Exist(filepath.Join(dir, "etcd")) }

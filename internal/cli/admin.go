@@ -1,0 +1,129 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+)
+
+// listWith makes cmd print a listing, as a table or in the API's JSON shape.
+func listWith[T any](cmd *cobra.Command, conn *connection, fetch func(*client.Client, context.Context) ([]T, error), fill func(*table, []T)) {
+	out := addOutput(cmd)
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		items, err := fetch(berth, cmd.Context())
+		if err != nil {
+			return err
+		}
+		return out.print(cmd, api.List[T]{Items: items}, func(t *table) { fill(t, items) })
+	})
+}
+
+// forEachName makes cmd act on each name that it is given, and say so. Names
+// are completed from the server.
+func forEachName(cmd *cobra.Command, conn *connection, names nameSource, act func(context.Context, *client.Client, string) (string, error)) *cobra.Command {
+	cmd.Args = cobra.MinimumNArgs(1)
+	cmd.ValidArgsFunction = conn.complete(names)
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
+		for _, name := range args {
+			done, err := act(cmd.Context(), berth, name)
+			if err != nil {
+				return err
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), done)
+		}
+		return nil
+	})
+	return cmd
+}
+
+// nameSource lists the names of one kind of object.
+type nameSource func(context.Context, *client.Client) ([]string, error)
+
+func namesOf[T any](fetch func(*client.Client, context.Context) ([]T, error), name func(T) string) nameSource {
+	return func(ctx context.Context, berth *client.Client) ([]string, error) {
+		items, err := fetch(berth, ctx)
+		names := make([]string, len(items))
+		for i, item := range items {
+			names[i] = name(item)
+		}
+		return names, err
+	}
+}
+
+// mustExist refuses a name that the source does not have. The API's removals
+// succeed for anything absent, which would hide a typing mistake.
+func mustExist(ctx context.Context, berth *client.Client, names nameSource, kind, name string) error {
+	all, err := names(ctx, berth)
+	if err == nil && !slices.Contains(all, name) {
+		err = fmt.Errorf("there is no %s %q", kind, name)
+	}
+	return err
+}
+
+// complete offers names to the shell, if a server answers promptly.
+func (c *connection) complete(names nameSource) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
+		ctx, cancel := context.WithTimeout(cmd.Context(), time.Second)
+		defer cancel()
+		var found []string
+		if berth, err := c.client(); err == nil {
+			found, _ = names(ctx, berth)
+		}
+		return found, cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
+func (c *connection) completeFlag(cmd *cobra.Command, flag string, names nameSource) {
+	_ = cmd.RegisterFlagCompletionFunc(flag, c.complete(names)) // fails only for a flag that does not exist
+}
+
+func formatLabels(labels api.Labels) string {
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, key+"="+labels[key])
+	}
+	return strings.Join(pairs, ",")
+}
+
+// labelsFlag is a repeatable KEY=VALUE flag. A value may hold commas.
+type labelsFlag api.Labels
+
+func (l *labelsFlag) String() string { return formatLabels(api.Labels(*l)) }
+func (l *labelsFlag) Type() string   { return "KEY=VALUE" }
+
+func (l *labelsFlag) Set(pair string) error {
+	key, value, ok := strings.Cut(pair, "=")
+	if !ok || key == "" {
+		return fmt.Errorf("write KEY=VALUE")
+	}
+	if *l == nil {
+		*l = labelsFlag{}
+	}
+	(*l)[key] = value
+	return nil
+}
+
+// age says how long ago something was, in its largest unit.
+func age(t time.Time) string {
+	d := time.Since(t)
+	switch {
+	case t.IsZero():
+		return ""
+	case d < 2*time.Minute:
+		return fmt.Sprintf("%ds", max(0, int(d.Seconds())))
+	case d < 2*time.Hour:
+		return fmt.Sprintf("%dm", int(d.Minutes()))
+	case d < 48*time.Hour:
+		return fmt.Sprintf("%dh", int(d.Hours()))
+	}
+	return fmt.Sprintf("%dd", int(d.Hours()/24))
+}

@@ -1,0 +1,215 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/yamldoc"
+)
+
+func applyCommand() *cobra.Command {
+	var file string
+	var req api.Apply
+	cmd := &cobra.Command{
+		Use:   "apply -f berth.yaml",
+		Short: "Set the ranges and service policies of a file, all or nothing",
+		Long: `Set the ranges and service policies of a file, all or nothing, and say what
+that opens and closes. Those that the file does not list stay, unless --prune
+is given. A file's workloads are for berth up only.`,
+		Example: "  berth apply -f berth.yaml --dry-run\n  berth apply -f berth.yaml --prune",
+		Args:    cobra.NoArgs,
+	}
+	cmd.Flags().StringVarP(&file, "file", "f", "", "berth.yaml `FILE`, or - for standard input")
+	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the ranges and policies that the file does not list")
+	cmd.Flags().BoolVar(&req.DryRun, "dry-run", false, "show what would open and close, and change nothing")
+	_ = cmd.MarkFlagRequired("file") // the flag exists
+	out := addOutput(cmd)
+	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		cfg, err := readConfig(cmd, file)
+		if err != nil {
+			return err
+		}
+		if req.Prune && len(cfg.Ranges) == 0 {
+			return fmt.Errorf("%s has no ranges, so --prune would stop all filtering; if that is meant, use: berth ranges remove", file)
+		}
+		if len(cfg.Workloads) > 0 {
+			fmt.Fprintf(cmd.ErrOrStderr(), "berth: the workloads in %s are for berth up; apply does not run them\n", file)
+		}
+		req.Ranges, req.Services = cfg.Ranges, cfg.Services
+		applied, err := berth.Apply(cmd.Context(), req)
+		if err != nil {
+			return err
+		}
+		if out.isJSON() {
+			return printJSON(cmd.OutOrStdout(), applied)
+		}
+		printApplied(cmd.OutOrStdout(), applied, req.DryRun)
+		return nil
+	})
+	return cmd
+}
+
+func readConfig(cmd *cobra.Command, file string) (config.File, error) {
+	if file != "-" {
+		return config.Load(file)
+	}
+	data, err := yamldoc.ReadAll(cmd.InOrStdin())
+	if err != nil {
+		return config.File{}, fmt.Errorf("reading standard input: %w", err)
+	}
+	return config.Parse("standard input", data)
+}
+
+func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
+	for _, change := range applied.Ranges {
+		fmt.Fprintf(w, "range %s: %s\n", change.Name, changeVerb(change, dryRun))
+		for _, effect := range rangeEffects(change, applied.Ranges) {
+			fmt.Fprintf(w, "  %s\n", effect)
+		}
+	}
+	for _, change := range applied.Services {
+		callers := "every service"
+		if change.After != nil {
+			if callers = strings.Join(change.After.AllowFrom, ", "); callers == "" {
+				callers = "no service"
+			}
+		}
+		fmt.Fprintf(w, "service %s: policy %s\n  may be called by %s\n", change.Name, changeVerb(change, dryRun), callers)
+	}
+	if len(applied.Ranges)+len(applied.Services) == 0 {
+		fmt.Fprintln(w, "nothing to change")
+	} else if dryRun {
+		fmt.Fprintln(w, "This was a dry run: nothing was changed.")
+	}
+}
+
+func changeVerb[T any](change api.Change[T], dryRun bool) string {
+	verb := "changed"
+	if change.Before == nil {
+		verb = "created"
+	} else if change.After == nil {
+		verb = "removed"
+	}
+	if dryRun {
+		return "would be " + verb
+	}
+	return verb
+}
+
+// rangeEffects says what a change opens and closes. It needs the other
+// changes, since numbers may move from one range to another.
+func rangeEffects(change api.Change[api.Range], all []api.Change[api.Range]) (effects []string) {
+	var before, after api.Range
+	if change.Before != nil {
+		before = *change.Before
+	}
+	if change.After != nil {
+		after = *change.After
+	}
+	gained, lost := after.Ports.Without(before.Ports), before.Ports.Without(after.Ports)
+	for _, other := range all {
+		if other.Before != nil && other.Name != change.Name {
+			if moved := gained.Intersect(other.Before.Ports); len(moved) > 0 {
+				effects = append(effects, fmt.Sprintf("takes %s from range %s", moved, other.Name))
+				effects, gained = append(effects, sourceEffects(moved, *other.Before, after)...), gained.Without(moved)
+			}
+		}
+		if other.After != nil {
+			lost = lost.Without(other.After.Ports)
+		}
+	}
+	if len(gained) > 0 {
+		effects = append(effects, fmt.Sprintf("guards %s, not filtered until now: %s open to %s", gained, openPorts(after), after.Audience()))
+	}
+	if len(lost) > 0 {
+		effects = append(effects, fmt.Sprintf("opens %s to anyone: no longer filtered", lost))
+	}
+	if change.Before != nil && change.After != nil {
+		effects = append(effects, sourceEffects(before.Ports.Intersect(after.Ports), before, after)...)
+		effects = append(effects, settingEffects(before, after)...)
+	}
+	return effects
+}
+
+func openPorts(r api.Range) string {
+	if r.Open == api.OpenAlways {
+		return "all ports are"
+	}
+	return "claimed ports are"
+}
+
+func sourceEffects(ports api.Spans, before, after api.Range) (effects []string) {
+	if len(ports) == 0 {
+		return nil
+	}
+	if added := uncovered(after, before); added != "" {
+		effects = append(effects, fmt.Sprintf("opens %s to %s", ports, added))
+	}
+	if removed := uncovered(before, after); removed != "" {
+		effects = append(effects, fmt.Sprintf("closes %s to %s; still allowed: %s", ports, removed, after.Audience()))
+	}
+	if before.Open != after.Open && after.Open == api.OpenAlways {
+		effects = append(effects, fmt.Sprintf("opens the unclaimed ports of %s to %s", ports, after.Audience()))
+	} else if before.Open != after.Open {
+		effects = append(effects, fmt.Sprintf("closes the unclaimed ports of %s", ports))
+	}
+	return effects
+}
+
+// uncovered lists the sources of a that are not wholly among those of b.
+func uncovered(a, b api.Range) string {
+	others := b.Sources()
+	outside := func(p netip.Prefix) bool {
+		return !slices.ContainsFunc(others, func(o netip.Prefix) bool { return o.Bits() <= p.Bits() && o.Contains(p.Addr()) })
+	}
+	var names []string
+	for _, source := range a.Allow {
+		if prefixes, _ := source.Prefixes(); slices.ContainsFunc(prefixes, outside) {
+			if source == api.AnySource {
+				return "anyone"
+			}
+			names = append(names, string(source))
+		}
+	}
+	return strings.Join(names, ", ")
+}
+
+func settingEffects(before, after api.Range) (effects []string) {
+	nodes := func(r api.Range) string {
+		if len(r.Nodes) == 0 {
+			return "all nodes"
+		}
+		return "nodes with " + formatLabels(r.Nodes)
+	}
+	addresses := func(r api.Range) string {
+		if !r.Network.IsValid() {
+			return "all addresses"
+		}
+		return "addresses in " + r.Network.String()
+	}
+	if !maps.Equal(before.Nodes, after.Nodes) {
+		effects = append(effects, fmt.Sprintf("guards %s, and no others (before: %s)", nodes(after), nodes(before)))
+	}
+	if before.Network != after.Network {
+		effects = append(effects, fmt.Sprintf("guards %s, and no others (before: %s)", addresses(after), addresses(before)))
+	}
+	for _, setting := range [][3]string{
+		{"cooldown", before.Cooldown.String(), after.Cooldown.String()},
+		{"managedBy", string(before.ManagedBy), string(after.ManagedBy)},
+		{"namespaces", fmt.Sprint(before.Namespaces), fmt.Sprint(after.Namespaces)},
+	} {
+		if setting[1] != setting[2] {
+			effects = append(effects, fmt.Sprintf("%s: %s (before: %s)", setting[0], setting[2], setting[1]))
+		}
+	}
+	return effects
+}

@@ -1,0 +1,142 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+)
+
+func claimsCommand() *cobra.Command {
+	var filter api.ClaimFilter
+	cmd := &cobra.Command{Use: "claims", Short: "List claims and their ports", Example: "  berth claims\n  berth claims --range tools --node edge-1"}
+	cmd.Flags().StringVar(&filter.Node, "node", "", "only claims on this `NODE`")
+	cmd.Flags().StringVar(&filter.Service, "service", "", "only claims of this `SERVICE`")
+	cmd.Flags().StringVar(&filter.Range, "range", "", "only claims with a port in this `RANGE`")
+	cmd.Flags().StringVar(&filter.Search, "search", "", "only claims with this `TEXT` in their name, service or node")
+	conn := addConnection(cmd)
+	conn.completeFlag(cmd, "node", nodeNames())
+	conn.completeFlag(cmd, "range", rangeNames())
+	listWith(cmd, conn, func(berth *client.Client, ctx context.Context) ([]api.Claim, error) { return berth.Claims(ctx, filter) }, claimTable)
+	return cmd
+}
+
+func claimTable(t *table, claims []api.Claim) {
+	t.row("CLAIM", "NODE", "SERVICE", "PORT", "HOST PORT", "RANGE", "TARGET", "NOTES")
+	for _, c := range claims {
+		for _, p := range c.Ports {
+			host, target := "", ""
+			if p.HostPort != 0 {
+				host = fmt.Sprintf("%s/%s", p.Span(), p.Protocol)
+			}
+			if c.TargetAddress.IsValid() {
+				target = netip.AddrPortFrom(c.TargetAddress, uint16(p.Target())).String()
+			} else if p.TargetPort != 0 {
+				target = fmt.Sprint(p.TargetPort)
+			}
+			t.row(c.Name, c.Node, c.Service, strings.Join(p.Names(), ","), host, p.Range, target, strings.Join(claimNotes(c, p), "; "))
+		}
+	}
+}
+
+func claimNotes(c api.Claim, p api.Port) (notes []string) {
+	note := func(applies bool, text string) {
+		if applies {
+			notes = append(notes, text)
+		}
+	}
+	note(!c.IsReady(), "not ready")
+	note(c.Observed(), "observed from "+string(c.ManagedBy))
+	note(p.HostPort != 0 && p.Range == "", "in no range, so not filtered")
+	note(c.Shut(p), "behind the sidecar")
+	note(len(c.Overlaps) > 0, "overlaps "+strings.Join(c.Overlaps, ","))
+	note(c.TTL != 0, "expires in "+api.Duration(max(0, time.Until(c.Expires)).Round(time.Second)).String())
+	return notes
+}
+
+func claimCommand() *cobra.Command {
+	var claim api.Claim
+	var specs []string
+	cmd := &cobra.Command{
+		Use:   "claim NAME --port SPEC...",
+		Short: "Claim ports until they are released",
+		Long: `Claim ports until they are released. Repeating a claim gives the same ports,
+and replaces its target address, readiness and labels.
+
+SPEC is NAME[,key=value...], with the keys range, protocol (tcp, udp, tcp+udp),
+host (a fixed number), target, count (a block), alias and expose.`,
+		Example: `  berth claim arena-1 --port game,range=game,protocol=udp --port debug,range=tools
+  berth claim web-1 --node edge-1 --service web --port http,target=80 --target-address 10.244.0.3`,
+		Args: cobra.ExactArgs(1),
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVar(&specs, "port", nil, "a port, as a `SPEC`; repeatable")
+	flags.StringVar(&claim.Node, "node", "", "`NODE` to claim on (default: the local agent's, else the server's own)")
+	flags.StringVar(&claim.Service, "service", "", "`SERVICE` to publish the ports under")
+	flags.TextVar(&claim.TargetAddress, "target-address", netip.Addr{}, "`IP` to forward the ports to")
+	flags.Var((*labelsFlag)(&claim.Labels), "label", "label of the claim; repeatable")
+	flags.DurationVar((*time.Duration)(&claim.TTL), "ttl", 0, "free the claim unless it is repeated within this time")
+	claim.Ready = flags.Bool("ready", true, "publish the claim's ports")
+	_ = cmd.MarkFlagRequired("port") // the flag exists
+	out, conn := addOutput(cmd), addConnection(cmd)
+	conn.completeFlag(cmd, "node", nodeNames())
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) (err error) {
+		claim.Name = args[0]
+		for _, spec := range specs {
+			p, err := api.ParsePort(spec)
+			if err != nil {
+				return usagef("--port: %v", err)
+			}
+			claim.Ports = append(claim.Ports, p)
+		}
+		if claim.Node, err = defaultNode(cmd.Context(), berth, claim.Node); err != nil {
+			return err
+		}
+		granted, err := berth.PutClaim(cmd.Context(), claim)
+		if err != nil {
+			return err
+		}
+		return out.print(cmd, granted, func(t *table) { claimTable(t, []api.Claim{granted}) })
+	})
+	return cmd
+}
+
+// defaultNode returns the node that was given, else the local agent's, else
+// the server's own.
+func defaultNode(ctx context.Context, berth *client.Client, given string) (string, error) {
+	if given != "" {
+		return given, nil
+	}
+	info, err := berth.Info(ctx)
+	if err == nil && info.Node == "" {
+		err = usagef("no agent runs on this host, and the server has no node of its own; give --node")
+	}
+	return info.Node, err
+}
+
+func releaseCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "release CLAIM...", Short: "Release claims, and close their ports", Example: "  berth release arena-1"}
+	uid := cmd.Flags().String("uid", "", "release the claim only if it still has this `UID`")
+	names := namesOf(func(berth *client.Client, ctx context.Context) ([]api.Claim, error) {
+		return berth.Claims(ctx, api.ClaimFilter{})
+	},
+		func(c api.Claim) string { return c.Name })
+	return forEachName(cmd, addConnection(cmd), names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		claim, err := berth.Claim(ctx, name)
+		switch {
+		case api.CodeOf(err) == api.CodeNotFound:
+			return fmt.Sprintf("there is no claim %s; nothing to release", name), nil
+		case err != nil:
+			return "", err
+		case *uid != "" && *uid != claim.UID:
+			return fmt.Sprintf("claim %s has another uid now; nothing to release", name), nil
+		}
+		return "released " + name, berth.Release(ctx, name, claim.UID)
+	})
+}

@@ -1,0 +1,39 @@
+package cli
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+)
+
+// createFile writes a new file whole or not at all. It fails with
+// fs.ErrExist if there is one.
+func createFile(path string, data []byte, mode fs.FileMode) error {
+	return writeVia(path, mode, os.Link, writeBytes(data))
+}
+
+// replaceFile writes a file whole, or leaves the old one as it was.
+func replaceFile(path string, mode fs.FileMode, write func(io.Writer) error) error {
+	return writeVia(path, mode, os.Rename, write)
+}
+
+func writeBytes(data []byte) func(io.Writer) error {
+	return func(w io.Writer) error {
+		_, err := w.Write(data)
+		return err
+	}
+}
+
+func writeVia(path string, mode fs.FileMode, publish func(from, to string) error, write func(io.Writer) error) error {
+	temp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+"-*")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.Remove(temp.Name()) }() // gone already after a rename
+	if err := errors.Join(write(temp), temp.Chmod(mode), temp.Sync(), temp.Close()); err != nil {
+		return err
+	}
+	return publish(temp.Name(), path)
+}

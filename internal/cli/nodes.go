@@ -1,0 +1,147 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+)
+
+func nodeNames() nameSource {
+	return namesOf((*client.Client).Nodes, func(n api.Node) string { return n.Name })
+}
+
+func nodesCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "nodes", Short: "List nodes and their condition", Example: "  berth nodes\n  berth nodes drain edge-1"}
+	conn := addConnection(cmd)
+	listWith(cmd, conn, (*client.Client).Nodes, func(t *table, nodes []api.Node) {
+		t.row("NODE", "ADDRESS", "PUBLIC ADDRESS", "STATE", "FIREWALL", "HEARD", "LABELS")
+		for _, n := range nodes {
+			t.row(n.Name, n.Address, addressText(n.PublicAddress), nodeState(n.Status), firewallState(n.Status), age(n.Status.LastHeard), formatLabels(n.Labels))
+		}
+	})
+	cmd.AddCommand(nodesAddCommand(conn), nodesDrainCommand(conn), nodesRemoveCommand(conn), nodesRecoverCommand(conn))
+	return cmd
+}
+
+func addressText(a netip.Addr) string {
+	if !a.IsValid() {
+		return ""
+	}
+	return a.String()
+}
+
+func nodeState(s api.NodeStatus) string {
+	var states []string
+	for _, state := range []struct {
+		is   bool
+		name string
+	}{{s.Recovering, "recovering"}, {s.Silent, "silent"}, {s.Draining, "draining"}} {
+		if state.is {
+			states = append(states, state.name)
+		}
+	}
+	if len(states) == 0 {
+		return "ready"
+	}
+	return strings.Join(states, ",")
+}
+
+func firewallState(s api.NodeStatus) string {
+	switch {
+	case !s.Agent:
+		return "no agent"
+	case s.Problem != "":
+		return "failing"
+	case !s.Firewall:
+		return "off"
+	case len(s.HeldBack) > 0:
+		return "held back: " + strings.Join(s.HeldBack, ",")
+	}
+	return "on"
+}
+
+func nodesAddCommand(conn *connection) *cobra.Command {
+	var n api.Node
+	var forwardTo []string
+	cmd := &cobra.Command{
+		Use:     "add NODE --address IP",
+		Short:   "Register a node that has no agent, or replace a node's settings",
+		Example: "  berth nodes add edge-1 --address 10.0.0.5 --public-address 203.0.113.5 --label pool=edge",
+		Args:    cobra.ExactArgs(1),
+	}
+	cmd.Flags().TextVar(&n.Address, "address", netip.Addr{}, "`IP` at which proxies reach the node")
+	cmd.Flags().TextVar(&n.PublicAddress, "public-address", netip.Addr{}, "`IP` of the node outside its NAT")
+	cmd.Flags().Var((*labelsFlag)(&n.Labels), "label", "label that ranges can select; repeatable")
+	cmd.Flags().StringSliceVar(&forwardTo, "forward-to", nil, "`CIDR`s into which workload tokens may forward")
+	_ = cmd.MarkFlagRequired("address") // the flag exists
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
+		n.Name = args[0]
+		for _, text := range forwardTo {
+			network, err := netip.ParsePrefix(strings.TrimSpace(text))
+			if err != nil {
+				return usagef("--forward-to %s is not a CIDR such as 10.244.0.0/24", text)
+			}
+			n.ForwardTo = append(n.ForwardTo, network)
+		}
+		if _, err := berth.PutNode(cmd.Context(), n); err != nil {
+			return err
+		}
+		fmt.Fprintf(cmd.OutOrStdout(), "registered node %s at %s\n", n.Name, n.Address)
+		return nil
+	})
+	return cmd
+}
+
+func nodesDrainCommand(conn *connection) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "drain NODE...",
+		Short:   "Take no new claims on nodes, and withdraw their endpoints; their ports stay open",
+		Example: "  berth nodes drain edge-1\n  berth nodes drain --undo edge-1",
+	}
+	undo := cmd.Flags().Bool("undo", false, "end the draining")
+	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		n, err := berth.Drain(ctx, name, !*undo)
+		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
+	})
+}
+
+func nodesRemoveCommand(conn *connection) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "remove NODE...",
+		Short: "Remove nodes, and free all their claims",
+		Long: `Remove nodes, and free all their claims. Stop a node's agent first: one that
+still runs closes the freed ports and registers the node again.`,
+		Example: "  berth nodes remove edge-1",
+	}
+	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		if _, err := berth.Node(ctx, name); err != nil {
+			return "", err
+		}
+		claims, err := berth.Claims(ctx, api.ClaimFilter{Node: name})
+		if err != nil {
+			return "", err
+		}
+		return fmt.Sprintf("removed node %s; claims freed: %d", name, len(claims)), berth.DeleteNode(ctx, name)
+	})
+}
+
+func nodesRecoverCommand(conn *connection) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "recover NODE...",
+		Short: "Let nodes take claims after a restore, without a report of what they hold",
+		Long: `After a restore, a node takes no new claims until its agent or adapter has
+reported what it holds. This lifts that for a node that has neither. Numbers
+that were granted there after the backup may then be granted again.`,
+		Example: "  berth nodes recover edge-1",
+	}
+	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		n, err := berth.Report(ctx, name, api.Report{})
+		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
+	})
+}

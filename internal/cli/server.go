@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/store"
+	"github.com/berth/berth/internal/version"
+)
+
+// storeFlags say where the state is: in an embedded etcd, or an external one.
+type storeFlags struct {
+	dir, endpoints, prefix    string
+	caFile, certFile, keyFile string
+	user                      string
+	quotaMiB                  int64
+}
+
+func addStoreFlags(cmd *cobra.Command) *storeFlags {
+	f := &storeFlags{}
+	flags := cmd.Flags()
+	flags.StringVar(&f.dir, "data", "", "`DIR` of the embedded etcd")
+	flags.Int64Var(&f.quotaMiB, "quota-mib", store.DefaultQuota>>20, "most that the embedded etcd's database may grow to")
+	flags.StringVar(&f.endpoints, "etcd", "", "`URL`s of an external etcd, separated by commas")
+	flags.StringVar(&f.prefix, "etcd-prefix", store.DefaultPrefix, "`PREFIX` of Berth's keys in the external etcd")
+	flags.StringVar(&f.caFile, "etcd-ca-file", "", "`FILE` with the CA of etcd's certificates")
+	flags.StringVar(&f.certFile, "etcd-cert-file", "", "`FILE` with a client certificate for etcd")
+	flags.StringVar(&f.keyFile, "etcd-key-file", "", "`FILE` with that certificate's key")
+	flags.StringVar(&f.user, "etcd-user", "", "`NAME` to log in to etcd with; the password is $BERTH_ETCD_PASSWORD")
+	for _, external := range []string{"etcd", "etcd-prefix", "etcd-ca-file", "etcd-cert-file", "etcd-key-file", "etcd-user"} {
+		cmd.MarkFlagsMutuallyExclusive("data", external)
+	}
+	cmd.MarkFlagsMutuallyExclusive("etcd", "quota-mib")
+	return f
+}
+
+func (f *storeFlags) given() bool { return f.dir != "" || len(splitList(f.endpoints)) > 0 }
+
+func (f *storeFlags) open(ctx context.Context, log *slog.Logger) (_ *store.Store, err error) {
+	switch {
+	case !f.given():
+		return nil, usagef("say where the state is: --data DIR, or --etcd URL")
+	case f.quotaMiB < 1:
+		return nil, usagef("--quota-mib must be at least 1")
+	case f.dir != "":
+		return store.Open(ctx, store.Embedded{Dir: f.dir, Quota: f.quotaMiB << 20, Log: log})
+	}
+	cfg := store.External{Endpoints: splitList(f.endpoints), Prefix: f.prefix, Username: f.user, Password: os.Getenv("BERTH_ETCD_PASSWORD")}
+	hasFiles := f.caFile != "" || f.certFile != "" || f.keyFile != ""
+	for _, endpoint := range cfg.Endpoints {
+		if hasFiles && strings.HasPrefix(endpoint, "http://") {
+			return nil, usagef("--etcd %s would not use the TLS files that were given; write https://", endpoint)
+		}
+	}
+	if hasFiles || strings.HasPrefix(f.endpoints, "https://") {
+		if cfg.TLS, err = pki.ClientConfig(f.caFile, f.certFile, f.keyFile, log); err != nil {
+			return nil, err
+		}
+	}
+	return store.Connect(cfg)
+}
+
+func serverCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "server (--data DIR | --etcd URL,...) --token-file FILE",
+		Short: "Run a server",
+		Long: `Run a server, on an embedded etcd or an external one. Any number of servers
+may share an external etcd, and all are active. A server starts with no range;
+add them with berth apply.`,
+		Example: `  berth server --data /var/lib/berth --token-file /etc/berth/admin.token
+  berth server --etcd https://etcd-1:2379,https://etcd-2:2379 --etcd-ca-file etcd-ca.pem \
+    --listen :4780 --tls-cert server.pem --tls-key server-key.pem --token-file admin.token`,
+		Args: cobra.NoArgs,
+	}
+	serverFlags, storeFlags, logging := addServerFlags(cmd), addStoreFlags(cmd), addLogging(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if !storeFlags.given() {
+			return usagef("say where the state is: --data DIR, or --etcd URL")
+		}
+		ctx, stop := untilSignal(cmd.Context())
+		defer stop()
+		log := logging.logger(cmd)
+		s, err := serverFlags.start(ctx, serverOptions{log: log, open: func(ctx context.Context) (*store.Store, error) { return storeFlags.open(ctx, log) }})
+		if err != nil {
+			return err
+		}
+		defer s.stop()
+		log.Info("listening", "url", s.url, "version", version.String())
+		if !s.hasToken {
+			log.Warn("no --token-file, so every user of this host is an admin")
+		}
+		if err := s.awaitReady(ctx); err == nil {
+			log.Info("ready")
+		} else if ctx.Err() == nil {
+			return err
+		}
+		select {
+		case err := <-s.failed:
+			return err
+		case <-ctx.Done():
+			log.Info("stopping")
+			return nil
+		}
+	}
+	return cmd
+}

@@ -1,0 +1,93 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+)
+
+func tokenCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "token", Aliases: []string{"tokens"}, Short: "Create, list and revoke tokens", Example: "  berth token create edge-1 --role node --node edge-1\n  berth token list"}
+	conn := addConnection(cmd)
+
+	list := &cobra.Command{Use: "list", Short: "List tokens, without their secrets", Example: "  berth token list"}
+	listWith(list, conn, (*client.Client).Tokens, func(t *table, tokens []api.Token) {
+		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE")
+		for _, token := range tokens {
+			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created))
+		}
+	})
+
+	names := namesOf((*client.Client).Tokens, func(t api.Token) string { return t.Name })
+	revoke := &cobra.Command{
+		Use:     "revoke NAME...",
+		Short:   "End tokens",
+		Long:    "End tokens. Their claims stay, and belong to the next token of the same name.",
+		Example: "  berth token revoke ci",
+	}
+	forEachName(revoke, conn, names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		if name != api.AdminToken {
+			if err := mustExist(ctx, berth, names, "token", name); err != nil {
+				return "", err
+			}
+		}
+		return "revoked token " + name, berth.RevokeToken(ctx, name)
+	})
+	cmd.AddCommand(tokenCreateCommand(conn), list, revoke)
+	return cmd
+}
+
+func tokenCreateCommand(conn *connection) *cobra.Command {
+	var token api.Token
+	cmd := &cobra.Command{
+		Use:   "create NAME --role ROLE",
+		Short: "Create a token, and print its secret",
+		Long: `Create a token, and print its secret. Only a hash is stored, so the secret
+cannot be shown again.
+
+  admin     everything
+  adapter   nodes, and its own claims, observed ones too
+  workload  its own claims; --node, --range and --service limit it
+  node      one node, for that node's agent
+  reader    reading, for proxies and dashboards`,
+		Example: `  berth token create arena --role workload --range game --range tools > arena.token
+  berth token create edge-1 --role node --node edge-1`,
+		Args: cobra.ExactArgs(1),
+	}
+	cmd.Flags().StringVar((*string)(&token.Role), "role", "", "`ROLE`: admin, adapter, workload, node or reader")
+	cmd.Flags().StringSliceVar(&token.Nodes, "node", nil, "limit the token to these `NODE`s")
+	cmd.Flags().StringSliceVar(&token.Ranges, "range", nil, "limit the token to these `RANGE`s")
+	cmd.Flags().StringSliceVar(&token.Services, "service", nil, "limit the token to these `SERVICE`s")
+	_ = cmd.MarkFlagRequired("role") // the flag exists
+	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "reader"}, cobra.ShellCompDirectiveNoFileComp))
+	conn.completeFlag(cmd, "node", nodeNames())
+	conn.completeFlag(cmd, "range", rangeNames())
+	out := addOutput(cmd)
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
+		token.Name = args[0]
+		// An unset shell variable must not make a token without limits.
+		for flag, values := range map[string][]string{"node": token.Nodes, "range": token.Ranges, "service": token.Services} {
+			if cmd.Flags().Changed(flag) && len(values) == 0 {
+				return usagef("--%s is empty; name one, or leave the flag out to allow any", flag)
+			}
+		}
+		if err := token.Validate(); err != nil {
+			return usageError{err}
+		}
+		made, err := berth.CreateToken(cmd.Context(), token)
+		if err != nil {
+			return err
+		}
+		if out.isJSON() {
+			return printJSON(cmd.OutOrStdout(), made)
+		}
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), made.Secret)
+		return err
+	})
+	return cmd
+}
