@@ -97,9 +97,6 @@ func (s *Set) AddSet(o *Set) {
 	}
 }
 
-// Has reports whether p is in the set.
-func (s *Set) Has(p api.HostPort) bool { return s.word(int(p)/wordBits)>>(p%wordBits)&1 == 1 }
-
 // Union is several sets, seen as one.
 type Union []*Set
 

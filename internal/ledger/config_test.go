@@ -1,0 +1,99 @@
+package ledger
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/berth/berth/api"
+)
+
+func TestRangesStayUnderLiveClaims(t *testing.T) {
+	w := newWorld(t, "game=100-109", "tools=200-209")
+	w.claim("105", "a", "x,host=105,protocol=udp")
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("game=100-104")}), api.CodeRangeInUse, `claim "a" holds 105 on node n1`)
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("tools=200-209"), Prune: true}), api.CodeRangeInUse, `cannot remove range "game"`)
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("game=100-104", "tools=105-209")}), api.CodeRangeInUse, `"a"`)
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("new=1-2", "late=109-110")}), api.CodeRangeOverlap, `range "game"`)
+	selective := w.ranges("game=100-109")
+	selective[0].Nodes = api.Labels{"pool": "edge"}
+	w.refused(w.apply(api.Apply{Ranges: selective}), api.CodeRangeInUse, `"a"`)
+	if got := len(w.state.Ranges()); got != 2 {
+		t.Fatalf("refused changes left %d ranges", got)
+	}
+
+	node := api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.1"), Labels: api.Labels{"pool": "edge"}}
+	w.must(w.putNode(node))
+	w.must(w.apply(api.Apply{Ranges: selective}))
+	node.Labels = nil
+	w.refused(w.putNode(node), api.CodeRangeInUse, `would lose range "game"`)
+	w.must(w.apply(api.Apply{Ranges: w.ranges("game=105-150"), Prune: true}))
+}
+
+func TestAShrinkSeesAClaimThatRacedIt(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	req := Reconfigure{Apply: api.Apply{Ranges: w.ranges("default=105-109")}, ID: "shrink"}
+	mark, _ := w.state.Reconfigure(req, w.now)
+	w.claim("100", "quick", "x")
+	if !mark.Again || !w.commit(nil, mark.Txn)[0] {
+		t.Fatalf("the first step is %+v", mark)
+	}
+
+	w.claim("105", "during", "x")
+	w.refused(w.try("fixed", "x,host=102"), api.CodeUnavailable, "being taken out")
+	w.refused(w.steps(func() Step { step, _ := w.state.Reconfigure(req, w.now); return step }), api.CodeRangeInUse, `"quick"`)
+	w.claim("101", "after", "x")
+}
+
+func TestAClaimSeesAShrinkThatRacedIt(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	stale := w.reloaded().NewBatch(w.now)
+	w.must(stale.Claim(admin(), w.request("a", "x"), "stale").Err)
+	w.must(w.apply(api.Apply{Ranges: w.ranges("default=105-109")}))
+	if w.commit(stale.Guards(), stale.Parts()...)[0] {
+		t.Error("a claim outside its range was committed")
+	}
+}
+
+func TestAnAbandonedShrinkIsCleared(t *testing.T) {
+	w := newWorld(t, "default=100")
+	mark, _ := w.state.Reconfigure(Reconfigure{Remove: "default", ID: "dead"}, w.now)
+	w.commit(nil, mark.Txn)
+	w.commit(nil, w.state.AbandonedShrink(w.now))
+	w.refused(w.try("a", "x"), api.CodeRangeExhausted, "leaving the range")
+	w.commit(nil, w.state.AbandonedShrink(w.now.Add(time.Minute)))
+	w.claim("100", "a", "x")
+}
+
+func (w *world) reserve(req api.Reservation) (got api.Reservation, err error) {
+	err = w.steps(func() (step Step) {
+		step, got = w.state.Reserve(admin(), req, w.now)
+		return step
+	})
+	return got, err
+}
+
+func TestAReservationHoldsOnEveryNode(t *testing.T) {
+	w := newWorld(t, "default=100-103")
+	w.claim("100", "a", "x", `{"node":"n2"}`)
+	req := api.Reservation{Name: "r", Range: "default"}
+	first, _ := w.state.Reserve(admin(), req, w.now)
+	w.claim("101", "racer", "x,host=101,protocol=udp")
+	w.commit(nil, first.Txn)
+	for range 2 {
+		if got, err := w.reserve(req); err != nil || got.HostPort != 102 {
+			t.Fatalf("reserved %+v, %v; want 102", got, err)
+		}
+	}
+	w.claim("100 101 103", "b", "x", "y", "z")
+	w.refused(w.try("c", "x,host=102", `{"node":"n2"}`), api.CodePortTaken, `reservation "r"`)
+	w.claim("102", "job", "x,host=102", `{"managedBy":"nomad"}`)
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("default=100-101,103")}), api.CodeRangeInUse, `reservation "r"`)
+	_, err := w.reserve(api.Reservation{Name: "s", HostPort: 103})
+	w.refused(err, api.CodePortTaken, `claim "b"`)
+	_, err = w.reserve(api.Reservation{Name: "s", Range: "default"})
+	w.refused(err, api.CodeRangeExhausted, "free on every node")
+	w.refused(w.state.Unreserve(api.Token{Name: "other", Role: api.RoleAdapter}, "r").Err, api.CodeForbidden, "another token")
+	w.commit(nil, w.state.Unreserve(admin(), "r").Txn)
+	w.claim("102", "c", "x,host=102", `{"node":"n2"}`)
+}

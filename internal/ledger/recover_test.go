@@ -1,0 +1,99 @@
+package ledger
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/berth/berth/api"
+)
+
+// holdings is what a node's agent would report now.
+func (w *world) holdings(name string) api.Report {
+	claims, _ := w.state.NodeClaims(name, "").Next(1000, api.ClaimFilter{})
+	n, _ := w.state.Node(name)
+	return api.Report{Node: &n, Epoch: w.state.Epoch().ID, Revision: w.revision, Claims: claims}
+}
+
+func (w *world) report(name string, report api.Report) {
+	w.t.Helper()
+	report, err := NormalizeReport(name, report)
+	w.must(err)
+	w.must(w.steps(func() Step { return w.state.Recover(name, report) }))
+}
+
+func TestAReportBringsARestoredNodeUpToDate(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	w.claim("100", "kept", "x")
+	w.claim("101", "ended", "x")
+	w.claim("102", "moved", "x")
+	restore := w.backUp()
+	w.release("ended")
+	w.release("moved")
+	w.claim("100", "kept", "x", `{"targetAddress":"10.9.0.1"}`)
+	w.claim("103", "new", "x")
+	w.claim("100", "moved", "x", `{"node":"n2"}`)
+	w.must(w.putNode(api.Node{Name: "n3", Address: netip.MustParseAddr("10.0.0.3")}))
+	w.claim("100", "third", "x", `{"node":"n3"}`)
+	reports := []api.Report{w.holdings("n3"), w.holdings("n2"), w.holdings("n1")}
+
+	restore()
+	w.refused(w.try("early", "x"), api.CodeUnavailable, "berth nodes recover n1")
+	for _, report := range reports {
+		w.report(report.Node.Name, report)
+	}
+	w.live("kept@100", "moved@100", "new@103", "third@100")
+	if c, _ := w.state.Claim("kept"); !c.Forwarded() {
+		t.Error("the newer target address was lost")
+	}
+	w.claim("101 102 104", "next", "x", "y", "z")
+
+	w.release("new")
+	w.report("n1", reports[2])
+	w.live("kept@100", "moved@100", "next@101 102 104", "third@100")
+}
+
+func TestAReportThatIsOlderThanTheBackupFreesNothing(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	old := w.holdings("n1")
+	w.claim("100", "unseen", "x")
+	w.backUp()()
+	w.report("n1", old)
+	w.live("unseen@100")
+}
+
+func TestAReportAfterTheOperatorLiftedTheFence(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	restore := w.backUp()
+	w.claim("100", "lost", "x")
+	saved := w.claim("101", "name", "x")
+	report := w.holdings("n1")
+	restore()
+	w.report("n1", api.Report{})
+	w.report("n2", api.Report{})
+	w.claim("100", "regranted", "x")
+	w.claim("100", "name", "x", `{"node":"n2"}`)
+	w.report("n1", report)
+	w.live("name@100", "name.recovered-"+saved.UID+"@101", "regranted@100")
+}
+
+func TestALargeReportTakesSeveralCommits(t *testing.T) {
+	w := newWorld(t, "default=1000-1999")
+	restore := w.backUp()
+	for i := range 200 {
+		w.must(w.try(fmt.Sprint("c", i), "x"))
+	}
+	report := w.holdings("n1")
+	restore()
+	w.report("n1", report)
+	w.claim("1200", "next", "x")
+}
+
+func TestAReportWithoutARestoreChangesNothing(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	w.claim("100", "a", "x")
+	report := w.holdings("n1")
+	w.release("a")
+	w.report("n1", report)
+	w.live()
+}
