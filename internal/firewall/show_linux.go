@@ -3,9 +3,12 @@ package firewall
 import (
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"net/netip"
 	"slices"
 	"strings"
+
+	"github.com/google/nftables"
 
 	"github.com/berth/berth/api"
 )
@@ -20,6 +23,13 @@ func Show() (Listing, error) {
 	defer l.close()
 	if listing.Installed, err = l.installed(); err != nil || !listing.Installed {
 		return listing, err
+	}
+	// Sets outlast a flush, and would read as if they were in force.
+	rules, err := l.conn.GetRules(table(), &nftables.Chain{Name: guardChain})
+	if err != nil {
+		return listing, explain(err)
+	} else if len(rules) != len(guardRules()) {
+		return listing, errors.New("the table has been altered, and may filter nothing; an agent repairs it when it starts. To see it as it is: nft list table inet " + TableName)
 	}
 	if listing.Ranges, err = l.listRanges(); err != nil {
 		return listing, err

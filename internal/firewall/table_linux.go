@@ -61,15 +61,7 @@ func (tx *transaction) buildTable(r *Rules) {
 	tx.add(setRanges, spanElements(r.spans))
 
 	// Before destination NAT, so that a container's published port is no way round.
-	tx.hook("guard", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150,
-		rule(iif().is(native(loopbackIndex)...), accept()),
-		// Not "established": that would keep flows alive after a release.
-		rule(tracked(expr.CtKeyDIRECTION, 1).is(directionReply), accept()),
-		rule(l4proto().isNot(unix.IPPROTO_TCP), l4proto().isNot(unix.IPPROTO_UDP), accept()),
-		// Traffic that passes through. Not "!= local": that would let broadcasts in.
-		rule(addressType(false).is(native(unix.RTN_UNICAST)...), accept()),
-		dispatch(setTwins, l4proto(), dport()),
-		dispatch(setRanges, dport()))
+	tx.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, guardRules()...)
 	tx.buildForwarding()
 	tx.buildHairpin()
 	tx.buildCut()
@@ -77,6 +69,21 @@ func (tx *transaction) buildTable(r *Rules) {
 		tx.buildLoopback(r.address)
 	}
 	tx.change(Change{Add: r.Entries()})
+}
+
+const guardChain = "guard"
+
+func guardRules() []step {
+	return []step{
+		rule(iif().is(native(loopbackIndex)...), accept()),
+		// Not "established": that would keep flows alive after a release.
+		rule(tracked(expr.CtKeyDIRECTION, 1).is(directionReply), accept()),
+		rule(l4proto().isNot(unix.IPPROTO_TCP), l4proto().isNot(unix.IPPROTO_UDP), accept()),
+		// Traffic that passes through. Not "!= local": that would let broadcasts in.
+		rule(addressType(false).is(native(unix.RTN_UNICAST)...), accept()),
+		dispatch(setTwins, l4proto(), dport()),
+		dispatch(setRanges, dport()),
+	}
 }
 
 func (tx *transaction) declareSets() {

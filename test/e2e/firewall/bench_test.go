@@ -1,0 +1,134 @@
+//go:build e2e && linux
+
+package firewall_test
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/lab"
+)
+
+func percentile[T float64 | time.Duration](samples []T, p int) T {
+	return slices.Sorted(slices.Values(samples))[(len(samples)*p+99)/100-1]
+}
+
+// BenchmarkTargetForwardedConnections compares the rate of new TCP connections
+// from another host to a container when the node forwards 5,000 ports with
+// the rate when it forwards one. Two like sites take turns, 21 rounds of 1,000
+// connections each, and the ratio is the median of the rounds' ratios. With
+// 5,000 ports, the connections are spread over all of them. Target: 0.9 or more.
+func BenchmarkTargetForwardedConnections(b *testing.B) {
+	const rounds, connections = 21, 1000
+	one, many := forwardingSite(b, 1), forwardingSite(b, 5000)
+	for b.Loop() {
+		var ones, manies, ratios []float64
+		for range rounds {
+			x, y := one(connections), many(connections)
+			ones, manies, ratios = append(ones, x), append(manies, y), append(ratios, y/x)
+		}
+		b.ReportMetric(percentile(ones, 50), "conns/s-1-port")
+		b.ReportMetric(percentile(manies, 50), "conns/s-5000-ports")
+		b.ReportMetric(percentile(ratios, 50), "ratio")
+	}
+}
+
+// forwardingSite returns a function that makes connections and gives their rate.
+func forwardingSite(b *testing.B, ports int) func(connections int) float64 {
+	s := newSite(b)
+	listener := s.container(2).Listen("tcp", ":80")
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			_ = conn.Close()
+		}
+	}()
+	k := s.firewall([]api.Range{newRange("game", 10000, 14999, "198.51.100.0/24")})
+	for i := range ports {
+		must(b, k.Update(nil, []api.Claim{claim(fmt.Sprint("c", i), "10.244.0.2", api.Port{HostPort: api.HostPort(10000 + i), TargetPort: 80})}))
+	}
+	made := 0
+	return func(connections int) float64 {
+		began := time.Now()
+		must(b, s.outside.Do(func() error {
+			for range connections {
+				made++
+				// Each connection has its own source port, so that neither site reuses a flow.
+				if err := connectOnce(1024+made%60000, 10000+made%ports); err != nil {
+					return err
+				}
+			}
+			return nil
+		}))
+		return float64(connections) / time.Since(began).Seconds()
+	}
+}
+
+// connectOnce makes plain system calls, so that the kernel is most of what is measured.
+func connectOnce(from, to int) error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	if err := unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}); err != nil {
+		return err
+	}
+	if err := unix.Bind(fd, &unix.SockaddrInet4{Port: from}); err != nil {
+		return err
+	}
+	return unix.Connect(fd, &unix.SockaddrInet4{Addr: ip(node4).As4(), Port: to})
+}
+
+// BenchmarkTargetClaimToOpen times 1,000 forwarded claims, one after another,
+// from the start of the HTTP request to a real server until a datagram from
+// another host reaches the container through a real agent's rules. The claims
+// stay, so the last finds 999 held. The baseline is the median of 15 runs of
+// the real CNI portmap plugin's ADD for one port, on the same node. Target:
+// Berth's 99th percentile is under 0.1 of that.
+func BenchmarkTargetClaimToOpen(b *testing.B) {
+	const claims, adds = 1000, 15
+	for b.Loop() {
+		d := newDeployment(b)
+		container := d.container(2)
+		d.start([]api.Range{newRange("default", 10000, 14999, "any")})
+		sender, receiver := d.outside.ListenPacket("udp4", ":0"), container.ListenPacket("udp4", ":80")
+		var opens, baseline []time.Duration
+		for i := range claims {
+			began := time.Now()
+			c := d.put(claim(fmt.Sprint("c", i), "10.244.0.2", api.Port{Protocol: api.UDP, TargetPort: 80}))
+			knockUntilOpen(b, sender, receiver, c.Ports[0].HostPort)
+			opens = append(opens, time.Since(began))
+		}
+		for i := range api.HostPort(adds) {
+			began := time.Now()
+			d.portmap(container, "10.244.0.2", api.Port{HostPort: 20000 + i, TargetPort: 80, Protocol: api.UDP})
+			baseline = append(baseline, time.Since(began))
+		}
+		ms := func(d time.Duration) float64 { return d.Seconds() * 1000 }
+		b.ReportMetric(ms(percentile(opens, 50)), "p50-ms")
+		b.ReportMetric(ms(percentile(opens, 99)), "p99-ms")
+		b.ReportMetric(ms(percentile(baseline, 50)), "portmap-ms")
+		b.ReportMetric(ms(percentile(opens, 99))/ms(percentile(baseline, 50)), "ratio")
+	}
+}
+
+func knockUntilOpen(b *testing.B, sender, receiver net.PacketConn, port api.HostPort) {
+	knock, buf := fmt.Append(nil, port), make([]byte, 16)
+	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
+		_, err := sender.WriteTo(knock, &net.UDPAddr{IP: ip(node4).AsSlice(), Port: int(port)})
+		must(b, err)
+		_ = receiver.SetReadDeadline(time.Now().Add(100 * time.Microsecond))
+		for n, _, err := receiver.ReadFrom(buf); err == nil; n, _, err = receiver.ReadFrom(buf) {
+			if slices.Equal(buf[:n], knock) {
+				return
+			}
+		}
+	}
+	b.Fatalf("port %d never opened", port)
+}
