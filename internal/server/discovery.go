@@ -1,3 +1,142 @@
 package server
 
-func (s *Server) discoveryRoutes() []route { return nil }
+import (
+	"context"
+	"net/http"
+	"reflect"
+	"strconv"
+	"time"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/discovery"
+	"github.com/berth/berth/internal/discovery/prometheus"
+	"github.com/berth/berth/internal/discovery/traefik"
+)
+
+// Every token may read endpoints, since a workload must find its peers. The
+// answers for Traefik and Prometheus show other claims' labels too.
+func (s *Server) discoveryRoutes() []route {
+	public := param{"public", "Give a node's public address, where it has one."}
+	wait := param{"wait", "Hold the request for up to this long, such as 30s, while the routes are those last sent on this connection."}
+	filters := []param{public, {"service", "Of this service."}, {"port", "With this name or alias."}}
+	return []route{
+		get(route{path: "/v1/services", summary: "List services and their ready endpoints", roles: everyone(), query: append(paging(), public)}, s.listServices),
+		get(route{path: "/v1/services/{name}", summary: "Get a service's ready endpoints", roles: everyone(), query: []param{public}}, s.getService),
+		get(route{path: "/v1/prometheus", summary: "List targets for Prometheus's HTTP discovery", roles: observers(), query: filters}, s.prometheusTargets),
+		{
+			method: http.MethodGet, path: "/v1/traefik", summary: "Get the routes for Traefik's HTTP provider", roles: observers(),
+			query: []param{public, wait}, longLived: true, out: reflect.TypeFor[traefik.Config](), handle: s.traefikHandler(),
+		},
+	}
+}
+
+func (c *call) side() (discovery.Side, error) {
+	public, err := c.flag("public", false)
+	return discovery.Side(public), err
+}
+
+// services resolves the named services as the call asks.
+func (s *Server) services(c *call, names ...string) ([]api.Service, error) {
+	side, err := c.side()
+	if err != nil {
+		return nil, err
+	}
+	services := make([]api.Service, len(names))
+	for i, name := range names {
+		instances := discovery.Instances(s.registry, name)
+		services[i] = api.Service{Name: name, Endpoints: discovery.Endpoints(instances, side)}
+		services[i].Problems = traefik.Problems(c.labelled(instances))
+	}
+	return services, nil
+}
+
+// labelled keeps the instances that have labels which the caller may read.
+func (c *call) labelled(instances []discovery.Instance) []discovery.Instance {
+	var seen []discovery.Instance
+	for _, in := range instances {
+		if len(in.Labels) > 0 && c.maySee(in.Claim) {
+			seen = append(seen, in)
+		}
+	}
+	return seen
+}
+
+func (s *Server) listServices(c *call) (list api.List[api.Service], err error) {
+	if err := discovery.Available(s.registry); err != nil {
+		return list, err
+	}
+	names, err := page(c, s.registry.ServiceNames(), func(name string) string { return name })
+	if err != nil {
+		return list, err
+	}
+	list.Next = names.Next
+	list.Items, err = s.services(c, names.Items...)
+	return list, err
+}
+
+func (s *Server) getService(c *call) (api.Service, error) {
+	if err := api.CheckName("service", c.name()); err != nil {
+		return api.Service{}, err
+	}
+	if err := discovery.Available(s.registry); err != nil {
+		return api.Service{}, err
+	}
+	services, err := s.services(c, c.name())
+	if err != nil {
+		return api.Service{}, err
+	}
+	return services[0], nil
+}
+
+func (s *Server) prometheusTargets(c *call) ([]prometheus.TargetGroup, error) {
+	side, err := c.side()
+	if err != nil {
+		return nil, err
+	}
+	return prometheus.Targets(s.registry, prometheus.Filter{Service: c.param("service"), Port: c.param("port"), Side: side})
+}
+
+func (s *Server) traefikHandler() func(*call) error {
+	providers := map[discovery.Side]*traefik.Provider{}
+	for _, side := range []discovery.Side{discovery.Private, discovery.Public} {
+		providers[side] = traefik.NewProvider(s.registry, side, s.log)
+		context.AfterFunc(s.stopping, providers[side].Close)
+	}
+	return func(c *call) error {
+		side, err := c.side()
+		if err != nil {
+			return err
+		}
+		wait, err := c.wait()
+		if err != nil {
+			return err
+		}
+		// Behind a proxy, one connection carries the polls of several Traefiks.
+		poller := c.r.RemoteAddr + " " + c.r.Header.Get("X-Forwarded-For")
+		body, err := providers[side].Poll(c.r.Context(), poller, wait)
+		if err == nil && wait > 0 {
+			_, err = s.Authenticate(c.r.Context(), bearer(c.r)) // it may have been revoked meanwhile
+		}
+		if err == nil && s.stopping.Err() != nil {
+			err = api.Errorf(api.CodeUnavailable, "this server is stopping")
+		}
+		if err != nil {
+			return err
+		}
+		c.w.Header().Set("Content-Type", "application/json")
+		c.w.Header().Set("Content-Length", strconv.Itoa(len(body)))
+		_, _ = c.w.Write(body) // a poller that has gone comes back on a new connection
+		return nil
+	}
+}
+
+func (c *call) wait() (time.Duration, error) {
+	if !c.r.URL.Query().Has("wait") {
+		return 0, nil
+	}
+	wait, err := time.ParseDuration(c.param("wait"))
+	if err != nil || wait < 0 || wait > traefik.MaxWait {
+		return 0, api.Errorf(api.CodeInvalid, "wait=%.40s is not a duration such as 30s, of at most %s", c.param("wait"), api.Duration(traefik.MaxWait)).At("wait")
+	}
+	return wait, nil
+}
