@@ -107,19 +107,6 @@ host (a fixed number), target, count (a block), alias and expose.`,
 	return cmd
 }
 
-// defaultNode returns the node that was given, else the local agent's, else
-// the server's own.
-func defaultNode(ctx context.Context, berth *client.Client, given string) (string, error) {
-	if given != "" {
-		return given, nil
-	}
-	info, err := berth.Info(ctx)
-	if err == nil && info.Node == "" {
-		err = usagef("no agent runs on this host, and the server has no node of its own; give --node")
-	}
-	return info.Node, err
-}
-
 func releaseCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "release CLAIM...", Short: "Release claims, and close their ports", Example: "  berth release arena-1"}
 	uid := cmd.Flags().String("uid", "", "release the claim only if it still has this `UID`")

@@ -1,5 +1,34 @@
 package cli
 
-import "github.com/spf13/cobra"
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"time"
 
-func workloadCommands() []*cobra.Command { return nil }
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/runner"
+)
+
+func workloadCommands() []*cobra.Command { return []*cobra.Command{upCommand(), runCommand()} }
+
+var errNoSidecars = errors.New("it asks for a sidecar, which this build of Berth cannot run; remove the sidecar")
+
+// stopFlags say how programs are stopped.
+type stopFlags struct{ drain, timeout time.Duration }
+
+func addStopFlags(cmd *cobra.Command) *stopFlags {
+	f := &stopFlags{}
+	cmd.Flags().DurationVar(&f.drain, "drain", 0, "time between withdrawing a program's endpoints and telling it to stop")
+	cmd.Flags().DurationVar(&f.timeout, "stop-timeout", 10*time.Second, "time between SIGTERM and SIGKILL for the processes that Berth itself stops")
+	return f
+}
+
+func (f *stopFlags) runner(berth *client.Client, log *slog.Logger) (*runner.Runner, error) {
+	if f.drain < 0 || f.timeout < 0 {
+		return nil, usagef("--drain and --stop-timeout cannot be negative")
+	}
+	return &runner.Runner{Client: berth, Log: log, Environ: os.Environ(), Drain: f.drain, StopTimeout: f.timeout}, nil
+}

@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/api"
+)
+
+// upReport is what "berth up" says once everything has its ports.
+type upReport struct {
+	out      io.Writer
+	url      string
+	firewall bool
+	node     api.Node
+	ranges   []api.Range
+}
+
+func (r *upReport) print(claims []api.Claim) {
+	fmt.Fprintf(r.out, "Berth is up on node %s (%s). The API is at %s.\n\n", r.node.Name, r.node.Address, r.url)
+	t := newTable(r.out)
+	if len(claims) == 0 {
+		r.fillRanges(t)
+	} else {
+		r.fillClaims(t, claims)
+	}
+	_ = t.flush() // the workloads run also if nobody reads this
+	if r.firewall {
+		fmt.Fprint(r.out, "\nThe firewall is on. Its rules stay after Berth stops, until: berth firewall remove\n")
+	} else {
+		fmt.Fprint(r.out, "\nThe firewall is OFF, so ALLOWED is not enforced: whoever reaches this host reaches every port.\nOn Linux, run as root with --firewall to enforce it.\n")
+	}
+	fmt.Fprint(r.out, "Press Ctrl-C to stop.\n\n")
+}
+
+func (r *upReport) fillRanges(t *table) {
+	t.row("RANGE", "PORTS", "ALLOWED")
+	for _, each := range r.ranges {
+		if each.AppliesTo(r.node.Labels) {
+			t.row(each.Name, each.Ports, r.audience(each.Name))
+		}
+	}
+}
+
+func (r *upReport) fillClaims(t *table, claims []api.Claim) {
+	t.row("CLAIM", "PORT", "ADDRESS", "PROTOCOL", "RANGE", "ALLOWED")
+	for _, c := range claims {
+		for _, p := range c.Ports {
+			audience := r.audience(p.Range)
+			if c.Shut(p) {
+				audience = "its sidecar only"
+			}
+			t.row(c.Name, strings.Join(p.Names(), ","), endpointText(r.node.Address, int(p.HostPort), p.Count), p.Protocol, p.Range, audience)
+		}
+	}
+}
+
+func (r *upReport) audience(rangeName string) string {
+	i := slices.IndexFunc(r.ranges, func(each api.Range) bool { return each.Name == rangeName })
+	switch {
+	case i < 0:
+		return "anyone (in no range, so not filtered)"
+	case slices.Contains(r.node.Status.HeldBack, rangeName):
+		return r.ranges[i].Audience() + " (unclaimed ports are still open; see the log)"
+	}
+	return r.ranges[i].Audience()
+}

@@ -1,0 +1,33 @@
+package runner
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"strconv"
+	"syscall"
+)
+
+func childAttributes() *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+}
+
+// groupLives reports whether a process group that takes signals has more than
+// zombies. They hold no ports, and in a container nobody may ever reap them.
+func groupLives(group int) bool {
+	const state, processGroup = 0, 2 // positions after the command's name
+	stats, _ := filepath.Glob("/proc/[0-9]*/stat")
+	zombies := 0
+	for _, path := range stats {
+		stat, _ := os.ReadFile(path) // the process may have gone
+		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+		if len(fields) <= processGroup || string(fields[processGroup]) != strconv.Itoa(group) {
+			continue
+		}
+		if string(fields[state]) != "Z" {
+			return true
+		}
+		zombies++
+	}
+	return zombies == 0
+}

@@ -1,0 +1,150 @@
+// Package runner runs programs on claimed ports: it claims, starts the program
+// with its numbers, says when it is ready, and releases when it has ended.
+package runner
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os/exec"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/discovery/traefik"
+)
+
+// Runner holds what all the programs of one command share.
+type Runner struct {
+	Client *client.Client
+	Log    *slog.Logger
+	// Environ is the environment that programs inherit, less Berth's token.
+	Environ []string
+	// Drain is the time between withdrawing a program's endpoints and telling
+	// it to stop, for proxies that learn of it late.
+	Drain time.Duration
+	// StopTimeout is how long processes get between SIGTERM and SIGKILL.
+	StopTimeout time.Duration
+}
+
+// Spec is one copy of a program.
+type Spec struct {
+	// Claim is the request. The runner sets its Process, Avoid and Ready.
+	Claim api.Claim
+	// Command and the values of Env may hold ${BERTH_...}.
+	Command []string
+	Env     map[string]string
+	Dir     string
+	Checks  []config.Check
+	// Companions start in order after the claim and before the program. They
+	// outlast its restarts, and stop in reverse order before the release.
+	Companions []Companion
+}
+
+// Companion starts something that runs beside a program, such as a sidecar,
+// and returns variables for the program, as NAME=value. Ctx covers only the start.
+type Companion func(ctx context.Context, claim api.Claim) (env []string, stop func(), err error)
+
+// instance is a Spec that holds its claim and is ready to be started.
+type instance struct {
+	Spec
+	log   *slog.Logger
+	node  api.Node
+	lease *lease
+	// granted is the claim as the program knows it.
+	granted   api.Claim
+	env, args []string
+	stops     []func()
+}
+
+// open claims the ports and prepares the command. After an error nothing is held.
+func (r *Runner) open(ctx context.Context, spec Spec) (*instance, error) {
+	in := &instance{Spec: spec, log: r.Log.With("claim", spec.Claim.Name)}
+	in.Claim.Ready = new(len(spec.Checks) == 0)
+	var err error
+	if in.Claim, err = in.Claim.Normalize(); err != nil {
+		return nil, err
+	}
+	if in.node, err = r.Client.Node(ctx, in.Claim.Node); api.CodeOf(err) == api.CodeNotFound {
+		return nil, api.Errorf(api.CodeNodeUnknown, "node %q is not registered; start berth agent on this host, or choose one from: berth nodes", in.Claim.Node)
+	} else if err != nil {
+		return nil, err
+	}
+	if err := r.claim(ctx, in); err != nil {
+		in.close()
+		return nil, err
+	}
+	for _, problem := range traefik.Check(in.granted) {
+		in.log.Warn("Traefik labels need attention", "problem", problem)
+	}
+	return in, nil
+}
+
+// claim gets the ports, starts the companions and works out the command.
+func (r *Runner) claim(ctx context.Context, in *instance) (err error) {
+	if in.granted, err = acquire(ctx, r.Client, in.Claim, in.log); err != nil {
+		return err
+	}
+	in.lease = keep(r.Client, in.granted, in.log)
+	own := portEnv(in.granted, in.node)
+	for _, start := range in.Companions {
+		env, stop, err := start(ctx, in.granted)
+		if err != nil {
+			return err
+		}
+		own, in.stops = append(own, env...), append(in.stops, stop)
+	}
+	in.env = append(inherited(r.Environ), own...)
+	known := in.env
+	for _, name := range slices.Sorted(maps.Keys(in.Env)) {
+		value, err := expand(in.Env[name], known)
+		if err != nil {
+			return fmt.Errorf("env %s: %w", name, err)
+		}
+		in.env = append(in.env, name+"="+value)
+	}
+	in.args = make([]string, len(in.Command))
+	for i, arg := range in.Command {
+		if in.args[i], err = expand(arg, in.env); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (in *instance) command() *exec.Cmd {
+	cmd := exec.Command(in.args[0], in.args[1:]...)
+	cmd.Env, cmd.Dir = in.env, in.Dir
+	return cmd
+}
+
+// close stops the companions and releases the claim. It may be called again.
+func (in *instance) close() {
+	for _, stop := range slices.Backward(in.stops) {
+		stop()
+	}
+	if in.lease != nil {
+		in.lease.release()
+	}
+	in.stops, in.lease = nil, nil
+}
+
+// publish has the claim follow the checks, until the returned function is
+// called. That withdraws the endpoints, and waits a moment for the servers to
+// confirm it.
+func (in *instance) publish() (withdraw func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		in.watchChecks(ctx)
+	}()
+	return func() {
+		cancel()
+		<-done
+		in.lease.withdraw()
+	}
+}
