@@ -3,9 +3,11 @@
 package firewall_test
 
 import (
+	"encoding/binary"
 	"fmt"
 	"net"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -97,12 +99,12 @@ func BenchmarkTargetClaimToOpen(b *testing.B) {
 		d := newDeployment(b)
 		container := d.container(2)
 		d.start([]api.Range{newRange("default", 10000, 14999, "any")})
-		sender, receiver := d.outside.ListenPacket("udp4", ":0"), container.ListenPacket("udp4", ":80")
+		sender, arrived := d.outside.ListenPacket("udp4", ":0"), lastKnock(container.ListenPacket("udp4", ":80"))
 		var opens, baseline []time.Duration
 		for i := range claims {
 			began := time.Now()
 			c := d.put(claim(fmt.Sprint("c", i), "10.244.0.2", api.Port{Protocol: api.UDP, TargetPort: 80}))
-			knockUntilOpen(b, sender, receiver, c.Ports[0].HostPort)
+			knockUntilOpen(b, sender, arrived, c.Ports[0].HostPort)
 			opens = append(opens, time.Since(began))
 		}
 		for i := range api.HostPort(adds) {
@@ -118,17 +120,28 @@ func BenchmarkTargetClaimToOpen(b *testing.B) {
 	}
 }
 
-func knockUntilOpen(b *testing.B, sender, receiver net.PacketConn, port api.HostPort) {
-	knock, buf := fmt.Append(nil, port), make([]byte, 16)
-	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
+// knockUntilOpen sends a datagram every 0.1 ms. It sleeps in the kernel, since
+// Go's timers would round that up to a millisecond.
+func knockUntilOpen(b *testing.B, sender net.PacketConn, arrived *atomic.Int64, port api.HostPort) {
+	knock := binary.BigEndian.AppendUint16(nil, uint16(port))
+	for deadline := time.Now().Add(lab.Patience); arrived.Load() != int64(port); {
+		if time.Now().After(deadline) {
+			b.Fatalf("port %d never opened", port)
+		}
 		_, err := sender.WriteTo(knock, &net.UDPAddr{IP: ip(node4).AsSlice(), Port: int(port)})
 		must(b, err)
-		_ = receiver.SetReadDeadline(time.Now().Add(100 * time.Microsecond))
-		for n, _, err := receiver.ReadFrom(buf); err == nil; n, _, err = receiver.ReadFrom(buf) {
-			if slices.Equal(buf[:n], knock) {
-				return
-			}
-		}
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 100_000}, nil)
 	}
-	b.Fatalf("port %d never opened", port)
+}
+
+// lastKnock returns the port at which the latest knock to arrive was aimed.
+func lastKnock(receiver net.PacketConn) *atomic.Int64 {
+	port := new(atomic.Int64)
+	go func() {
+		buf := make([]byte, 2)
+		for _, _, err := receiver.ReadFrom(buf); err == nil; _, _, err = receiver.ReadFrom(buf) {
+			port.Store(int64(binary.BigEndian.Uint16(buf)))
+		}
+	}()
+	return port
 }

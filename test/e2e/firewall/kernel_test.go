@@ -283,6 +283,25 @@ func TestARebuildLetsNothingThroughAndDropsNothing(t *testing.T) {
 	}
 }
 
+func TestARefusedChangeEndsInARebuild(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	serve(s.node, 7000, 7001, 7002)
+	var k *firewall.Kernel
+	must(t, s.node.Do(func() (err error) {
+		k, err = firewall.Open(slog.New(slog.DiscardHandler))
+		return err
+	}))
+	defer k.Close()
+	must(t, k.Install(rules(standardRanges(), nil)))
+	s.node.Run(lab.Peer(t, "nft"), "flush ruleset")
+	for _, port := range []api.HostPort{7000, 7001} {
+		must(t, k.Update(nil, []api.Claim{claim(fmt.Sprint("c", port), "", api.Port{HostPort: port})}))
+	}
+	s.answers(s.outside, "node", "tcp 10.1.0.1:7000", "tcp 10.1.0.1:7001")
+	s.closed(s.outside, "tcp 10.1.0.1:7002")
+}
+
 func TestOneKeeperForEachNamespace(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
