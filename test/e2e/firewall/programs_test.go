@@ -139,22 +139,23 @@ func TestAGameServerWithPortsForTheOffice(t *testing.T) {
 				listener = container
 				d.portmap(container, "10.244.0.2", ports...)
 			}
-			var targets []string
+			var inner, outer []string
 			for _, p := range ports {
-				targets = append(targets, fmt.Sprintf("%s %s:%d", p.Protocol, node4, p.HostPort))
+				inner = append(inner, fmt.Sprintf("%s %s:%d", p.Protocol, node4, p.HostPort))
+				outer = append(outer, fmt.Sprintf("%s %s:%d", p.Protocol, nodeOuter4, p.HostPort))
 			}
-			d.answers(d.office, "guess", targets[0])
-			d.answers(d.office, "HTTP/1.1", targets[1:]...)
-			d.answers(d.outside, "guess", targets[0])
-			d.closed(d.outside, targets[1:]...)
+			d.answers(d.office, "guess", inner[0])
+			d.answers(d.office, "HTTP/1.1", inner[1:]...)
+			d.answers(d.outside, "guess", outer[0])
+			d.closed(d.outside, slices.Concat(inner[1:], outer[1:])...)
 
 			run.Stop()
 			// With nobody listening, silence would prove nothing.
 			for _, p := range ports {
 				serve(listener, int(p.HostPort))
 			}
-			d.closes(d.office, targets...)
-			d.closed(d.outside, targets...)
+			d.closes(d.office, inner...)
+			d.closed(d.outside, outer...)
 		})
 	}
 }
@@ -356,7 +357,7 @@ func TestANewRangeDoesNotLockAStrangerOut(t *testing.T) {
 		t.Fatalf("the claim got port %d", got)
 	}
 	serve(d.node, 23)
-	d.closes(d.outside, "tcp 10.1.0.1:23", "udp 10.1.0.1:7000")
+	d.closes(d.outside, "tcp 10.1.0.1:23", "udp 198.51.100.1:7000")
 	d.answers(d.office, "node", "tcp 10.1.0.1:23")
 	d.answers(d.outside, "node", "tcp 10.1.0.1:22")
 
@@ -397,11 +398,11 @@ func TestWarningsGiveTheSysctlToSet(t *testing.T) {
 func TestTheClaimOfAKilledRunIsFreed(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	_, agent := d.start(standardRanges(), "--public-address", "203.0.113.5")
-	// The node is the local agent's. Behind NAT, the workload binds the private address.
+	_, agent := d.start(standardRanges())
+	// The node is the local agent's.
 	run := d.node.Start(d.berth, "run", "--name", "arena", "--port", "game,range=game,protocol=udp", "--", "sh", "-c", `echo "pid $$"; exec "$0"`, lab.Build(t, "./examples/arena"))
 	match := run.Await(`pid (\d+)(?s:.*)game on udp :(\d+)`)
-	target := "udp " + net.JoinHostPort(node4, match[2])
+	target := "udp " + net.JoinHostPort(nodeOuter4, match[2])
 	d.answers(d.outside, "guess", target)
 
 	run.Kill()

@@ -20,10 +20,12 @@ import (
 	"github.com/berth/berth/internal/lab"
 )
 
-// The node's addresses. Every host has a route to them.
+// The node's addresses. Every host has a route to them, but a UDP socket on
+// the node answers from the address that faces its caller.
 const (
-	node4 = "10.1.0.1"
-	node6 = "fd01::1"
+	nodeOuter4 = "198.51.100.1"
+	node4      = "10.1.0.1"
+	node6      = "fd01::1"
 )
 
 // site is a node with an office, the outside world, and a bridge for containers.
