@@ -1,0 +1,128 @@
+package history
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/servertest"
+	"github.com/berth/berth/internal/store"
+)
+
+func TestTheChecker(t *testing.T) {
+	a, b := grant{"a", "uid-a", "n", 7000}, grant{"b", "uid-b", "n", 7000}
+	claimA := operation{kind: claim, name: 0, node: "n", service: "a", grant: a}
+	claimB := operation{kind: claim, name: 1, node: "n", service: "b", grant: b}
+	lostA := operation{kind: claim, name: 0, node: "n", service: "a", code: api.CodeOutcomeUnknown}
+	refusedA := operation{kind: claim, name: 0, node: "n", service: "a", code: api.CodeUnavailable}
+	releaseA := operation{kind: release, name: 0, uid: "uid-a"}
+	lostRelease := operation{kind: release, name: 0, uid: "uid-a", code: api.CodeOutcomeUnknown}
+	seesA, seesNone := operation{kind: read, name: 0, grant: a}, operation{kind: read, name: 0, code: api.CodeNotFound}
+	for name, tc := range map[string]struct {
+		ops  []operation
+		want error
+	}{
+		"a number is used again after its release":     {[]operation{claimA, releaseA, claimB, seesNone}, nil},
+		"a claim without a reply shows up":             {[]operation{lostA, seesNone, seesA}, nil},
+		"a release without a reply took effect":        {[]operation{claimA, lostRelease, claimB}, nil},
+		"a release without a reply did not":            {[]operation{claimA, lostRelease, seesA}, nil},
+		"a number is granted twice":                    {[]operation{claimA, claimB}, ErrIllegal},
+		"it is granted twice, once without a reply":    {[]operation{claimB, lostA, seesA}, ErrIllegal},
+		"an acknowledged claim is lost":                {[]operation{claimA, seesNone}, ErrIllegal},
+		"a released claim comes back":                  {[]operation{claimA, releaseA, seesA}, ErrIllegal},
+		"a claim that was called unavailable shows up": {[]operation{refusedA, seesA}, ErrIllegal},
+		"a range with room is called full":             {[]operation{{kind: claim, node: "n", code: api.CodeRangeExhausted}}, ErrIllegal},
+	} {
+		for i := range tc.ops {
+			tc.ops[i].call, tc.ops[i].done = int64(10*i), int64(10*i+5)
+		}
+		if err := (&History{operations: tc.ops}).Check(); !errors.Is(err, tc.want) {
+			t.Errorf("%s: got %v, want %v", name, err, tc.want)
+		}
+	}
+}
+
+// forgetful loses every seventh reply to a commit.
+type forgetful struct {
+	*store.Store
+	commits atomic.Int64
+}
+
+func (f *forgetful) Commit(ctx context.Context, shared []ledger.Guard, parts ...ledger.Txn) (store.Outcome, error) {
+	out, err := f.Store.Commit(ctx, shared, parts...)
+	if f.commits.Add(1)%7 == 0 {
+		return store.Outcome{}, errors.New("the reply was lost")
+	}
+	return out, err
+}
+
+// unguarded commits without the nodes' guards, so that servers do grant a number twice.
+type unguarded struct{ *store.Store }
+
+func (u unguarded) Commit(ctx context.Context, shared []ledger.Guard, parts ...ledger.Txn) (store.Outcome, error) {
+	for i, part := range parts {
+		parts[i].Guards = nil
+		for _, g := range part.Guards {
+			if g.Kind != ledger.KindGuard {
+				parts[i].Guards = append(parts[i].Guards, g)
+			}
+		}
+	}
+	return u.Store.Commit(ctx, shared, parts...)
+}
+
+// race runs three servers on one store, and returns a function that drives
+// them for a while and checks the history so far.
+func race(t *testing.T, opts servertest.Options) (h *History, round func() error) {
+	var servers []*client.Client
+	for range 3 {
+		c, err := client.New(client.Config{Servers: []string{servertest.StartWith(t, opts).URL}, RetryFor: -1})
+		if err != nil {
+			t.Fatal(err)
+		}
+		servers = append(servers, c)
+	}
+	h, err := Start(t.Context(), servers[0])
+	if err != nil {
+		t.Fatal(err)
+	}
+	id := 0
+	return h, func() error {
+		var clients sync.WaitGroup
+		for range 12 {
+			id++
+			own := id
+			clients.Go(func() { h.Drive(t.Context(), own, 100, 0, servers) })
+		}
+		clients.Wait()
+		if err := h.Finish(t.Context(), servers[0]); err != nil {
+			t.Fatal(err)
+		}
+		return h.Check()
+	}
+}
+
+func TestThreeServersThatLoseRepliesActAsOne(t *testing.T) {
+	h, round := race(t, servertest.Options{Store: &forgetful{Store: servertest.OpenStore(t)}})
+	if err := round(); err != nil {
+		t.Fatal(err)
+	}
+	if tally := h.Tally(); tally.Granted < 20 || tally.Released < 20 || tally.Refused < 20 {
+		t.Errorf("too little happened to show anything: %+v", tally)
+	}
+}
+
+func TestTheCheckerCatchesServersWithoutGuards(t *testing.T) {
+	_, round := race(t, servertest.Options{Store: unguarded{servertest.OpenStore(t)}})
+	for range 50 {
+		if errors.Is(round(), ErrIllegal) {
+			return
+		}
+	}
+	t.Error("servers without guards passed the check")
+}
