@@ -54,7 +54,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 	}{
 		{"Workloads", append(workloadCommands(), planCommands()...)},
 		{"Administration", adminCommands()},
-		{"Nodes", nodeCommands()},
+		{"Nodes", append(nodeCommands(), relayCommand())},
 		{"Discovery", discoveryCommands()},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})

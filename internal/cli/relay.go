@@ -1,0 +1,150 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/relay"
+)
+
+type relayFlags struct {
+	listen, prefer, metrics               string
+	upstreams                             []string
+	caFile, certFile, keyFile, serverName string
+	cfg                                   relay.Config
+}
+
+func relayCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "relay --listen ADDR --upstream ADDR,...",
+		Short: "Spread this node's xDS streams over all servers",
+		Long: `The relay takes the ADS streams of this node's proxies and places each on a
+server of its own choosing: Berth's or Consul's. When a server is full, down or
+silent it tries another, and when one returns it evens the streams out again.
+
+ADDR is HOST:PORT or unix:///PATH. A name stands for all its addresses. Servers
+off loopback are spoken to over TLS; those on loopback too once a TLS flag is
+given, unless they are written as http://HOST:PORT.`,
+		Example: `  berth relay --listen 127.0.0.1:4782 --upstream 10.0.0.2:4781,10.0.0.3:4781 --ca-file ca.pem
+  berth relay --listen unix:///run/berth/consul.sock --upstream consul.service.consul:8503 \
+    --consul-node "$(hostname)" --ca-file consul-agent-ca.pem --server-name server.dc1.consul`,
+		Args: cobra.NoArgs,
+	}
+	var f relayFlags
+	logs, flags := addLogging(cmd), cmd.Flags()
+	flags.StringVar(&f.listen, "listen", "", "`ADDR` for the proxies: a unix socket or loopback")
+	flags.StringSliceVar(&f.upstreams, "upstream", nil, "the servers' `ADDR`s, separated by commas (repeatable)")
+	flags.StringVar(&f.prefer, "prefer", "", "`ADDR` of a local agent that is tried first")
+	flags.StringVar(&f.cfg.ConsulNode, "consul-node", "", "this node's `NAME` in Consul, added to each proxy's metadata as node_name")
+	flags.StringVar(&f.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificates (default the system's)")
+	flags.StringVar(&f.certFile, "cert-file", "", "`FILE` with a certificate to show the servers; reloaded when it changes")
+	flags.StringVar(&f.keyFile, "key-file", "", "`FILE` with that certificate's key")
+	flags.StringVar(&f.serverName, "server-name", "", "`NAME` that the servers' certificates must have (default the host as listed)")
+	flags.DurationVar(&f.cfg.Timing.Patience, "silent-after", relay.DefaultPatience, "how long to wait for a server's first response before trying another")
+	flags.StringVar(&f.metrics, "metrics-listen", "", "`ADDRESS` on which to serve /metrics (default none)")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if f.listen == "" || len(f.upstreams) == 0 {
+			return usagef("give --listen and --upstream")
+		}
+		address, err := relayAddress("--listen", f.listen)
+		if err != nil {
+			return err
+		}
+		cfg, err := f.config(logs.logger(cmd))
+		if err != nil {
+			return err
+		}
+		ctx, stop := untilSignal(cmd.Context())
+		defer stop()
+		listener, err := relay.Listen(address)
+		if err != nil {
+			return fmt.Errorf("--listen: %w", err)
+		}
+		r := relay.New(cfg)
+		stopMetrics, err := serveMetrics(ctx, f.metrics, cfg.Log, r)
+		if err != nil {
+			return errors.Join(err, listener.Close())
+		}
+		defer stopMetrics()
+		cfg.Log.Info("relay ready", "listen", listener.Addr())
+		return r.Serve(ctx, listener)
+	}
+	return cmd
+}
+
+// relayAddress reads the flag that says where a relay listens.
+func relayAddress(flag, text string) (relay.Address, error) {
+	address, err := relay.ParseAddress(text)
+	if err == nil {
+		err = address.CheckListen()
+	}
+	if err != nil {
+		return address, usagef("%s: %w", flag, err)
+	}
+	return address, nil
+}
+
+func (f *relayFlags) config(log *slog.Logger) (cfg relay.Config, err error) {
+	cfg = f.cfg
+	if cfg.Log = log; cfg.Timing.Patience <= 0 {
+		return cfg, usagef("--silent-after must be above zero")
+	}
+	for _, text := range f.upstreams {
+		address, err := relay.ParseUpstream(text)
+		if err != nil {
+			return cfg, usagef("--upstream: %w", err)
+		}
+		cfg.Upstreams = append(cfg.Upstreams, address)
+	}
+	if f.prefer != "" {
+		address, err := relay.ParseUpstream(f.prefer)
+		if err != nil {
+			return cfg, usagef("--prefer: %w", err)
+		}
+		cfg.Prefer = &address
+	}
+	if (f.certFile == "") != (f.keyFile == "") {
+		return cfg, usagef("--cert-file and --key-file go together")
+	}
+	if f.caFile+f.certFile+f.serverName != "" {
+		if cfg.TLS, err = pki.ClientConfig(f.caFile, f.certFile, f.keyFile, log); err != nil {
+			return cfg, err
+		}
+		cfg.TLS.ServerName = f.serverName
+	}
+	return cfg, nil
+}
+
+// serveMetrics serves /metrics on the address of --metrics-listen, unless that is empty.
+func serveMetrics(ctx context.Context, address string, log *slog.Logger, own ...prometheus.Collector) (stop func(), err error) {
+	if address == "" {
+		return func() {}, nil
+	}
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("--metrics-listen: %w", err)
+	}
+	metrics := prometheus.NewRegistry()
+	metrics.MustRegister(append(own, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))...)
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute}
+	go func() {
+		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+			log.Error("metrics are no longer served", "error", err)
+		}
+	}()
+	log.Info("serving metrics", "listen", listener.Addr())
+	return func() { _ = server.Close() }, nil
+}
