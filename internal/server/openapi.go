@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"path"
 	"reflect"
 	"strings"
 
@@ -16,7 +17,7 @@ import (
 
 // openAPI describes the route table, so that the two cannot drift apart.
 func (s *Server) openAPI() ([]byte, error) {
-	schemas := huma.NewMapRegistry("#/components/schemas/", huma.DefaultSchemaNamer)
+	schemas := huma.NewMapRegistry("#/components/schemas/", schemaName)
 	// huma would describe an address as IPv4 only.
 	schemas.RegisterTypeAlias(reflect.TypeFor[netip.Addr](), reflect.TypeFor[string]())
 	doc := &huma.OpenAPI{
@@ -27,12 +28,23 @@ func (s *Server) openAPI() ([]byte, error) {
 			SecuritySchemes: map[string]*huma.SecurityScheme{"token": {Type: "http", Scheme: "bearer"}},
 		},
 	}
-	for _, rt := range s.routes() {
+	for _, rt := range s.table {
 		if rt.summary != "" {
 			doc.AddOperation(rt.operation(schemas))
 		}
 	}
 	return json.Marshal(doc)
+}
+
+// schemaName keeps the types of other systems, such as Traefik's Service, apart from the API's.
+func schemaName(t reflect.Type, hint string) string {
+	for t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	if from := t.PkgPath(); from != "" && from != reflect.TypeFor[api.Claim]().PkgPath() {
+		return path.Base(from) + "." + huma.DefaultSchemaNamer(t, hint)
+	}
+	return huma.DefaultSchemaNamer(t, hint)
 }
 
 func (rt route) operation(schemas huma.Registry) *huma.Operation {

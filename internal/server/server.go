@@ -38,6 +38,7 @@ type Server struct {
 	cfg      Config
 	registry *registry.Registry
 	log      *slog.Logger
+	table    []route
 	mux      *http.ServeMux
 	refusals *prometheus.CounterVec
 	inFlight atomic.Int64
@@ -57,7 +58,8 @@ func New(cfg Config) *Server {
 	}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	cfg.Metrics.MustRegister(s.refusals, s.registry)
-	for _, rt := range s.routes() {
+	s.table = s.routes()
+	for _, rt := range s.table {
 		s.mux.HandleFunc(rt.method+" "+rt.path, func(w http.ResponseWriter, r *http.Request) { s.serve(rt, w, r) })
 	}
 	s.mux.HandleFunc("/", s.noRoute)
