@@ -119,6 +119,7 @@ workloads:
 		return p, berth
 	}
 	p, _ := up(3)
+	p.Await("The firewall is OFF, so ALLOWED is not enforced")
 	address := p.Await(`w-2 +p +(\S+) +tcp +default +10.1.0.0/24`)[1]
 	started := `w-2 \| at ` + address + ` pid (\d+) in berth.yaml`
 	if err := syscall.Kill(identify(t, p.Await(started)[1]).PID, syscall.SIGKILL); err != nil {

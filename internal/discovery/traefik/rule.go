@@ -53,7 +53,7 @@ func checkExpr(k kind, expr ast.Expr) (v2 bool, err error) {
 			return checkCall(k, name.Name, e.Args)
 		}
 	}
-	return false, errors.New("a rule is made of matchers such as Host(`example.com`), joined by &&, || and !")
+	return false, errors.New("a rule is made of matchers such as Host(`example.com`), with &&, || and ! between them")
 }
 
 func checkCall(k kind, name string, args []ast.Expr) (v2 bool, err error) {

@@ -176,12 +176,12 @@ func (s *Server) check(secret string) (api.Token, error) {
 	switch {
 	case err == nil:
 		return token, nil
-	case api.CodeOf(err) == api.CodeUnavailable:
-		return token, status.Error(codes.Unavailable, err.Error())
+	case api.CodeOf(err) == api.CodeUnauthenticated:
+		return token, status.Error(codes.Unauthenticated, err.Error())
 	case api.CodeOf(err) == api.CodeForbidden:
 		return token, status.Error(codes.PermissionDenied, err.Error())
 	}
-	return token, status.Error(codes.Unauthenticated, err.Error())
+	return token, status.Error(codes.Unavailable, err.Error())
 }
 
 // secretOf finds a stream's token. gRPC's xDS clients cannot add a header

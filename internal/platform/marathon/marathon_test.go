@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/internal/platform/marathon"
 	"github.com/berth/berth/internal/platform/marathon/marathontest"
 	"github.com/berth/berth/internal/servertest"
+	"github.com/berth/berth/internal/store"
 )
 
 type fixture struct {
@@ -294,5 +295,23 @@ func TestRunFollowsEventsOrPolls(t *testing.T) {
 				f.await("a/port0=10.0.0.1:" + port)
 			}
 		})
+	}
+}
+
+func TestNodesAreReportedAfterARestore(t *testing.T) {
+	f := start(t)
+	f.expect("a/port0=10.0.0.1:1", app(`"ports":[0]`, task("1", "1", "")))
+	f.berth.AddNode(t, "unrelated", "10.9.9.9")
+	backup, err := f.berth.Store.(*store.Store).Backup(t.Context())
+	must(t, err)
+	restored := servertest.OpenStore(t)
+	must(t, restored.Restore(t.Context(), backup, false, func(int) {}))
+	f.berth = servertest.StartWith(t, servertest.Options{Store: restored})
+	f.adapter.Berth = f.berth.Client
+
+	f.expect("a/port0=10.0.0.1:2", app(`"ports":[0]`, task("2", "2", "")))
+	nodes, err := f.berth.Client.Nodes(t.Context())
+	if must(t, err); len(nodes) != 2 || nodes[0].Status.Recovering || !nodes[1].Status.Recovering {
+		t.Errorf("only the adapter's node should take claims again: %+v", nodes)
 	}
 }
