@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -94,6 +95,8 @@ func access() [][3]string {
 		{"GET /v1/services/{name}", "web", anyToken},
 		{"GET /v1/traefik", "", "adapter reader"},
 		{"GET /v1/prometheus", "", "adapter reader"},
+
+		{"POST /v1/identities", ` {"service":"web","csr":` + strconv.Quote(csr) + `}`, "adapter workload"},
 
 		{"GET /v1/tokens", "", ""},
 		{"POST /v1/tokens", ` {"name":"new","role":"admin"}`, ""},

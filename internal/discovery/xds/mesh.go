@@ -1,0 +1,190 @@
+package xds
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"strings"
+	"time"
+
+	clusterv3 "github.com/envoyproxy/go-control-plane/envoy/config/cluster/v3"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	listenerv3 "github.com/envoyproxy/go-control-plane/envoy/config/listener/v3"
+	rbacv3 "github.com/envoyproxy/go-control-plane/envoy/config/rbac/v3"
+	rbacfilterv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/rbac/v3"
+	tcpproxyv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/filters/network/tcp_proxy/v3"
+	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
+	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/wellknown"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/wrapperspb"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/discovery"
+)
+
+// Mesh is the Catalog of sidecars, built-in or Envoy. To other clients it is Services.
+type Mesh struct{ Services }
+
+// Admit gives a sidecar the listeners that its node metadata lists, and their clusters.
+func (m Mesh) Admit(c Client) (w Wildcards, err error) {
+	wanted, ok := c.Node.GetMetadata().GetFields()[sidecarKey]
+	if !ok {
+		return m.Services.Admit(c)
+	}
+	names := wanted.GetListValue().GetValues()
+	if len(names) == 0 || len(names) > api.MaxClaimPorts+1 {
+		return w, fmt.Errorf("node metadata %s must list between 1 and %d listeners", sidecarKey, api.MaxClaimPorts+1)
+	}
+	for _, value := range names {
+		name := value.GetStringValue()
+		l, ok := parseMeshListener(name)
+		if !ok {
+			return w, fmt.Errorf("node metadata %s: %.100q is not %sSERVICE/IP:PORT/LOCALPORT or %sSERVICE/LOCALPORT", sidecarKey, name, inboundPrefix, outboundPrefix)
+		}
+		if err := m.Allow(c, resource.ListenerType, name); err != nil {
+			return w, err
+		}
+		w.Listeners, w.Clusters = append(w.Listeners, name), append(w.Clusters, l.cluster)
+	}
+	return w, nil
+}
+
+// Allow keeps a service's inbound listener, which holds its policy, to the
+// tokens that may claim it. The rest is as open as discovery is.
+func (m Mesh) Allow(c Client, typeURL, name string) error {
+	if l, ok := parseMeshListener(name); ok && l.inbound {
+		return c.Token.MayClaim(l.service)
+	}
+	return m.Services.Allow(c, typeURL, name)
+}
+
+// Build implements Catalog.
+func (m Mesh) Build(v *View, typeURL, name string) proto.Message {
+	if l, ok := parseMeshListener(name); ok && typeURL == resource.ListenerType {
+		return sidecarListener(v, name, l)
+	}
+	if port, ok := strings.CutPrefix(name, localPrefix); ok && typeURL == resource.ClusterType {
+		if local, ok := parseLoopback(port); ok {
+			c := meshCluster(name, clusterv3.Cluster_STATIC)
+			c.LoadAssignment = assignment(name, []netip.AddrPort{local})
+			return c
+		}
+	}
+	if service, ok := strings.CutPrefix(name, upstreamPrefix); ok && api.CheckName("service", service) == nil {
+		switch typeURL {
+		case resource.ClusterType:
+			c := meshCluster(name, clusterv3.Cluster_EDS)
+			c.EdsClusterConfig = &clusterv3.Cluster_EdsClusterConfig{EdsConfig: overADS()}
+			c.TransportSocket = transportSocket(&tlsv3.UpstreamTlsContext{CommonTlsContext: mutualTLS(exactly(service))})
+			c.OutlierDetection = &clusterv3.OutlierDetection{
+				Consecutive_5Xx: wrapperspb.UInt32(1), BaseEjectionTime: durationpb.New(10 * time.Second), MaxEjectionPercent: wrapperspb.UInt32(50),
+			}
+			return c
+		case resource.EndpointType:
+			return assignment(name, sidecarAddresses(v.Instances(service)))
+		}
+	}
+	return m.Services.Build(v, typeURL, name)
+}
+
+// sidecarAddresses leaves out other systems' sidecars, which have other identities.
+func sidecarAddresses(instances []discovery.Instance) []netip.AddrPort {
+	var addresses []netip.AddrPort
+	for _, in := range instances {
+		for _, p := range in.Ports {
+			if to, ok := in.Dial(p, discovery.Private); ok && p.Sidecar && in.Mesh != nil {
+				addresses = append(addresses, to)
+			}
+		}
+	}
+	return discovery.Distinct(addresses)
+}
+
+func meshCluster(name string, kind clusterv3.Cluster_DiscoveryType) *clusterv3.Cluster {
+	unlimited := wrapperspb.UInt32(math.MaxInt32) // Envoy would stop at 1,024
+	return &clusterv3.Cluster{
+		Name:                 name,
+		ClusterDiscoveryType: &clusterv3.Cluster_Type{Type: kind},
+		ConnectTimeout:       durationpb.New(3 * time.Second),
+		CircuitBreakers:      &clusterv3.CircuitBreakers{Thresholds: []*clusterv3.CircuitBreakers_Thresholds{{MaxConnections: unlimited, MaxPendingRequests: unlimited}}},
+	}
+}
+
+func sidecarListener(v *View, name string, l meshListener) *listenerv3.Listener {
+	chain := &listenerv3.FilterChain{}
+	add := func(filter string, config proto.Message) {
+		chain.Filters = append(chain.Filters, &listenerv3.Filter{Name: filter, ConfigType: &listenerv3.Filter_TypedConfig{TypedConfig: pack(config)}})
+	}
+	proxy := &tcpproxyv3.TcpProxy{
+		StatPrefix: "berth", ClusterSpecifier: &tcpproxyv3.TcpProxy_Cluster{Cluster: l.cluster},
+		IdleTimeout: durationpb.New(0), // Envoy would cut a connection after a quiet hour
+	}
+	if l.inbound {
+		chain.TransportSocket = transportSocket(&tlsv3.DownstreamTlsContext{RequireClientCertificate: wrapperspb.Bool(true), CommonTlsContext: mutualTLS(anyService())})
+		add(wellknown.RoleBasedAccessControl, &rbacfilterv3.RBAC{StatPrefix: "berth", Rules: callers(v.Policy(l.service))})
+	} else {
+		proxy.MaxConnectAttempts = wrapperspb.UInt32(5)
+	}
+	add(wellknown.TCPProxy, proxy)
+	return &listenerv3.Listener{Name: name, Address: socket(l.address.Addr().String(), l.address.Port()), FilterChains: []*listenerv3.FilterChain{chain}}
+}
+
+// callers renders a policy. Rules that allow without any policy allow nobody.
+func callers(policy api.ServicePolicy, narrowed bool) *rbacv3.RBAC {
+	rule := &rbacv3.Policy{Permissions: []*rbacv3.Permission{{Rule: &rbacv3.Permission_Any{Any: true}}}}
+	allow := func(id *matcherv3.StringMatcher) {
+		rule.Principals = append(rule.Principals, &rbacv3.Principal{Identifier: &rbacv3.Principal_Authenticated_{
+			Authenticated: &rbacv3.Principal_Authenticated{PrincipalName: id},
+		}})
+	}
+	if !narrowed {
+		allow(anyService())
+	}
+	for _, service := range policy.AllowFrom {
+		allow(exactly(service))
+	}
+	rules := &rbacv3.RBAC{Action: rbacv3.RBAC_ALLOW}
+	if len(rule.Principals) > 0 {
+		rules.Policies = map[string]*rbacv3.Policy{"allowFrom": rule}
+	}
+	return rules
+}
+
+func exactly(service string) *matcherv3.StringMatcher {
+	return &matcherv3.StringMatcher{MatchPattern: &matcherv3.StringMatcher_Exact{Exact: api.ServiceID(service)}}
+}
+
+func anyService() *matcherv3.StringMatcher {
+	return &matcherv3.StringMatcher{MatchPattern: &matcherv3.StringMatcher_Prefix{Prefix: api.ServiceID("")}}
+}
+
+func transportSocket(tlsContext proto.Message) *corev3.TransportSocket {
+	return &corev3.TransportSocket{Name: wellknown.TransportSocketTLS, ConfigType: &corev3.TransportSocket_TypedConfig{TypedConfig: pack(tlsContext)}}
+}
+
+func mutualTLS(peer *matcherv3.StringMatcher) *tlsv3.CommonTlsContext {
+	return &tlsv3.CommonTlsContext{
+		TlsParams:                      &tlsv3.TlsParameters{TlsMinimumProtocolVersion: tlsv3.TlsParameters_TLSv1_3, TlsMaximumProtocolVersion: tlsv3.TlsParameters_TLSv1_3},
+		TlsCertificateSdsSecretConfigs: []*tlsv3.SdsSecretConfig{localSecret(IdentitySecret)},
+		ValidationContextType: &tlsv3.CommonTlsContext_CombinedValidationContext{CombinedValidationContext: &tlsv3.CommonTlsContext_CombinedCertificateValidationContext{
+			ValidationContextSdsSecretConfig: localSecret(TrustSecret),
+			DefaultValidationContext: &tlsv3.CertificateValidationContext{
+				MatchTypedSubjectAltNames: []*tlsv3.SubjectAltNameMatcher{{SanType: tlsv3.SubjectAltNameMatcher_URI, Matcher: peer}},
+			},
+		}},
+	}
+}
+
+// localSecret has Envoy ask on its own host, so that no key passes through Berth's servers.
+func localSecret(name string) *tlsv3.SdsSecretConfig {
+	service := &corev3.GrpcService{TargetSpecifier: &corev3.GrpcService_EnvoyGrpc_{EnvoyGrpc: &corev3.GrpcService_EnvoyGrpc{ClusterName: SecretsCluster, Authority: "berth"}}}
+	return &tlsv3.SdsSecretConfig{Name: name, SdsConfig: &corev3.ConfigSource{
+		ResourceApiVersion: corev3.ApiVersion_V3,
+		ConfigSourceSpecifier: &corev3.ConfigSource_ApiConfigSource{ApiConfigSource: &corev3.ApiConfigSource{
+			ApiType: corev3.ApiConfigSource_GRPC, TransportApiVersion: corev3.ApiVersion_V3, GrpcServices: []*corev3.GrpcService{service},
+		}},
+	}}
+}
