@@ -35,8 +35,8 @@ type Config struct {
 	Firewall bool
 	// GuardStrangers closes a new range even if a stranger listens in it.
 	GuardStrangers bool
-	// CAFile is passed on to local commands; see [ReadLocal].
-	CAFile string
+	// CAFile and Relay are passed on to local commands; see [ReadLocal].
+	CAFile, Relay string
 	// Log defaults to discarding.
 	Log *slog.Logger
 	// Ready, if set, is called once: when the node is registered, its rules

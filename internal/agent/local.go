@@ -15,6 +15,8 @@ type Local struct {
 	Node    string   `json:"node"`
 	Servers []string `json:"servers"`
 	CAFile  string   `json:"caFile,omitempty"`
+	// Relay is the address of the agent's xDS relay, if it has one.
+	Relay string `json:"relay,omitempty"`
 }
 
 // ReadLocal describes the agent that runs in this network namespace. It
@@ -39,6 +41,9 @@ func readLocal(path string) (local Local, ok bool) {
 	}
 	return local, true
 }
+
+// RunDir returns the directory in which an agent of this user keeps its socket and its sign of life.
+func RunDir() string { return runDirs()[0] }
 
 // runDirs returns where to look for an agent; the first is this user's own.
 // None is writable by other users, since commands send their token to the
@@ -75,8 +80,8 @@ func localName() string {
 
 // announce keeps the file that ReadLocal reads, unless another agent does.
 func (a *agent) announce(ctx context.Context) {
-	path := filepath.Join(runDirs()[0], localName())
-	local := Local{Node: a.Node, Servers: a.Client.Servers()}
+	path := filepath.Join(RunDir(), localName())
+	local := Local{Node: a.Node, Servers: a.Client.Servers(), Relay: a.Relay}
 	if a.CAFile != "" {
 		local.CAFile, _ = filepath.Abs(a.CAFile)
 	}

@@ -82,6 +82,8 @@ type reporter struct {
 	// seen is true once the watch has brought that description back.
 	seen  bool
 	ready bool
+	// echoWait is the last pause in which seen was awaited.
+	echoWait time.Duration
 }
 
 func (a *agent) report(ctx context.Context) {
@@ -129,7 +131,13 @@ func (r *reporter) turn(ctx context.Context) time.Duration {
 			r.Ready()
 		}
 	}
-	return cmp.Or(time.Duration(max(reply.Interval, 0)), api.HeartbeatInterval)
+	interval := cmp.Or(time.Duration(max(reply.Interval, 0)), api.HeartbeatInterval)
+	if !r.seen && r.described && inForce {
+		// The watch is about to bring the registration back, and that asks for no beat.
+		r.echoWait = min(max(2*r.echoWait, 10*time.Millisecond), interval)
+		return r.echoWait
+	}
+	return interval
 }
 
 func (a *agent) heartbeat() api.Heartbeat {

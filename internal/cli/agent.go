@@ -18,12 +18,14 @@ import (
 func agentCommand() *cobra.Command {
 	var cfg agent.Config
 	var forwardTo []string
+	var relayListen, metricsListen string
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Keep this node's firewall and forwarding",
 		Long: `The agent registers this node, opens each claimed port to the sources of its
 range, and forwards the ports of claims that have a target address. It reports
-other programs' ports, and frees the claims of processes that are gone.
+other programs' ports, and frees the claims of processes that are gone. Its
+relay spreads the xDS streams of this node's proxies over all servers.
 
 The rules stay when the agent or the servers stop. What the flags leave out of
 the node's description stays as it is registered.`,
@@ -40,6 +42,8 @@ the node's description stays as it is registered.`,
 	flags.StringVar(&cfg.DataDir, "data", "", "`DIR` for the last state (default /var/lib/berth/agent/NAME for root, else in the user's cache)")
 	flags.BoolVar(&cfg.Firewall, "firewall", firewall.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close a new range even if another program, such as sshd, listens in it")
+	flags.StringVar(&relayListen, "relay-listen", "", "`ADDR` of the xDS relay: unix:///PATH, a loopback HOST:PORT, or off (default xds.sock in /run/berth for root)")
+	flags.StringVar(&metricsListen, "metrics-listen", "", "`ADDRESS` on which to serve /metrics (default none)")
 
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
 		for _, text := range forwardTo {
@@ -59,7 +63,12 @@ the node's description stays as it is registered.`,
 
 		ctx, stop := untilSignal(cmd.Context())
 		defer stop()
-		err := agent.Run(ctx, cfg)
+		stopRelay, err := startAgentRelay(ctx, &cfg, conn, relayListen, metricsListen)
+		if err != nil {
+			return err
+		}
+		defer stopRelay()
+		err = agent.Run(ctx, cfg)
 		if errors.Is(err, os.ErrPermission) && cfg.Firewall && os.Geteuid() != 0 {
 			return fmt.Errorf("%w; run the agent as root, or with --firewall=false", err)
 		}

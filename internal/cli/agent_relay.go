@@ -1,0 +1,71 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"path/filepath"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/berth/berth/internal/agent"
+	"github.com/berth/berth/internal/relay"
+)
+
+// startAgentRelay runs the agent's relay and metrics, and notes the relay's
+// address in cfg. The firewall matters more than a relay that nobody asked for,
+// so trouble with the default address is only logged.
+func startAgentRelay(ctx context.Context, cfg *agent.Config, conn *connection, listen, metrics string) (stop func(), err error) {
+	var collectors []prometheus.Collector
+	stopRelay := func() {}
+	if listen != "off" {
+		dir, _ := filepath.Abs(agent.RunDir()) // without it the address is refused below
+		address, err := relayAddress("--relay-listen", cmp.Or(listen, "unix://"+filepath.Join(dir, "xds.sock")))
+		if err != nil {
+			return nil, err
+		}
+		servers, err := conn.config()
+		if err != nil {
+			return nil, err
+		}
+		if listener, err := relay.Listen(address); err == nil {
+			r := relay.New(relay.ForBerth(servers, cfg.Log))
+			if stopRelay, cfg.Relay = serveRelay(r, listener, cfg.Log), address.String(); address.Path == "" {
+				cfg.Relay = listener.Addr().String()
+			}
+			collectors = append(collectors, r)
+			cfg.Log.Info("relay ready", "listen", cfg.Relay)
+		} else if listen != "" {
+			return nil, fmt.Errorf("--relay-listen: %w", err)
+		} else {
+			cfg.Log.Warn("running without an xDS relay; give another --relay-listen, or off", "error", err)
+		}
+	}
+	stopMetrics, err := serveMetrics(ctx, metrics, cfg.Log, collectors...)
+	if err != nil {
+		stopRelay()
+		return nil, err
+	}
+	return func() {
+		stopMetrics()
+		stopRelay()
+	}, nil
+}
+
+// serveRelay runs a relay until stop, which waits for it.
+func serveRelay(r *relay.Relay, l net.Listener, log *slog.Logger) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		if err := r.Serve(ctx, l); err != nil {
+			log.Error("the xDS relay has stopped", "error", err)
+		}
+	}()
+	return func() {
+		cancel()
+		<-done
+	}
+}
