@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 )
 
 func (s *Server) meshRoutes() []route {

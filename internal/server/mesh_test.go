@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 	"github.com/berth/berth/internal/servertest"
 )
 

@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 )
 
 // handshakeWithin is how long a caller has to prove who it is.

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/berth/berth/internal/discovery/xds"
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 )
 
 // ServeSecrets does for an Envoy the one part of a sidecar's work that it cannot

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/discovery/xds"
-	"github.com/berth/berth/internal/identity"
+	"github.com/berth/berth/internal/pki/identity"
 )
 
 // configureWithin is how long a sidecar waits for its first configuration.

@@ -24,8 +24,8 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/discovery/discoverytest"
 	"github.com/berth/berth/internal/discovery/xds"
-	"github.com/berth/berth/internal/identity"
 	"github.com/berth/berth/internal/lab"
+	"github.com/berth/berth/internal/pki/identity"
 	"github.com/berth/berth/internal/relay/relaytest"
 )
 
