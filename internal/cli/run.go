@@ -27,6 +27,7 @@ type runFlags struct {
 	connection          *connection
 	logging             logging
 	stopping            *stopFlags
+	sidecar             *sidecarFlags
 	name, service, node string
 	from, workload      string
 	ports, checks       []string
@@ -45,10 +46,14 @@ func runCommand() *cobra.Command {
 The program finds each number in BERTH_PORT_<NAME>, where others reach it in
 BERTH_ADDR_<NAME>, and the first port in PORT. ${BERTH_...} in its arguments is
 expanded without a shell. Signals and the exit status are passed on; before a
-signal to stop, the endpoints are withdrawn.`,
+signal to stop, the endpoints are withdrawn.
+
+With --sidecar, a proxy takes mutual TLS on a port of its own and passes it to
+the program's first port, and offers each --upstream at BERTH_UPSTREAM_<SERVICE>.`,
 		Example: `  berth run --port game,range=game,protocol=udp -- ./arena
   berth run --service web --port http --check http,path=/ -- python3 -m http.server '${BERTH_PORT_HTTP}'
-  berth run --from gameserver.yaml -- ./arena`,
+  berth run --from gameserver.yaml -- ./arena
+  berth run --service dashboard --port http --sidecar --sidecar-port 21111 --upstream counting:5000 -- ./dashboard`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) == 0 || args[0] == "" {
 				return errors.New("name the program to run, after --")
@@ -58,12 +63,13 @@ signal to stop, the endpoints are withdrawn.`,
 		RunE: f.run,
 	}
 	f.connection, f.logging, f.stopping = addConnection(cmd), addLogging(cmd), addStopFlags(cmd)
+	f.sidecar = addSidecarFlags(cmd)
 	flags := cmd.Flags()
 	flags.SetInterspersed(false)
 	flags.StringVar(&f.name, "name", "", "`NAME` of the claim, which gets its numbers back on a restart (default: the service's, with a random ending)")
 	flags.StringVar(&f.service, "service", "", "`NAME` to publish the ports under (default: the manifest's, else --name, else the program's)")
 	flags.StringVar(&f.node, "node", "", "`NAME` of this host's node (default: the local agent's, else that of berth up)")
-	flags.StringArrayVar(&f.ports, "port", nil, "a port, as `NAME[,key=value...]` with range, protocol, host, count and alias; repeatable")
+	flags.StringArrayVar(&f.ports, "port", nil, "a port, as `NAME[,key=value...]` with range, protocol, host, count, alias and expose; repeatable")
 	flags.StringArrayVar(&f.checks, "check", nil, "publish only while this passes: `tcp|http[,key=value...]` with port, path, interval and timeout; repeatable")
 	flags.Var(&f.labels, "label", "a label of the claim; repeatable")
 	flags.StringVar(&f.from, "from", "", "take the ports from this Agones, Kubernetes, Nomad or Marathon manifest `FILE`")
@@ -97,6 +103,9 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	if spec.Claim.Node, err = defaultNode(cmd.Context(), berth, f.node); err != nil {
+		return err
+	}
+	if err := f.sidecar.attach(&spec, f.connection, berth, r.Log); err != nil {
 		return err
 	}
 	status, err := r.Run(cmd.Context(), spec)
@@ -149,7 +158,7 @@ func (f *runFlags) spec(ctx context.Context, r *runner.Runner, ports []api.Port,
 		spec.Checks = append(spec.Checks, check)
 	}
 	spec.Command = command
-	return spec, nil
+	return spec, f.sidecar.apply(&spec)
 }
 
 func (f *runFlags) manifestSpec(ctx context.Context, berth *client.Client, log *slog.Logger) (runner.Spec, error) {
@@ -160,9 +169,6 @@ func (f *runFlags) manifestSpec(ctx context.Context, berth *client.Client, log *
 	w, err := set.Pick(f.workload)
 	if err != nil {
 		return runner.Spec{}, fmt.Errorf("%s: %w", f.from, err)
-	}
-	if i := slices.IndexFunc(w.Services, func(s manifest.Service) bool { return s.Sidecar != nil }); i >= 0 {
-		return runner.Spec{}, w.Services[i].Source.Errorf("service %q: %w", w.Services[i].Name, errNoSidecars)
 	}
 	ranges, err := berth.Ranges(ctx)
 	if err != nil {
@@ -178,7 +184,7 @@ func defaultNode(ctx context.Context, berth *client.Client, given string) (strin
 		return given, nil
 	}
 	local, _ := agent.ReadLocal()
-	if slices.ContainsFunc(berth.Servers(), func(server string) bool { return slices.Contains(local.Servers, server) }) {
+	if sharesServer(berth, local) {
 		return local.Node, nil
 	}
 	info, err := berth.Info(ctx)
@@ -195,4 +201,8 @@ func defaultNode(ctx context.Context, berth *client.Client, given string) (strin
 		err = usagef("no agent of this cluster runs on this host, and the server has no node of its own; start berth agent, or give --node")
 	}
 	return info.Node, err
+}
+
+func sharesServer(berth *client.Client, local agent.Local) bool {
+	return slices.ContainsFunc(berth.Servers(), func(server string) bool { return slices.Contains(local.Servers, server) })
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/internal/agent"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/runner"
+	"github.com/berth/berth/internal/sidecar"
 )
 
 // upFlags are the flags of "berth up".
@@ -106,9 +107,6 @@ func (f *upFlags) load(cmd *cobra.Command) (*config.File, []runner.Spec, error) 
 	}
 	var specs []runner.Spec
 	for _, w := range file.Workloads {
-		if w.Sidecar != nil {
-			return nil, nil, w.Source.Errorf("workload %q: %w", w.Name, errNoSidecars)
-		}
 		copies, err := runner.FromConfig(w, f.agent.Node, filepath.Dir(f.file))
 		if err != nil {
 			return nil, nil, err
@@ -140,6 +138,9 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 		return err
 	}
 	defer s.stop()
+	if err := f.attachSidecars(specs, s); err != nil {
+		return err
+	}
 	if err = s.awaitReady(ctx); err == nil {
 		go func() {
 			select {
@@ -155,6 +156,18 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 		return nil
 	}
 	return cmp.Or(context.Cause(ctx), err)
+}
+
+// attachSidecars runs the workloads' sidecars in this process, on its own server.
+func (f *upFlags) attachSidecars(specs []runner.Spec, s *serving) error {
+	secret, err := adminSecret(f.server.tokenFile, s.log)
+	cfg := sidecar.Config{Issue: s.client.IssueIdentity, Dial: f.server.discovery.inProcess.DialContext, Token: secret, Log: s.log}
+	for i := range specs {
+		if specs[i].Claim.Mesh != nil {
+			specs[i].Companions = append(specs[i].Companions, sidecarCompanion(cfg, sidecar.Start))
+		}
+	}
+	return err
 }
 
 // untilSignalOrHangup is untilSignal for a command that has programs to stop

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"errors"
 	"log/slog"
 	"os"
 	"time"
@@ -13,8 +12,6 @@ import (
 )
 
 func workloadCommands() []*cobra.Command { return []*cobra.Command{upCommand(), runCommand()} }
-
-var errNoSidecars = errors.New("it asks for a sidecar, which this build of Berth cannot run; remove the sidecar")
 
 // stopFlags say how programs are stopped.
 type stopFlags struct{ drain, timeout time.Duration }

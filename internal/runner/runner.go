@@ -39,6 +39,8 @@ type Spec struct {
 	Env     map[string]string
 	Dir     string
 	Checks  []config.Check
+	// NomadEnv adds the variables in which Nomad gives a task its ports.
+	NomadEnv bool
 	// Companions start in order after the claim and before the program. They
 	// outlast its restarts, and stop in reverse order before the release.
 	Companions []Companion
@@ -46,7 +48,7 @@ type Spec struct {
 
 // Companion starts something that runs beside a program, such as a sidecar,
 // and returns variables for the program, as NAME=value. Ctx covers only the start.
-type Companion func(ctx context.Context, claim api.Claim) (env []string, stop func(), err error)
+type Companion func(ctx context.Context, claim api.Claim, node api.Node) (env []string, stop func(), err error)
 
 // instance is a Spec that holds its claim and is ready to be started.
 type instance struct {
@@ -63,7 +65,7 @@ type instance struct {
 // open claims the ports and prepares the command. After an error nothing is held.
 func (r *Runner) open(ctx context.Context, spec Spec) (*instance, error) {
 	in := &instance{Spec: spec, log: r.Log.With("claim", spec.Claim.Name)}
-	in.Claim.Ready = new(len(spec.Checks) == 0)
+	in.Claim.Ready = new(len(spec.Checks)+len(spec.Companions) == 0)
 	var err error
 	if in.Claim, err = in.Claim.Normalize(); err != nil {
 		return nil, err
@@ -89,9 +91,12 @@ func (r *Runner) claim(ctx context.Context, in *instance) (err error) {
 		return err
 	}
 	in.lease = keep(r.Client, in.granted, in.log)
-	own := portEnv(in.granted, in.node)
+	own := append(portEnv(in.granted, in.node), upstreamEnv(in.granted)...)
+	if in.NomadEnv {
+		own = append(own, nomadEnv(in.granted, in.node)...)
+	}
 	for _, start := range in.Companions {
-		env, stop, err := start(ctx, in.granted)
+		env, stop, err := start(ctx, in.granted, in.node)
 		if err != nil {
 			return err
 		}

@@ -160,7 +160,7 @@ func TestACompanionSurroundsTheProgram(t *testing.T) {
 		return nil
 	}
 	atStop := errors.New("the companion was not stopped")
-	spec.Companions = []Companion{func(_ context.Context, c api.Claim) ([]string, func(), error) {
+	spec.Companions = []Companion{func(_ context.Context, c api.Claim, _ api.Node) ([]string, func(), error) {
 		return []string{"BERTH_UPSTREAM_DB=" + c.UID}, func() {
 			_, held := r.Client.Claim(context.Background(), "w")
 			atStop = errors.Join(held, said("stopped"))

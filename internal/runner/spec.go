@@ -12,6 +12,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/manifest"
+	"github.com/berth/berth/internal/manifest/model"
 )
 
 // CheckPort refuses a port that a program on the host cannot have.
@@ -40,6 +41,11 @@ func FromConfig(w config.Workload, node, dir string) ([]Spec, error) {
 			Claim:   api.Claim{Name: fmt.Sprintf("%s-%d", w.Name, i+1), Node: node, Service: w.Service, Labels: w.Labels, Ports: w.Ports},
 			Command: w.Command, Env: w.Env, Dir: dir, Checks: w.Checks,
 		}
+		if w.Sidecar != nil {
+			if err := specs[i].SetSidecar(*w.Sidecar); err != nil {
+				return nil, w.Source.Errorf("%w", err)
+			}
+		}
 	}
 	return specs, nil
 }
@@ -51,7 +57,11 @@ func FromManifest(w manifest.Workload, ranges []api.Range, log *slog.Logger) (Sp
 	if err != nil {
 		return Spec{}, err
 	}
-	spec := Spec{Claim: api.Claim{Service: w.Service, Labels: api.Labels{}, Ports: ports}}
+	ports, mesh, err := manifestMesh(w, ports)
+	if err != nil {
+		return Spec{}, err
+	}
+	spec := Spec{Claim: api.Claim{Service: w.Service, Labels: api.Labels{}, Ports: ports, Mesh: mesh}, NomadEnv: w.Platform == model.Nomad}
 	maps.Copy(spec.Claim.Labels, w.Labels)
 	for _, s := range w.Services {
 		for _, tag := range s.Tags {
@@ -60,6 +70,9 @@ func FromManifest(w manifest.Workload, ranges []api.Range, log *slog.Logger) (Sp
 			}
 		}
 		for _, c := range s.Checks {
+			if c.Exposed && s.Sidecar != nil {
+				c.Port = mesh.Port // the check runs on this host, so it needs no way in
+			}
 			if check, err := manifestCheck(c, ports); err != nil {
 				log.Warn("a check of the manifest is not run", "source", s.Source.String(), "reason", err)
 			} else {
@@ -70,6 +83,9 @@ func FromManifest(w manifest.Workload, ranges []api.Range, log *slog.Logger) (Sp
 	for i, p := range ports {
 		variable := "$BERTH_PORT_" + api.EnvName(p.Name)
 		switch {
+		case p.Policy == api.PolicyNone && mesh != nil && mesh.Port == p.Name:
+			log.Warn("the port behind the sidecar is not claimed, so the firewall does not guard it; have the program listen on 127.0.0.1 only", "number", p.TargetPort)
+			continue
 		case p.Policy == api.PolicyNone:
 			log.Warn("the manifest gives a port no host port, so it is not reserved, guarded or published", "port", p.Name, "number", p.TargetPort)
 			continue

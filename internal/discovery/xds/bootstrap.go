@@ -18,7 +18,6 @@ import (
 	tlsv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/transport_sockets/tls/v3"
 	upstreamhttpv3 "github.com/envoyproxy/go-control-plane/envoy/extensions/upstreams/http/v3"
 	matcherv3 "github.com/envoyproxy/go-control-plane/envoy/type/matcher/v3"
-	"github.com/envoyproxy/go-control-plane/pkg/wellknown"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/structpb"
@@ -36,6 +35,10 @@ type Bootstrap struct {
 	Listeners []Listener
 	// StateOfTheWorld has Envoy use that protocol instead of delta.
 	StateOfTheWorld bool
+	// Sidecar, if set, makes Envoy that sidecar, with its certificates from the
+	// SDS server at Secrets, a unix:///PATH.
+	Sidecar *Sidecar
+	Secrets string
 }
 
 // address checks the server's address. The host is empty for a unix socket.
@@ -92,9 +95,17 @@ func (b Bootstrap) GRPC() ([]byte, error) {
 
 // Envoy returns the file that "envoy -c" takes, as JSON.
 func (b Bootstrap) Envoy() ([]byte, error) {
-	server, err := b.serverCluster()
+	server, err := b.serverCluster("berth/xds") // no Target has a name like it
 	if err != nil {
 		return nil, err
+	}
+	clusters := []*clusterv3.Cluster{server}
+	if b.Sidecar != nil {
+		secrets, err := Bootstrap{Server: b.Secrets}.serverCluster(SecretsCluster)
+		if err != nil {
+			return nil, err
+		}
+		clusters = append(clusters, secrets)
 	}
 	service := &corev3.GrpcService{TargetSpecifier: &corev3.GrpcService_EnvoyGrpc_{EnvoyGrpc: &corev3.GrpcService_EnvoyGrpc{ClusterName: server.GetName(), Authority: "berth"}}}
 	if b.Token != "" {
@@ -106,7 +117,7 @@ func (b Bootstrap) Envoy() ([]byte, error) {
 	}
 	compact, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(&bootstrapv3.Bootstrap{
 		Node:            b.envoyNode(),
-		StaticResources: &bootstrapv3.Bootstrap_StaticResources{Clusters: []*clusterv3.Cluster{server}},
+		StaticResources: &bootstrapv3.Bootstrap_StaticResources{Clusters: clusters},
 		DynamicResources: &bootstrapv3.Bootstrap_DynamicResources{
 			LdsConfig: overADS(), CdsConfig: overADS(),
 			AdsConfig: &corev3.ApiConfigSource{
@@ -124,6 +135,9 @@ func (b Bootstrap) Envoy() ([]byte, error) {
 }
 
 func (b Bootstrap) envoyNode() *corev3.Node {
+	if b.Sidecar != nil {
+		return b.Sidecar.Node()
+	}
 	list := &structpb.ListValue{}
 	for _, l := range b.Listeners {
 		list.Values = append(list.Values, structpb.NewStringValue(l.String()))
@@ -137,8 +151,7 @@ func (b Bootstrap) envoyNode() *corev3.Node {
 	}
 }
 
-func (b Bootstrap) serverCluster() (*clusterv3.Cluster, error) {
-	const name = "berth/xds" // no Target has a name like it
+func (b Bootstrap) serverCluster(name string) (*clusterv3.Cluster, error) {
 	host, address, err := b.address()
 	if err != nil {
 		return nil, err
@@ -157,9 +170,7 @@ func (b Bootstrap) serverCluster() (*clusterv3.Cluster, error) {
 		c.ClusterDiscoveryType, c.DnsLookupFamily = &clusterv3.Cluster_Type{Type: clusterv3.Cluster_STRICT_DNS}, clusterv3.Cluster_V4_PREFERRED
 	}
 	if b.CAFile != "" {
-		c.TransportSocket = &corev3.TransportSocket{
-			Name: wellknown.TransportSocketTLS, ConfigType: &corev3.TransportSocket_TypedConfig{TypedConfig: pack(b.upstreamTLS(host, notIP == nil))},
-		}
+		c.TransportSocket = transportSocket(b.upstreamTLS(host, notIP == nil))
 	}
 	return c, nil
 }

@@ -9,11 +9,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
-	"fmt"
 	"log/slog"
 	"maps"
-	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -27,8 +24,6 @@ import (
 	"github.com/envoyproxy/go-control-plane/pkg/server/sotw/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
@@ -52,6 +47,10 @@ type Config struct {
 	// Review is how often open streams are checked for a revoked token or a
 	// source gone stale. Zero means every 2 seconds.
 	Review time.Duration
+	// MaxStreams is how many streams may be open. Zero means no limit.
+	MaxStreams int
+	// Drain is the longest time over which streams are ended at a stop.
+	Drain time.Duration
 }
 
 // Server is an ADS server.
@@ -60,8 +59,9 @@ type Server struct {
 	cfg   Config
 	cache *cache
 
-	mu      sync.Mutex
-	streams set[*stream]
+	mu       sync.Mutex
+	streams  set[*stream]
+	draining bool
 }
 
 // stream is one client's open stream.
@@ -78,37 +78,6 @@ func NewServer(cfg Config) *Server {
 	}
 	cfg.Review = cmp.Or(cfg.Review, 2*time.Second)
 	return &Server{cfg: cfg, cache: newCache(cfg.Source, cfg.Catalog), streams: set[*stream]{}}
-}
-
-// Serve accepts streams on l until ctx ends, and closes l.
-func (s *Server) Serve(ctx context.Context, l net.Listener) error {
-	options := []grpc.ServerOption{
-		// Most connections carry one quiet stream, so buffers would be most of their cost.
-		grpc.ReadBufferSize(0),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 30 * time.Second, Timeout: 20 * time.Second, MaxConnectionIdle: 5 * time.Minute}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.WaitForHandlers(true),
-	}
-	if s.cfg.TLS != nil {
-		options = append(options, grpc.Creds(credentials.NewTLS(s.cfg.TLS)))
-	}
-	server := grpc.NewServer(options...)
-	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, s)
-
-	var background sync.WaitGroup
-	defer background.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	background.Go(func() { s.follow(ctx) })
-	background.Go(func() { s.review(ctx) })
-	background.Go(func() {
-		<-ctx.Done()
-		server.Stop()
-	})
-	if err := server.Serve(l); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
-		return fmt.Errorf("serving xDS on %s: %w", l.Addr(), err)
-	}
-	return nil
 }
 
 // Streams returns how many streams are open.
@@ -212,20 +181,31 @@ func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.
 	} else if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
+	if err := s.track(st); err != nil {
+		return err
+	}
+	defer s.untrack(st)
 	defer w.close()
-	defer s.track(st)()
 	return cmp.Or(run(ctx, w), context.Cause(ctx))
 }
 
-func (s *Server) track(st *stream) (untrack func()) {
+func (s *Server) track(st *stream) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.streams[st] = struct{}{}
-	return func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.streams, st)
+	if s.draining {
+		return stopping()
 	}
+	if limit := s.cfg.MaxStreams; limit > 0 && len(s.streams) >= limit {
+		return status.Errorf(codes.ResourceExhausted, "this server has its %d xDS streams open; try another, or raise --max-streams", limit)
+	}
+	s.streams[st] = struct{}{}
+	return nil
+}
+
+func (s *Server) untrack(st *stream) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.streams, st)
 }
 
 // replayed is a stream whose first request has been read, and is read again.

@@ -91,6 +91,8 @@ type Check struct {
 	Number            api.TargetPort
 	Path              string
 	Interval, Timeout time.Duration
+	// Exposed is set where the port is the sidecar's, which passes the check on to the service.
+	Exposed bool
 }
 
 // Request returns what the port asks of Berth. A host network that has a

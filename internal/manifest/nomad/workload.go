@@ -222,7 +222,7 @@ func (b *builder) resolve(s service, out *model.Service) {
 	subject := fmt.Sprintf("service %q", out.Name)
 	out.Port, out.Number = b.lookup(s.port, s.task, subject)
 	for _, c := range s.checks {
-		check := model.Check{Type: c.kind, Port: out.Port, Number: out.Number, Path: c.path, Interval: c.interval, Timeout: c.timeout}
+		check := model.Check{Type: c.kind, Port: out.Port, Number: out.Number, Path: c.path, Interval: c.interval, Timeout: c.timeout, Exposed: c.expose}
 		if c.port.text != "" {
 			check.Port, check.Number = b.lookup(c.port, s.task, "a check of "+subject)
 		} else if s.port.text == "" && !c.expose && slices.Contains([]string{"tcp", "http", "grpc"}, c.kind) {

@@ -28,6 +28,7 @@ type Consul struct {
 	Address string
 	tls     *tls.Config
 	server  *grpc.Server
+	socket  net.Listener
 
 	mu            sync.Mutex
 	limit         int
@@ -58,13 +59,16 @@ func (c *Consul) Start(t testing.TB) {
 		options = append(options, grpc.Creds(credentials.NewTLS(c.tls)))
 	}
 	server := grpc.NewServer(options...)
-	c.Address, c.server = l.Addr().String(), server
+	c.Address, c.server, c.socket = l.Addr().String(), server, l
 	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, c)
 	go func() { _ = server.Serve(l) }()
 }
 
 // Kill closes the server's port and connections.
-func (c *Consul) Kill() { c.server.Stop() }
+func (c *Consul) Kill() {
+	c.server.Stop()
+	_ = c.socket.Close() // Serve may not have begun
+}
 
 // Cap sets how many streams the server takes. Open ones stay.
 func (c *Consul) Cap(limit int) {

@@ -1,0 +1,215 @@
+//go:build e2e && linux
+
+package mesh_test
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"net"
+	"net/http"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	apiv2 "github.com/envoyproxy/go-control-plane/envoy/api/v2"
+	corev2 "github.com/envoyproxy/go-control-plane/envoy/api/v2/core"
+	discoveryv2 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v2"
+	"google.golang.org/grpc"
+
+	"github.com/berth/berth/internal/lab"
+	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/relay/relaytest"
+)
+
+const adminToken = "the-admin-token"
+
+// fleet is three xDS servers that speak TLS on loopback.
+type fleet interface {
+	addresses() []string
+	streams(server int) int
+	kill(server int)
+	// start brings a killed server back, with a cap.
+	start(server, limit int)
+}
+
+// relayRig has a CA and a certificate for loopback.
+type relayRig struct {
+	testing.TB
+	folder
+	berth string
+}
+
+func newRelayRig(t testing.TB) *relayRig {
+	r := &relayRig{TB: t, folder: newFolder(t), berth: lab.Build(t, "./cmd/berth")}
+	r.launch("tls", "init", "--dir", string(r.folder), "--host", "127.0.0.1").Wait()
+	return r
+}
+
+func (r *relayRig) launch(args ...string) *lab.Process {
+	return lab.Start(r, exec.Command(r.berth, args...))
+}
+
+func (r *relayRig) relay(f fleet) (p *lab.Process, address string) {
+	address = "unix://" + r.path("xds.sock")
+	p = r.launch("relay", "--listen", address, "--upstream", strings.Join(f.addresses(), ","), "--ca-file", r.path("ca.pem"),
+		"--consul-node", "n1", "--metrics-listen", "127.0.0.1:0")
+	p.Await("relay ready")
+	return p, address
+}
+
+type consuls struct {
+	t       testing.TB
+	servers []*relaytest.Consul
+}
+
+func (r *relayRig) consuls() fleet {
+	c := &consuls{t: r}
+	for range 3 {
+		config := &tls.Config{Certificates: []tls.Certificate{must(tls.LoadX509KeyPair(r.path("server.pem"), r.path("server-key.pem")))}}
+		c.servers = append(c.servers, relaytest.StartConsul(r, "", config))
+	}
+	return c
+}
+
+func (c *consuls) addresses() []string {
+	return []string{c.servers[0].Address, c.servers[1].Address, c.servers[2].Address}
+}
+func (c *consuls) streams(i int) int { return c.servers[i].Streams() }
+func (c *consuls) kill(i int)        { c.servers[i].Kill() }
+func (c *consuls) start(i, limit int) {
+	c.servers[i].Cap(limit)
+	c.servers[i].Start(c.t)
+}
+
+// berths are real servers. Where a stream is placed does not depend on their state, so each has its own.
+type berths struct {
+	*relayRig
+	api, xds  [3]string
+	processes [3]*lab.Process
+}
+
+func (r *relayRig) berths() fleet {
+	b := &berths{relayRig: r}
+	r.write("admin", adminToken)
+	for i := range 3 {
+		api, xds := must(net.Listen("tcp", "127.0.0.1:0")), must(net.Listen("tcp", "127.0.0.1:0"))
+		b.api[i], b.xds[i] = api.Addr().String(), xds.Addr().String()
+		_, _ = api.Close(), xds.Close()
+		b.start(i, relaytest.Unlimited)
+	}
+	return b
+}
+
+func (b *berths) addresses() []string { return b.xds[:] }
+func (b *berths) kill(i int)          { b.processes[i].Kill() }
+
+func (b *berths) start(i, limit int) {
+	b.processes[i] = b.launch("server", "--data", b.path(fmt.Sprint("data", i)), "--token-file", b.path("admin"), "--max-streams", strconv.Itoa(limit),
+		"--listen", b.api[i], "--xds-listen", b.xds[i], "--dns-listen", "off", "--tls-cert", b.path("server.pem"), "--tls-key", b.path("server-key.pem"))
+	lab.Eventually(b, "a server", func() error {
+		_, err := b.get(i, "/readyz")
+		return err
+	})
+}
+
+func (b *berths) get(i int, path string) (string, error) {
+	return get(&http.Transport{TLSClientConfig: must(pki.ClientConfig(b.path("ca.pem"), "", "", nil))}, "https://"+b.api[i]+path, "Bearer "+adminToken)
+}
+
+func (b *berths) streams(i int) int {
+	metrics, _ := b.get(i, "/metrics") // a killed server has none
+	return metric(metrics, "berth_xds_streams")
+}
+
+func metric(text, name string) int {
+	match := regexp.MustCompile(`(?m)^` + regexp.QuoteMeta(name) + ` (\S+)$`).FindStringSubmatch(text)
+	if match == nil {
+		return 0
+	}
+	return int(must(strconv.ParseFloat(match[1], 64)))
+}
+
+func awaitStreams(t testing.TB, f fleet, proxies *relaytest.Proxies, want ...int) {
+	t.Helper()
+	began := time.Now()
+	lab.Eventually(t, fmt.Sprint("streams per server of ", want), func() error {
+		if got := []int{f.streams(0), f.streams(1), f.streams(2)}; !slices.Equal(got, want) {
+			time.Sleep(200 * time.Millisecond)
+			return fmt.Errorf("they are %v", got)
+		}
+		return proxies.AllConfigured()
+	})
+	t.Logf("%v after %s", want, time.Since(began).Round(100*time.Millisecond))
+}
+
+func TestNinetyStreamsThroughOneRelay(t *testing.T) {
+	t.Parallel()
+	for name, servers := range map[string]func(*relayRig) fleet{"Berth": (*relayRig).berths, "Consul stand-ins": (*relayRig).consuls} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			rig, proxies := newRelayRig(t), &relaytest.Proxies{Bearer: adminToken}
+			f := servers(rig)
+			f.kill(0)
+			f.start(0, 10)
+			relay, address := rig.relay(f)
+			proxies.Start(t, address, 90)
+			awaitStreams(t, f, proxies, 10, 40, 40)
+			f.kill(0)
+			awaitStreams(t, f, proxies, 0, 45, 45)
+			f.start(0, relaytest.Unlimited)
+			awaitStreams(t, f, proxies, 30, 30, 30)
+			time.Sleep(5 * time.Second)
+			if ended := proxies.Ended(); ended != 10+30 {
+				t.Errorf("the proxies saw %d streams end, want 10 lost and 30 moved", ended)
+			}
+			metrics := must(get(&http.Transport{}, "http://"+relay.Await(`serving metrics" listen=(\S+)`)[1]+"/metrics"))
+			if got := metric(metrics, fmt.Sprintf("berth_relay_streams{server=%q}", f.addresses()[0])); got != 30 {
+				t.Errorf("the relay reports %d streams", got)
+			}
+		})
+	}
+}
+
+func TestAStoppingServerHandsItsStreamsOn(t *testing.T) {
+	t.Parallel()
+	rig, proxies := newRelayRig(t), &relaytest.Proxies{Bearer: adminToken}
+	f := rig.berths().(*berths)
+	_, address := rig.relay(f)
+	proxies.Start(t, address, 90)
+	awaitStreams(t, f, proxies, 30, 30, 30)
+	if status := f.processes[1].Stop(); status != 0 {
+		t.Errorf("the server ended with status %d", status)
+	}
+	awaitStreams(t, f, proxies, 45, 0, 45)
+}
+
+func TestAV2StreamReachesARealConsul(t *testing.T) {
+	t.Parallel()
+	host, dir := lab.NewHost(t, "consul"), newFolder(t)
+	host.Env = append(host.Env, "CHECKPOINT_DISABLE=1")
+	host.Start(lab.Peer(t, "consul"), "agent", "-dev", "-node", "n1", "-config-file", dir.write("consul.hcl", `
+		disable_update_check = true
+		services { name = "web", port = 8080, connect { sidecar_service {} } }`))
+	address := "unix://" + dir.path("xds.sock")
+	host.Start(lab.Build(t, "./cmd/berth"), "relay", "--listen", address, "--upstream", "127.0.0.1:8502", "--consul-node", "n1").Await("relay ready")
+	ads := discoveryv2.NewAggregatedDiscoveryServiceClient(relaytest.Dial(t, address))
+	lab.Eventually(t, "Consul's clusters", func() error {
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		stream, err := ads.StreamAggregatedResources(ctx, grpc.WaitForReady(true))
+		if err != nil {
+			return err
+		}
+		_ = stream.Send(&apiv2.DiscoveryRequest{Node: &corev2.Node{Id: "web-sidecar-proxy"}, TypeUrl: "type.googleapis.com/envoy.api.v2.Cluster"})
+		response, err := stream.Recv()
+		if err == nil && !strings.Contains(response.String(), "local_app") {
+			err = fmt.Errorf("got %v", response)
+		}
+		return err
+	})
+}
