@@ -17,10 +17,10 @@ const noRules = "This host has no rules of Berth's."
 func firewallCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "firewall",
-		Short:   "Show or remove this host's rules",
+		Short:   "Show or remove this host's rules, or export the ranges",
 		Example: "  sudo berth firewall show",
 	}
-	cmd.AddCommand(firewallShowCommand(), firewallRemoveCommand())
+	cmd.AddCommand(firewallShowCommand(), firewallRemoveCommand(), firewallExportCommand())
 	return cmd
 }
 
