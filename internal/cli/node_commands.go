@@ -2,4 +2,6 @@ package cli
 
 import "github.com/spf13/cobra"
 
-func nodeCommands() []*cobra.Command { return []*cobra.Command{agentCommand(), firewallCommand()} }
+func nodeCommands() []*cobra.Command {
+	return []*cobra.Command{agentCommand(), firewallCommand(), explainCommand(), doctorCommand()}
+}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -69,20 +70,21 @@ type table struct{ w *tabwriter.Writer }
 
 func newTable(w io.Writer) *table { return &table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
 
-// row adds a row. An empty cell shows as a dash, and control characters in
-// users' text never reach the terminal.
+// printable keeps control characters in users' text from reaching the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return '?'
+		}
+		return r
+	}, text)
+}
+
+// row adds a row. An empty cell shows as a dash.
 func (t *table) row(cells ...any) {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
-		texts[i] = strings.Map(func(r rune) rune {
-			if unicode.IsControl(r) {
-				return '?'
-			}
-			return r
-		}, fmt.Sprint(cell))
-		if texts[i] == "" {
-			texts[i] = "-"
-		}
+		texts[i] = cmp.Or(printable(fmt.Sprint(cell)), "-")
 	}
 	_, _ = fmt.Fprintln(t.w, strings.Join(texts, "\t")) // flush reports a failed write
 }

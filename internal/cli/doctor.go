@@ -1,0 +1,118 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/agent"
+	"github.com/berth/berth/internal/doctor"
+)
+
+// diagnosis is the output of "berth doctor".
+type diagnosis struct {
+	Findings []doctor.Finding `json:"findings"`
+	// Skipped lists the checks that could not be made.
+	Skipped []string `json:"skipped"`
+}
+
+func (d *diagnosis) examine(host doctor.Host) {
+	findings, skipped := host.Examine()
+	d.Findings, d.Skipped = append(d.Findings, findings...), append(d.Skipped, skipped...)
+}
+
+func doctorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Find what is wrong with the cluster and with this host",
+		Long: `Doctor checks the nodes and ranges that the servers know. On a node it also
+checks the kernel: ephemeral ports, other programs in a range, forwarding, and,
+as root, other firewalls. With -f it checks this host against a file, and needs
+no server. It changes nothing. The exit status is 1 if it finds an error.`,
+		Example: "  sudo berth doctor\n  sudo berth doctor -f berth.yaml",
+		Args:    cobra.NoArgs,
+	}
+	file := cmd.Flags().StringP("file", "f", "", "check this host against the ranges of a berth.yaml `FILE`")
+	node := cmd.Flags().String("node", "", "the `NODE` that this host is (default: the local agent's)")
+	strict := cmd.Flags().Bool("strict", false, "also fail on warnings")
+	cmd.MarkFlagsMutuallyExclusive("file", "node")
+	out := addOutput(cmd)
+	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) (err error) {
+		d := diagnosis{Findings: []doctor.Finding{}, Skipped: []string{}}
+		if *file != "" {
+			err = d.ofFile(cmd, *file)
+		} else {
+			err = d.ofCluster(cmd.Context(), berth, *node)
+		}
+		if err != nil {
+			return err
+		}
+		if out.isJSON() {
+			err = printJSON(cmd.OutOrStdout(), d)
+		} else {
+			d.print(cmd.OutOrStdout())
+		}
+		if err == nil && slices.ContainsFunc(d.Findings, func(f doctor.Finding) bool { return *strict || f.Severity == doctor.Error }) {
+			return exitStatus(1)
+		}
+		return err
+	})
+	return cmd
+}
+
+func (d *diagnosis) ofFile(cmd *cobra.Command, file string) error {
+	cfg, err := readConfig(cmd, file)
+	if err != nil {
+		return err
+	}
+	for i := range cfg.Ranges {
+		cfg.Ranges[i].Nodes = nil // this host has no labels yet
+	}
+	d.examine(doctor.Host{Node: api.Node{Address: agent.DefaultAddress()}, Ranges: cfg.Ranges})
+	return nil
+}
+
+func (d *diagnosis) ofCluster(ctx context.Context, berth *client.Client, local string) error {
+	nodes, err := berth.Nodes(ctx)
+	if err != nil {
+		return err
+	}
+	if here, ok := agent.ReadLocal(); local == "" && ok && slices.ContainsFunc(nodes, func(n api.Node) bool { return n.Name == here.Node }) {
+		local = here.Node
+	}
+	usage, err := berth.Usage(ctx, "")
+	if api.CodeOf(err) == api.CodeForbidden && len(nodes) > 0 { // the token is limited to some nodes
+		usage, err = berth.Usage(ctx, nodes[0].Name)
+	}
+	if err != nil {
+		return err
+	}
+	d.Findings = append(d.Findings, doctor.Cluster(nodes, usage, local, time.Now())...)
+	if local == "" {
+		d.Skipped = append(d.Skipped, "this host: no agent of the cluster runs here; if it is a node, give --node")
+		return nil
+	}
+	view, err := nodeView(ctx, berth, local)
+	if err == nil {
+		d.examine(doctor.Host(view))
+	}
+	return err
+}
+
+func (d *diagnosis) print(w io.Writer) {
+	for _, f := range d.Findings {
+		fmt.Fprintf(w, "%s: %s [%s]\n  fix: %s\n", f.Severity, printable(f.Message), f.Code, f.Fix)
+	}
+	for _, why := range d.Skipped {
+		fmt.Fprintf(w, "not checked: %s\n", why)
+	}
+	if len(d.Findings) == 0 {
+		fmt.Fprintln(w, "Found nothing wrong.")
+	}
+}
