@@ -18,6 +18,14 @@ type ClaimFilter struct {
 	Search string
 }
 
+// Server is a running server, as it last announced itself.
+type Server struct {
+	// Name has the server's host name and the address of its API.
+	Name       string `json:"name"`
+	Version    string `json:"version"`
+	XDSStreams int    `json:"xdsStreams"`
+}
+
 // Info describes a server, and the caller as that server sees it.
 type Info struct {
 	Version string `json:"version"`

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -23,22 +24,29 @@ const (
 // caller on a server without tokens.
 const AdminToken = "admin"
 
+// AnyNode, as the node of a node token, lets many agents share that token.
+const AnyNode = "*"
+
+// MinSecret is the least length of a secret that the caller chooses.
+const MinSecret = 32
+
 // Token is a named credential.
 type Token struct {
 	Name string `json:"name"`
 	Role Role   `json:"role"`
 	// Nodes, Ranges and Services limit a workload token; empty means any. A
-	// node token has exactly one node.
+	// node token has exactly one node, or AnyNode.
 	Nodes    []string  `json:"nodes,omitempty"`
 	Ranges   []string  `json:"ranges,omitempty"`
 	Services []string  `json:"services,omitempty"`
 	Created  time.Time `json:"created,omitzero"`
-	// Secret is set only in the reply that creates the token.
+	// Secret is set only in the reply that creates the token, or in a request
+	// that puts one. It must be random: the store keeps a plain hash of it.
 	Secret string `json:"secret,omitempty"`
 }
 
 // AllowsNode reports whether the token's limits include the node.
-func (t Token) AllowsNode(name string) bool { return allows(t.Nodes, name) }
+func (t Token) AllowsNode(name string) bool { return allows(t.Nodes, name) || t.Nodes[0] == AnyNode }
 
 // AllowsRange reports whether the token's limits include the range.
 func (t Token) AllowsRange(name string) bool { return allows(t.Ranges, name) }
@@ -56,14 +64,17 @@ func (t Token) Validate() error {
 	if t.Name == AdminToken {
 		return invalid("name", "the name %q belongs to the token in the servers' token file; choose another", t.Name)
 	}
-	if t.Secret != "" {
-		return invalid("secret", "the server chooses a token's secret; leave it out")
+	if t.Secret != "" && (len(t.Secret) < MinSecret || len(t.Secret) > MaxName || strings.ContainsFunc(t.Secret, func(r rune) bool { return r <= ' ' || r > '~' })) {
+		return invalid("secret", "a secret must have %d to %d random characters of ASCII, and no spaces", MinSecret, MaxName)
 	}
 	switch t.Role {
 	case RoleWorkload:
 	case RoleNode:
 		if len(t.Nodes) != 1 || len(t.Ranges)+len(t.Services) > 0 {
-			return invalid("nodes", "a node token names exactly one node, and no ranges or services")
+			return invalid("nodes", "a node token names exactly one node, or %s, and no ranges or services", AnyNode)
+		}
+		if t.Nodes[0] == AnyNode {
+			return nil
 		}
 	case RoleAdmin, RoleAdapter, RoleReader:
 		if len(t.Nodes)+len(t.Ranges)+len(t.Services) > 0 {

@@ -60,6 +60,11 @@ func (c *Client) Info(ctx context.Context) (api.Info, error) {
 	return call[api.Info](ctx, c, http.MethodGet, "/v1/info", nil)
 }
 
+// RunningServers lists the servers that have announced themselves lately.
+func (c *Client) RunningServers(ctx context.Context) ([]api.Server, error) {
+	return list[api.Server](ctx, c, "/v1/servers", params())
+}
+
 // Apply sets ranges and service policies, all or nothing.
 func (c *Client) Apply(ctx context.Context, a api.Apply) (api.Applied, error) {
 	return call[api.Applied](ctx, c, http.MethodPost, "/v1/apply", a)
@@ -195,6 +200,11 @@ func (c *Client) CreateToken(ctx context.Context, t api.Token) (api.Token, error
 	var out api.Token
 	_, err := c.do(ctx, request{method: http.MethodPost, path: "/v1/tokens", in: t, out: &out, once: true})
 	return out, err
+}
+
+// PutToken creates or replaces a token whose Secret the caller has chosen.
+func (c *Client) PutToken(ctx context.Context, t api.Token) (api.Token, error) {
+	return named[api.Token](ctx, c, http.MethodPut, "token", t.Name, "", t)
 }
 
 // RevokeToken ends a token. Its claims stay.

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -19,11 +20,13 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/test/bufconn"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/registry"
 	"github.com/berth/berth/internal/server"
 	"github.com/berth/berth/internal/store"
+	"github.com/berth/berth/internal/version"
 )
 
 // serverFlags are the flags that "berth up" and "berth server" share.
@@ -75,6 +78,9 @@ type serving struct {
 	tls      *tls.Config
 	hasToken bool
 	log      *slog.Logger
+
+	// xdsStreams counts the open xDS streams, once they are served.
+	xdsStreams atomic.Pointer[func() int]
 
 	// failed receives the error of the first part that stops by itself.
 	failed chan error
@@ -129,7 +135,23 @@ func (f *serverFlags) start(ctx context.Context, opts serverOptions) (_ *serving
 	if err := f.discovery.serve(s); err != nil {
 		return nil, err
 	}
+	s.announce(listener.Addr())
 	return s, s.serveAPI(listener, secret)
+}
+
+// announce lets every server list this one.
+func (s *serving) announce(address net.Addr) {
+	host, _ := os.Hostname() // without one, the address tells servers apart
+	self := api.Server{Name: fmt.Sprintf("%s (%s)", host, address), Version: version.String()}
+	s.spawn(func(ctx context.Context) error {
+		s.registry.Announce(ctx, func() api.Server {
+			if count := s.xdsStreams.Load(); count != nil {
+				self.XDSStreams = (*count)()
+			}
+			return self
+		})
+		return nil
+	})
 }
 
 // listen opens a TCP listener for callers who show a token. Off loopback that

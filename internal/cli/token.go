@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -48,12 +49,13 @@ func tokenCreateCommand(conn *connection) *cobra.Command {
 		Use:   "create NAME --role ROLE",
 		Short: "Create a token, and print its secret",
 		Long: `Create a token, and print its secret. Only a hash is stored, so the secret
-cannot be shown again.
+cannot be shown again. With --secret-file the secret is yours, and is not
+printed; repeating the command then changes nothing, or replaces the token.
 
   admin     everything
   adapter   nodes, and its own claims, observed ones too
   workload  its own claims; --node, --range and --service limit it
-  node      one node, for that node's agent
+  node      one node, for that node's agent; --node '*' lets agents share it
   reader    reading, for proxies and dashboards`,
 		Example: `  berth token create arena --role workload --range game --range tools > arena.token
   berth token create edge-1 --role node --node edge-1`,
@@ -63,6 +65,7 @@ cannot be shown again.
 	cmd.Flags().StringSliceVar(&token.Nodes, "node", nil, "limit the token to these `NODE`s")
 	cmd.Flags().StringSliceVar(&token.Ranges, "range", nil, "limit the token to these `RANGE`s")
 	cmd.Flags().StringSliceVar(&token.Services, "service", nil, "limit the token to these `SERVICE`s")
+	secretFile := cmd.Flags().String("secret-file", "", "take the secret, of at least 32 random characters, from a `FILE`")
 	_ = cmd.MarkFlagRequired("role") // the flag exists
 	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "reader"}, cobra.ShellCompDirectiveNoFileComp))
 	conn.completeFlag(cmd, "node", nodeNames())
@@ -79,6 +82,9 @@ cannot be shown again.
 		if err := token.Validate(); err != nil {
 			return usageError{err}
 		}
+		if *secretFile != "" {
+			return putToken(cmd, berth, token, *secretFile, out)
+		}
 		made, err := berth.CreateToken(cmd.Context(), token)
 		if err != nil {
 			return err
@@ -90,4 +96,17 @@ cannot be shown again.
 		return err
 	})
 	return cmd
+}
+
+func putToken(cmd *cobra.Command, berth *client.Client, token api.Token, secretFile string, out output) error {
+	secret, err := os.ReadFile(secretFile)
+	if err != nil {
+		return fmt.Errorf("reading the secret: %w", err)
+	}
+	token.Secret = strings.TrimSpace(string(secret))
+	stored, err := berth.PutToken(cmd.Context(), token)
+	if err != nil {
+		return fmt.Errorf("token %s from %s: %w", token.Name, secretFile, err)
+	}
+	return out.print(cmd, stored, func(t *table) { t.row(fmt.Sprintf("token %s has the secret in %s", stored.Name, secretFile)) })
 }

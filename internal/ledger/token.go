@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 
@@ -47,19 +48,25 @@ func (s *State) Tokens() []api.Token {
 	return list
 }
 
-// CreateToken decides a request for a valid token, whose Secret is set.
-func (s *State) CreateToken(t api.Token) Step {
+// PutToken decides a request for a valid token, whose Secret is set. Unless
+// replace is set, it refuses a name that has another secret.
+func (s *State) PutToken(t api.Token, replace bool) Step {
 	next := token{Token: t, Hash: hashSecret(t.Secret)}
-	next.Secret = ""
 	have, exists := s.tokens[t.Name]
-	if exists && have.value.Hash != next.Hash {
+	if other, taken := s.tokenHash[next.Hash]; taken && other != t.Name {
+		return Step{Err: api.Errorf(api.CodeExists, "token %q has that secret; each token needs its own", other).At("secret")}
+	}
+	if exists && have.value.Hash != next.Hash && !replace {
 		return Step{Err: api.Errorf(api.CodeExists, "there is a token %q; choose another name, or revoke it first: berth token revoke %s", t.Name, t.Name)}
 	}
-	var txn Txn
-	if !exists {
-		txn.guard(Key{KindToken, t.Name}, 0)
-		txn.put(Key{KindToken, t.Name}, encode(next))
+	next.Secret, next.Created = "", have.value.Created
+	if bytes.Equal(encode(next), encode(have.value)) {
+		return Step{}
 	}
+	next.Created = t.Created
+	var txn Txn
+	txn.guard(Key{KindToken, t.Name}, have.revision)
+	txn.put(Key{KindToken, t.Name}, encode(next))
 	return Step{Txn: txn}
 }
 

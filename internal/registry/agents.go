@@ -172,12 +172,7 @@ func (r *Registry) shareHeartbeats(ctx context.Context) error {
 		for weight := 0; n < len(beats) && weight < 2000; n++ {
 			weight += 1 + len(beats[n].Drops)
 		}
-		value, err := json.Marshal(beats[:n])
-		if err != nil {
-			return err
-		}
-		txn := ledger.Txn{Writes: []ledger.Record{{Key: heardKey(), Value: value}}}
-		if err := r.transact(ctx, func(*ledger.State) ledger.Step { return ledger.Step{Txn: txn} }); err != nil {
+		if err := r.broadcast(ctx, heardKey(), beats[:n]); err != nil {
 			return err
 		}
 		beats = beats[n:]

@@ -136,16 +136,20 @@ func (r *Registry) Unreserve(ctx context.Context, caller api.Token, name string)
 	return r.transact(ctx, func(s *ledger.State) ledger.Step { return s.Unreserve(caller, name) })
 }
 
-// CreateToken makes a token, and returns it with its secret.
-func (r *Registry) CreateToken(ctx context.Context, t api.Token) (api.Token, error) {
+// PutToken stores a token whose Secret is set, and returns it without the
+// secret. Unless replace is set, the name must be new.
+func (r *Registry) PutToken(ctx context.Context, t api.Token, replace bool) (stored api.Token, changed bool, err error) {
 	if err := t.Validate(); err != nil {
-		return api.Token{}, err
+		return stored, false, err
 	}
-	t.Secret, t.Created = NewSecret(), time.Now().UTC()
-	if err := r.transact(ctx, func(s *ledger.State) ledger.Step { return s.CreateToken(t) }); err != nil {
-		return api.Token{}, err
-	}
-	return t, nil
+	t.Created = time.Now().UTC()
+	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
+		step := s.PutToken(t, replace)
+		stored, _ = s.Authenticate(t.Secret)
+		changed, step.Again = changed || len(step.Writes) > 0, true
+		return step
+	})
+	return stored, changed, err
 }
 
 // NewSecret returns a token's secret. The prefix lets scanners find leaked ones.

@@ -135,6 +135,7 @@ func (r *Registry) apply(commit []ledger.Record) error {
 	r.mu.Unlock()
 
 	r.agents.observe(commit, d.nodes, d.everyNode, time.Now())
+	r.servers.observe(commit, time.Now())
 	d.callHooks()
 	r.progress.set(d.revision)
 	return nil

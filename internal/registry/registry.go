@@ -66,6 +66,7 @@ type Registry struct {
 	progress progress
 	health   health
 	agents   agents
+	servers  servers
 	metrics  metrics
 
 	queue  chan *request

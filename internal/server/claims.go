@@ -11,7 +11,7 @@ func (s *Server) claimRoutes() []route {
 	claimants := []api.Role{api.RoleAdapter, api.RoleWorkload}
 	uid := []param{{"uid", "Act only on the claim with this uid."}}
 	filters := append(paging(), param{"node", "On this node."}, param{"service", "Of this service."}, param{"range", "With a port in this range."},
-		param{"managedBy", "Observed from this system, or berth."}, param{"search", "With this text in its name, service or node."})
+		param{"managedBy", "Observed from this system, or berth."})
 	return []route{
 		get(route{path: "/v1/claims", summary: "List claims", roles: everyone(), query: filters}, s.listClaims),
 		get(route{path: "/v1/claims/{name}", summary: "Get a claim", roles: everyone()}, s.getClaim),
@@ -37,7 +37,7 @@ func (c *call) narrowToNode(node *string) error {
 	if *node != "" {
 		return c.mayUseNode(*node)
 	}
-	if c.caller.Role == api.RoleNode {
+	if c.caller.Role == api.RoleNode && c.caller.Nodes[0] != api.AnyNode {
 		*node = c.caller.Nodes[0]
 	}
 	return nil

@@ -87,8 +87,14 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 			return ""
 		}
 		text := fmt.Sprintf("ports=%s allow=%v open=%s managedBy=%s", r.Ports, r.Allow, r.Open, r.ManagedBy)
-		if len(r.Nodes) > 0 || len(r.Namespaces) > 0 || r.Network.IsValid() {
-			text += fmt.Sprintf(" nodes=%v namespaces=%v network=%v", r.Nodes, r.Namespaces, r.Network)
+		if len(r.Nodes) > 0 {
+			text += fmt.Sprintf(" nodes=%v", r.Nodes)
+		}
+		if len(r.Namespaces) > 0 {
+			text += fmt.Sprintf(" namespaces=%v", r.Namespaces)
+		}
+		if r.Network.IsValid() {
+			text += " network=" + r.Network.String()
 		}
 		return text
 	}

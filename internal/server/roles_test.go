@@ -44,6 +44,7 @@ func access() [][3]string {
 		{"GET /openapi.json", "", anyToken},
 		{"GET /metrics", "", "adapter reader"},
 		{"GET /v1/info", "", anyToken},
+		{"GET /v1/servers", "", "adapter reader"},
 		{"GET /v1/backup", "", ""},
 		{"GET /v1/watch", "", anyToken},
 		{"GET /v1/watch", "?node=n2", "adapter reader"},
@@ -100,6 +101,7 @@ func access() [][3]string {
 
 		{"GET /v1/tokens", "", ""},
 		{"POST /v1/tokens", ` {"name":"new","role":"admin"}`, ""},
+		{"PUT /v1/tokens/{name}", `own {"role":"admin","secret":"0123456789-0123456789-0123456789"}`, ""},
 		{"DELETE /v1/tokens/{name}", "new", ""},
 	}
 }

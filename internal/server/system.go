@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ledger"
 	"github.com/berth/berth/internal/version"
+	"github.com/berth/berth/internal/web"
 )
 
 func (s *Server) systemRoutes() []route {
@@ -37,6 +38,10 @@ func (s *Server) systemRoutes() []route {
 				return c.send("application/json", body)
 			}},
 		get(route{path: "/v1/info", summary: "Describe the server and the caller", roles: everyone()}, s.info),
+		get(route{path: "/v1/servers", summary: "List the running servers and their xDS streams", roles: observers(), query: paging()},
+			listing(s, func(*ledger.State) []api.Server { return s.registry.Servers() }, func(server api.Server) string { return server.Name })),
+		{method: http.MethodGet, path: "/{$}", public: true, handle: serveWeb},
+		{method: http.MethodGet, path: "/ui/{file}", public: true, handle: serveWeb},
 		s.watchRoute(),
 		{method: http.MethodGet, path: "/v1/backup", summary: "Get a backup of all state", longLived: true, contentType: "application/gzip", handle: s.backup},
 	}
@@ -46,6 +51,14 @@ func (c *call) send(contentType string, body []byte) error {
 	c.w.Header().Set("Content-Type", contentType)
 	c.w.Header().Set("Content-Length", strconv.Itoa(len(body)))
 	_, _ = io.Copy(c.w, bytes.NewReader(body)) // a caller that has gone needs no reply
+	return nil
+}
+
+// serveWeb needs no token: the page holds no data, and asks the API for it.
+func serveWeb(c *call) error {
+	if !web.Serve(c.w, c.r, c.r.PathValue("file")) {
+		return api.Errorf(api.CodeNotFound, "the web page has no file %.100q", c.r.PathValue("file"))
+	}
 	return nil
 }
 

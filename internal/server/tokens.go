@@ -5,6 +5,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/registry"
 )
 
 func (s *Server) tokenRoutes() []route {
@@ -12,15 +13,36 @@ func (s *Server) tokenRoutes() []route {
 		get(route{path: "/v1/tokens", summary: "List tokens, without their secrets", query: paging()},
 			listing(s, (*ledger.State).Tokens, func(t api.Token) string { return t.Name })),
 		exchange(route{method: http.MethodPost, path: "/v1/tokens", summary: "Create a token; only this reply has its secret", creates: true}, s.createToken),
+		exchange(route{method: http.MethodPut, path: "/v1/tokens/{name}", summary: "Create or replace a token with a secret of the caller's choosing"}, s.putToken),
 		remove(route{path: "/v1/tokens/{name}", summary: "Revoke a token"}, s.revokeToken),
 	}
 }
 
 func (s *Server) createToken(c *call, t api.Token) (api.Token, error) {
-	t, err := s.registry.CreateToken(c.r.Context(), t)
-	if err == nil {
-		c.createdIf(true)
-		c.w.Header().Set("Cache-Control", "no-store")
+	if t.Secret != "" {
+		return api.Token{}, api.Errorf(api.CodeInvalid, "here the server chooses the secret; to give your own, PUT /v1/tokens/NAME").At("secret")
+	}
+	t.Secret = registry.NewSecret()
+	stored, err := s.storeToken(c, t, false)
+	stored.Secret = t.Secret
+	c.createdIf(true)
+	c.w.Header().Set("Cache-Control", "no-store")
+	return stored, err
+}
+
+func (s *Server) putToken(c *call, t api.Token) (api.Token, error) {
+	if t.Secret == "" || t.Secret == s.cfg.AdminSecret {
+		return api.Token{}, api.Errorf(api.CodeInvalid, "give a secret other than the admin token's, or POST /v1/tokens to have one made").At("secret")
+	}
+	if err := c.adoptName(&t.Name); err != nil {
+		return api.Token{}, err
+	}
+	return s.storeToken(c, t, true)
+}
+
+func (s *Server) storeToken(c *call, t api.Token, replace bool) (api.Token, error) {
+	t, changed, err := s.registry.PutToken(c.r.Context(), t, replace)
+	if err == nil && changed {
 		s.audit(c, "token created", "token", t.Name, "role", t.Role, "nodes", t.Nodes, "ranges", t.Ranges, "services", t.Services)
 	}
 	return t, err

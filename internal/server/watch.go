@@ -41,8 +41,8 @@ func (s *Server) watch(c *call) error {
 		// A watch must not outlive its token.
 		if token, err := s.Authenticate(c.r.Context(), bearer(c.r)); err != nil {
 			return err
-		} else if token.Name != c.caller.Name {
-			return api.Errorf(api.CodeUnauthenticated, "the token has been revoked")
+		} else if token.Name != c.caller.Name || !token.Created.Equal(c.caller.Created) {
+			return api.Errorf(api.CodeUnauthenticated, "the token has been revoked or replaced")
 		}
 		if !started {
 			started = true

@@ -1,0 +1,41 @@
+// Builds elements. Strings only ever become text nodes or attribute values, so
+// nothing that a user wrote can turn into markup.
+
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== undefined && value !== false) element.setAttribute(name, value);
+  }
+  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+// href returns the address of a view, leaving out empty parameters.
+export function href(section, name = "", params = {}) {
+  const query = new URLSearchParams(Object.entries(params).filter(([, value]) => value)).toString();
+  return `#/${section}${name && "/" + encodeURIComponent(name)}${query && "?" + query}`;
+}
+
+export const link = (section, name) => name && h("a", { href: href(section, name) }, name);
+export const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
+export const muted = (text) => h("span", { class: "muted" }, text);
+export const number = (n) => n.toLocaleString("en");
+export const labels = (pairs = {}) => Object.keys(pairs).sort().map((key) => badge(`${key}=${pairs[key]}`));
+
+// table takes columns as {heading: row => cell}. On a narrow screen each row
+// becomes a card, whose cells are labelled from data-label.
+export function table(rows, columns, empty) {
+  if (!rows.length) return h("p", { class: "empty" }, empty);
+  const entries = Object.entries(columns);
+  return h("table", {},
+    h("thead", {}, h("tr", {}, entries.map(([heading]) => h("th", { scope: "col" }, heading)))),
+    h("tbody", {}, rows.map((row) => h("tr", {}, entries.map(([heading, cell]) => {
+      const content = h("div", {}, cell(row));
+      return h("td", { "data-label": heading }, content.hasChildNodes() && content);
+    })))));
+}
+
+export function facts(pairs) {
+  const shown = Object.entries(pairs).filter(([, value]) => value && value.length !== 0);
+  return h("dl", {}, shown.map(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]));
+}
