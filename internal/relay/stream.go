@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"strings"
 	"time"
@@ -136,6 +137,9 @@ func (r *Relay) seat(ctx context.Context, s *stream) (*link, error) {
 	if last == nil {
 		last = r.pool.whyNone()
 	}
+	if errors.Is(last, errSilent) && r.cfg.ConsulNode == "" && r.cfg.Discover == nil {
+		last = fmt.Errorf("%w (a Consul server stays silent to another node's proxy without --consul-node)", last)
+	}
 	if ctx.Err() == nil {
 		r.cfg.Log.Warn("no server took a stream", "error", last)
 	}
@@ -206,7 +210,8 @@ func (r *Relay) forward(s *stream, l *link) error {
 	if errors.Is(err, io.EOF) {
 		return nil
 	}
-	if reasonOf(err) != "" {
+	// A preferred server may be a relay that is moving the stream. If it is full, it will say so again.
+	if reasonOf(err) != "" && !l.server.preferred {
 		r.passOver(l.server, err)
 	}
 	return err
@@ -251,12 +256,11 @@ type refusal struct {
 	err    error
 }
 
+func (r *refusal) Unwrap() error { return r.err }
+
 func (r *refusal) Error() string {
 	text := r.server + ": " + status.Convert(r.err).Message()
-	switch {
-	case errors.Is(r.err, errSilent):
-		text += " (a Consul server stays silent to another node's proxy without --consul-node)"
-	case strings.Contains(text, "does not look like a TLS handshake"):
+	if strings.Contains(text, "does not look like a TLS handshake") {
 		text += " (write http://HOST:PORT for a loopback server without TLS)"
 	}
 	return text
