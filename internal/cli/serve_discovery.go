@@ -80,6 +80,7 @@ func (f *discoveryFlags) serve(s *serving) error {
 	})
 	s.metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_xds_streams", Help: "Open xDS streams on this server."},
 		func() float64 { return float64(ads.Streams()) }))
+	s.xdsStreams.Store(new(ads.Streams))
 	s.spawn(func(ctx context.Context) error { return ads.Serve(ctx, f.xds, f.inProcess) })
 	if f.dns != nil {
 		s.spawn(func(ctx context.Context) error { return dns.Serve(ctx, f.dns, s.registry) })
