@@ -57,6 +57,8 @@ func New(cfg Config) *Server {
 		refusals: prometheus.NewCounterVec(prometheus.CounterOpts{Name: "berth_refusals_total", Help: "Requests that were refused."}, []string{"code"}),
 	}
 	s.stopping, s.stop = context.WithCancel(context.Background())
+	// A counter that first shows at 1 has no increase for an alert to see.
+	s.refusals.WithLabelValues(string(api.CodeRangeExhausted))
 	cfg.Metrics.MustRegister(s.refusals, s.registry)
 	s.table = s.routes()
 	for _, rt := range s.table {

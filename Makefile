@@ -1,0 +1,32 @@
+export CGO_ENABLED := 0
+export BERTH_PEERS ?= /opt/berth-peers
+
+.PHONY: build test lint peers e2e bench dist clean
+
+build:
+	go build -o bin/ ./cmd/...
+
+test:
+	go test ./...
+
+lint:
+	go vet -tags e2e ./...
+	PATH="$(BERTH_PEERS)/bin:$$PATH" golangci-lint run ./...
+
+# Needs root, Debian or Ubuntu, and micromamba.
+peers:
+	scripts/install-peers
+
+# One package at a time: each starts real clusters.
+e2e: peers
+	go test -tags e2e -p 1 -count 1 -timeout 15m ./test/e2e/...
+
+# BENCH narrows it, as in: make bench BENCH=DurableClaims
+bench: peers
+	scripts/bench '$(BENCH)'
+
+dist:
+	scripts/dist
+
+clean:
+	rm -rf bin dist
