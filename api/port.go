@@ -86,8 +86,9 @@ type Port struct {
 	// Expose keeps the port behind a sidecar open and published.
 	Expose bool `json:"expose,omitzero"`
 	// TwinPort is a host port that another system opened to the same target.
-	// The agent limits it to the sources of this port's range, so that it is
-	// no way round them. Only admin and adapter tokens may set it.
+	// The agent limits it, in both protocols, to the sources of this port's
+	// range, so that it is no way round them.
+	// Only admin and adapter tokens may set it.
 	TwinPort HostPort `json:"twinPort,omitzero"`
 }
 

@@ -57,11 +57,11 @@ func (r *Rules) entries(c api.Claim, p api.Port, protocol api.Protocol, offset i
 		}
 	}
 
-	twin := Entry{Key: Key{Kind: KindTwin, Protocol: protocol, Port: uint16(p.TwinPort)}}
+	twinRange := "" // a shut port's twin admits nobody
 	if c.Shut(p) || p.HostAddress.IsLoopback() && c.Forwarded() {
 		entries = append(entries, Entry{Key: key(KindShut, netip.Addr{})})
 	} else {
-		twin.Range = guard.Name
+		twinRange = guard.Name
 		for _, address := range addresses {
 			if !address.IsLoopback() {
 				entries = append(entries, Entry{Key: key(KindOpen, address)})
@@ -69,7 +69,10 @@ func (r *Rules) entries(c api.Claim, p api.Port, protocol api.Protocol, offset i
 		}
 	}
 	if p.TwinPort != 0 && offset == 0 {
-		entries = append(entries, twin)
+		// Nomad maps its host port in both protocols, whichever the workload asked for.
+		for _, both := range api.TCPUDP.Each() {
+			entries = append(entries, Entry{Key: Key{Kind: KindTwin, Protocol: both, Port: uint16(p.TwinPort)}, Range: twinRange})
+		}
 	}
 	return entries
 }
