@@ -36,7 +36,7 @@ type outcome struct {
 
 func outcomes() []outcome {
 	return []outcome{
-		{prefix: "go run ./cmd/berth up", stays: true, prints: `(?s)arena-1 +game +\S+:7000 +udp +game +anyone.*Berth is up`},
+		{prefix: "go run ./cmd/berth up", stays: true, prints: `(?s)Berth is up.*arena-1 +game +\S+:7000 +udp +game +anyone`},
 		{prefix: "go install ./cmd/berth", check: "berth version", prints: "^berth "},
 		{prefix: "berth services arena", prints: `arena-2 .*7001`},
 		{prefix: "berth claims", prints: `arena-1 .*7000/udp`},
