@@ -17,7 +17,7 @@ import (
 	"github.com/berth/berth/internal/plan"
 )
 
-func planCommands() []*cobra.Command { return []*cobra.Command{planCommand()} }
+func planCommands() []*cobra.Command { return []*cobra.Command{planCommand(), foldCommand()} }
 
 type planFlags struct {
 	file           string

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/manifest/fold"
 	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/yamldoc"
 )
@@ -55,28 +56,21 @@ func (o *Objects) add(doc yamldoc.Node, impliedKind string) {
 		}
 		return
 	}
-	var template, gameServer yamldoc.Node
-	switch kind {
-	case "service":
+	path, hasPods := fold.TemplatePath(kind)
+	var gameServer yamldoc.Node
+	switch {
+	case kind == "service":
 		o.addService(doc)
 		return
-	case "pod":
-		template = doc
-	case "podtemplate":
-		template = doc.Get("template")
-	case "deployment", "replicaset", "replicationcontroller", "statefulset", "daemonset", "job", "rollout":
-		template = doc.Get("spec", "template")
-	case "cronjob":
-		template = doc.Get("spec", "jobTemplate", "spec", "template")
-	case "gameserver":
-		gameServer, template = doc, doc.Get("spec", "template")
-	case "gameserverset", "fleet":
-		gameServer = doc.Get("spec", "template")
-		template = gameServer.Get("spec", "template")
-	default:
+	case !hasPods:
 		o.noteUnknown(doc)
 		return
+	case kind == "gameserver":
+		gameServer = doc
+	case kind == "gameserverset" || kind == "fleet":
+		gameServer = doc.Get("spec", "template")
 	}
+	template := doc.Get(path...)
 	obj := newObject(doc, kind)
 	obj.Labels = template.Get("metadata", "labels").Labels()
 	if gameServer.Exists() {

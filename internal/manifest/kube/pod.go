@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/manifest/fold"
 	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/yamldoc"
 )
@@ -36,16 +37,38 @@ func readPod(w *model.Workload, pod yamldoc.Node) {
 					return
 				}
 				if p, ok := readContainerPort(w, item, hostNetwork); ok {
-					entries = append(entries, fold(w, entries, entry{Port: p, container: name, passing: passing}, position-1))
+					entries = append(entries, join(w, entries, entry{Port: p, container: name, passing: passing}, position-1))
 				}
 			}
 		}
 	}
+	unfold(w, pod.Peek("metadata", "annotations", fold.Annotation), entries, hostNetwork)
 	annotated := map[int]bool{}
 	for i, a := range portAnnotations(pod) {
 		if annotate(w, a, annotated); !withinLimit(a, max(i+1, len(w.Ports))) {
 			return
 		}
+	}
+}
+
+// unfold gives the ports the names that were folded into an annotation.
+func unfold(w *model.Workload, annotation yamldoc.Node, entries []entry, hostNetwork bool) {
+	ports := make([]fold.Port, len(entries))
+	for i, e := range entries {
+		ports[i] = fold.Port{Container: e.container, Name: e.Name, Number: e.TargetPort, Protocol: strings.ToUpper(string(e.Protocol))}
+	}
+	aliases, err := fold.Parse(annotation.Text())
+	if err == nil {
+		// SCTP ports have been left out, with a finding of their own.
+		aliases, err = slices.DeleteFunc(aliases, func(a fold.Port) bool { return a.Protocol == "SCTP" }).Missing(ports, hostNetwork)
+	}
+	if err != nil {
+		w.Notef(model.InvalidPort, annotation.Source(), "%v", err)
+	}
+	for _, alias := range aliases {
+		e := entries[slices.IndexFunc(ports, alias.Same)]
+		e.Name = alias.Name
+		w.Ports[e.index].AddAlias(distinctName(w, e))
 	}
 }
 
@@ -97,13 +120,13 @@ func readProtocol(w *model.Workload, n yamldoc.Node, fallback api.Protocol) (api
 	return protocol, err == nil
 }
 
-// fold makes e an alias of an earlier entry with its number and protocol, or
+// join makes e an alias of an earlier entry with its number and protocol, or
 // else a port of its own.
-func fold(w *model.Workload, earlier []entry, e entry, position int) entry {
+func join(w *model.Workload, earlier []entry, e entry, position int) entry {
 	same := func(o entry) bool { return o.TargetPort == e.TargetPort && o.Protocol == e.Protocol }
 	if i := slices.IndexFunc(earlier, func(o entry) bool { return same(o) && o.container == e.container }); i >= 0 {
 		w.Notef(model.DuplicatePort, e.Source,
-			"ports %q and %q are both %d/%s, which the stock Rollout CRD and server-side apply reject; keep one entry, or deploy through Berth's Kubernetes adapter",
+			"ports %q and %q are both %d/%s, which the stock Rollout CRD and server-side apply reject; keep one entry, or deploy through berth-kube or berth fold",
 			w.Ports[earlier[i].index].Name, cmp.Or(e.Name, model.Positional(position)), e.TargetPort, e.Protocol)
 	}
 	for _, o := range earlier {

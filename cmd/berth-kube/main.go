@@ -1,0 +1,144 @@
+// Command berth-kube connects a Kubernetes cluster to Berth: host ports for any
+// Pod, a firewall for Agones, and port aliases for Argo Rollouts.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/url"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/go-logr/logr"
+	"github.com/spf13/cobra"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+	runtimelog "sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/platform/kube"
+	"github.com/berth/berth/internal/version"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the program at once
+	err := newCommand().ExecuteContext(ctx)
+	if err == nil {
+		return
+	}
+	fmt.Fprintf(os.Stderr, "berth-kube: %v\n", err)
+	if _, failed := errors.AsType[failure](err); failed {
+		os.Exit(1)
+	}
+	fmt.Fprintln(os.Stderr, "See 'berth-kube --help'.")
+	os.Exit(2)
+}
+
+// failure is an error that is not wrong usage.
+type failure struct{ error }
+
+type options struct {
+	connection
+	kubeconfig, namespace    string
+	listen, webhookURL       string
+	metricsListen, logFormat string
+	logLevel                 slog.Level
+}
+
+func newCommand() *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "berth-kube",
+		Short: "Connect a Kubernetes cluster to Berth",
+		Long: `berth-kube gives host ports to the Pods of namespaces that have the label
+berth.dev/enabled=true, records the ports of Agones's GameServers, and lets a
+Rollout have two names on one port.
+
+It makes its own certificate and registers its webhooks. Run two replicas with
+one adapter token. The Helm chart installs it with everything that it needs.`,
+		Example: `  berth-kube --server https://berth.berth.svc:4780 --ca-file ca.crt --token-file kube.token
+  berth-kube --kubeconfig ~/.kube/config --webhook-url https://10.0.0.9:9443`,
+		Version:       version.String(),
+		Args:          cobra.NoArgs,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		RunE:          func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context()) },
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&o.server, "server", "", "Berth's server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
+	flags.StringVar(&o.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
+	flags.StringVar(&o.tokenFile, "token-file", "", "`FILE` with an adapter token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default $KUBECONFIG, else ~/.kube/config, else the Pod's service account)")
+	flags.StringVar(&o.namespace, "namespace", "", "`NAME` of the adapter's own namespace (default that of its service account, else kube-system)")
+	flags.StringVar(&o.listen, "webhook-listen", ":9443", "`ADDRESS` of the webhooks and /readyz")
+	flags.StringVar(&o.webhookURL, "webhook-url", "", "https `URL` at which the API server reaches the webhooks (default the Service berth-kube)")
+	flags.StringVar(&o.metricsListen, "metrics-listen", "", "`ADDRESS` for Prometheus metrics over HTTP (default none)")
+	flags.StringVar(&o.logFormat, "log-format", "text", "`FORMAT` of the log: text or json")
+	flags.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "least `LEVEL` to log: debug, info, warn or error")
+	return cmd
+}
+
+func (o *options) run(ctx context.Context) error {
+	cfg := kube.Config{Namespace: o.namespace, MetricsAddress: o.metricsListen}
+	var err error
+	if cfg.Log, err = o.logger(); err != nil {
+		return err
+	}
+	if o.webhookURL != "" {
+		u, err := url.Parse(o.webhookURL)
+		if err != nil || u.Scheme != "https" || u.Hostname() == "" || u.User != nil || u.RawQuery+u.Fragment != "" || len(u.Path) > 1 {
+			return fmt.Errorf("--webhook-url %s: write https://HOST:PORT, with nothing after it", o.webhookURL)
+		}
+		cfg.WebhookURL = u
+	}
+	berth, err := o.config()
+	if err != nil {
+		return failure{err}
+	}
+	if cfg.Berth, err = client.New(berth); err != nil {
+		return err
+	}
+	if err := o.serve(ctx, cfg); err != nil && ctx.Err() == nil {
+		return failure{err}
+	}
+	return nil
+}
+
+func (o *options) serve(ctx context.Context, cfg kube.Config) (err error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = o.kubeconfig
+	cfg.Kubernetes, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return errors.New("found no Kubernetes cluster; give --kubeconfig, or run in a Pod")
+	} else if err != nil {
+		return fmt.Errorf("reading the kubeconfig: %w", err)
+	}
+	if cfg.WebhookURL == nil && os.Getenv("KUBERNETES_SERVICE_HOST") == "" {
+		return errors.New("outside the cluster, the API server cannot reach the webhooks through a Service, and would bind no Pod; give --webhook-url")
+	}
+	if cfg.Webhooks, err = net.Listen("tcp", o.listen); err != nil {
+		return fmt.Errorf("%w; stop what listens there, or give another --webhook-listen", err)
+	}
+	return kube.Run(ctx, cfg)
+}
+
+// logger also takes over the logs of the Kubernetes libraries.
+func (o *options) logger() (*slog.Logger, error) {
+	var handler slog.Handler
+	switch settings := (&slog.HandlerOptions{Level: o.logLevel}); o.logFormat {
+	case "text":
+		handler = slog.NewTextHandler(os.Stderr, settings)
+	case "json":
+		handler = slog.NewJSONHandler(os.Stderr, settings)
+	default:
+		return nil, fmt.Errorf("--log-format %s is not text or json", o.logFormat)
+	}
+	runtimelog.SetLogger(logr.FromSlogHandler(handler))
+	klog.SetLogger(logr.FromSlogHandler(handler))
+	return slog.New(handler), nil
+}

@@ -1,0 +1,150 @@
+{{/* Objects have fixed names: a cluster has one Berth, and berth-kube finds its own by name. */}}
+
+{{/* The selector of a component. */}}
+{{- define "berth.selector" -}}
+app.kubernetes.io/name: berth
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "berth.labels" -}}
+{{- $root := index . 0 -}}
+{{ include "berth.selector" (index . 1) }}
+app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* The metadata of a namespaced object. Takes (list $ COMPONENT NAME). */}}
+{{- define "berth.metadata" -}}
+name: {{ index . 2 }}
+namespace: {{ (index . 0).Release.Namespace | quote }}
+labels:
+  {{- include "berth.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* What every Pod has. Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{- define "berth.pod" -}}
+{{- $values := index . 1 -}}
+enableServiceLinks: false
+nodeSelector:
+  {{- merge (dict) ($values.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 2 }}
+{{- with $values.tolerations }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $values.priorityClassName }}
+priorityClassName: {{ . }}
+{{- end }}
+{{- with (index . 0).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "berth.unprivilegedPod" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* Keeps the replicas of a component on different nodes, where it can. */}}
+{{- define "berth.spread" -}}
+affinity:
+  podAntiAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        podAffinityTerm:
+          topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              {{- include "berth.selector" . | nindent 14 }}
+{{- end }}
+
+{{/* What every container has. Takes (list $ CAPABILITY...). */}}
+{{- define "berth.container" -}}
+{{- $root := first . -}}
+image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- with rest . }}
+    add: {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{/* The last arguments of a long-running program. Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{- define "berth.args" -}}
+- --log-level={{ (index . 0).Values.logLevel }}
+- --log-format={{ (index . 0).Values.logFormat }}
+{{- range (index . 1).extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* How a client reaches the servers. Takes (list $ TOKEN). */}}
+{{- define "berth.clientEnv" -}}
+- {name: BERTH_SERVER, value: "https://berth.{{ (index . 0).Release.Namespace }}.svc:4780"}
+- {name: BERTH_CA_FILE, value: /etc/berth/ca.crt}
+- {name: BERTH_TOKEN_FILE, value: /etc/berth/{{ index . 1 }}.token}
+{{- end }}
+
+{{/* A volume with only the secrets that a Pod needs. Takes (list $ TOKENS TLS_KEYS). */}}
+{{- define "berth.secretsVolume" -}}
+{{- $values := (index . 0).Values -}}
+- name: secrets
+  projected:
+    defaultMode: 0440
+    sources:
+      - secret:
+          name: {{ $values.tokens.existingSecret | default "berth-tokens" }}
+          items:
+            {{- range index . 1 }}
+            - {key: {{ . }}, path: {{ . }}.token}
+            {{- end }}
+      - secret:
+          name: {{ $values.tls.existingSecret | default "berth-tls" }}
+          items:
+            {{- range index . 2 }}
+            - {key: {{ . }}, path: {{ . }}}
+            {{- end }}
+{{- end }}
+
+{{/*
+Finds or makes the secrets, once for all templates, into $.berthSecrets. It
+prints their checksum, which restarts the Pods when they change.
+*/}}
+{{- define "berth.secretsChecksum" -}}
+{{- if not (hasKey . "berthSecrets") }}
+  {{- $tokens := dict }}
+  {{- if not .Values.tokens.existingSecret }}
+    {{- $found := (lookup "v1" "Secret" .Release.Namespace "berth-tokens").data | default dict }}
+    {{- range list "admin" "kube" "agent" }}
+      {{- $_ := set $tokens . (get $found . | default (randAlphaNum 40 | b64enc)) }}
+    {{- end }}
+  {{- end }}
+  {{- $tls := dict }}
+  {{- if not .Values.tls.existingSecret }}
+    {{- $tls = (lookup "v1" "Secret" .Release.Namespace "berth-tls").data }}
+    {{- if not $tls }}
+      {{- $host := printf "berth.%s.svc" .Release.Namespace }}
+      {{- $hosts := concat (list $host (printf "%s.cluster.local" $host) "localhost") (.Values.tls.extraHosts | default list) }}
+      {{- $ca := genCA "Berth server CA" 3650 }}
+      {{- $cert := genSignedCert "berth" (list "127.0.0.1") $hosts 3650 $ca }}
+      {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+    {{- end }}
+  {{- end }}
+  {{- $_ := set . "berthSecrets" (dict "tokens" $tokens "tls" $tls) }}
+{{- end }}
+{{- toJson .berthSecrets | sha256sum }}
+{{- end }}

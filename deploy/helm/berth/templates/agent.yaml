@@ -1,0 +1,56 @@
+{{- if .Values.agent.enabled }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "berth.metadata" (list . "agent" "berth-agent") | nindent 2 }}
+spec:
+  updateStrategy:
+    # The rules stay while an agent is away. Two on one node would exclude each other.
+    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+  selector:
+    matchLabels:
+      {{- include "berth.selector" "agent" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "berth.labels" (list . "agent") | nindent 8 }}
+      annotations:
+        checksum/secrets: {{ include "berth.secretsChecksum" . | quote }}
+    spec:
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      {{- include "berth.pod" (list . .Values.agent) | nindent 6 }}
+      securityContext:
+        # Kubernetes gives an added capability to root only.
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: agent
+          {{- include "berth.container" (list . "NET_ADMIN") | nindent 10 }}
+          command: [berth, agent]
+          args:
+            - --node=$(NODE_NAME)
+            - --address=$(NODE_ADDRESS)
+            - --data=/data
+            {{- include "berth.args" (list . .Values.agent) | nindent 12 }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: NODE_ADDRESS
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - {name: BERTH_RUN_DIR, value: /run/berth}
+            {{- include "berth.clientEnv" (list . "agent") | nindent 12 }}
+          resources:
+            {{- toYaml .Values.agent.resources | nindent 12 }}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/berth, readOnly: true}
+            - {name: data, mountPath: /data}
+            - {name: run, mountPath: /run/berth}
+      volumes:
+        {{- include "berth.secretsVolume" (list . (list "agent") (list "ca.crt")) | nindent 8 }}
+        - name: data
+          hostPath: {path: {{ .Values.agent.dataDir | quote }}, type: DirectoryOrCreate}
+        - name: run
+          emptyDir: {}
+{{- end }}

@@ -1,0 +1,20 @@
+{{- $_ := include "berth.secretsChecksum" . }}
+{{- with .berthSecrets.tokens }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "berth.metadata" (list $ "server" "berth-tokens") | nindent 2 }}
+data:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .berthSecrets.tls }}
+---
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/tls
+metadata:
+  {{- include "berth.metadata" (list $ "server" "berth-tls") | nindent 2 }}
+data:
+  {{- toYaml . | nindent 2 }}
+{{- end }}

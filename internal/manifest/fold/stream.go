@@ -1,0 +1,264 @@
+package fold
+
+import (
+	"bytes"
+	"fmt"
+	"reflect"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/yamldoc"
+)
+
+// Stream folds the Pod templates in a stream of YAML documents. All other
+// bytes stay as they are, unless a folded template is in flow style or uses
+// anchors: its document is then written anew, with the same meaning.
+func Stream(name string, data []byte) ([]byte, error) {
+	// This places syntax errors, and bounds what expanding anchors can cost.
+	if err := yamldoc.Each(name, data, func(yamldoc.Node) {}); err != nil {
+		return nil, err
+	}
+	if !utf8.Valid(data) {
+		data, _ = yamldoc.Text(name, data) // Each has read it
+	}
+	var out bytes.Buffer
+	at := yamldoc.Source{File: name, Line: 1}
+	for _, text := range documents(data) {
+		folded, err := foldDocument(text, at)
+		if err != nil {
+			return nil, err
+		}
+		out.Write(folded)
+		at.Line += bytes.Count(text, []byte("\n"))
+	}
+	return out.Bytes(), nil
+}
+
+var marker = regexp.MustCompile(`(?m)^---(\s|$)`)
+
+// documents cuts a stream before each line that starts a document.
+func documents(data []byte) [][]byte {
+	var all [][]byte
+	start := 0
+	for _, m := range marker.FindAllIndex(data, -1) {
+		all, start = append(all, data[start:m[0]]), m[0]
+	}
+	return append(all, data[start:])
+}
+
+var directive = regexp.MustCompile(`(?m)^%(YAML|TAG) `)
+
+func foldDocument(text []byte, at yamldoc.Source) ([]byte, error) {
+	// Directives belong to the next document, and would not parse without it.
+	if m := directive.FindIndex(text); m != nil {
+		folded, err := foldDocument(text[:m[0]], at)
+		return slices.Concat(folded, text[m[0]:]), err
+	}
+	var parsed yaml.Node
+	if err := yaml.Unmarshal(text, &parsed); err != nil {
+		return nil, at.Errorf("the document that starts here cannot be read by itself: %v", err)
+	}
+	if len(parsed.Content) == 0 {
+		return text, nil
+	}
+	d := &document{at: at, text: newLines(text)}
+	root := expand(&parsed)
+	if err := d.foldObject(root.Content[0], ""); err != nil || !d.changed {
+		return text, err
+	}
+	// The edits of the text are trusted only if they mean what those of the tree do.
+	var want, got any
+	if edited := d.text.bytes(); root.Decode(&want) == nil && yaml.Unmarshal(edited, &got) == nil && reflect.DeepEqual(want, got) {
+		return edited, nil
+	}
+	var out bytes.Buffer
+	if marker.Match(text) {
+		out.WriteString("---\n")
+	}
+	encoder := yaml.NewEncoder(&out)
+	encoder.SetIndent(2)
+	if err := encoder.Encode(root); err != nil {
+		return nil, at.Errorf("writing the folded document: %v", err)
+	}
+	err := encoder.Close()
+	return out.Bytes(), err
+}
+
+// document is changed twice over: as a tree, and line by line as text.
+type document struct {
+	at      yamldoc.Source
+	text    *lines
+	changed bool
+}
+
+func (d *document) foldObject(object *yaml.Node, impliedKind string) error {
+	kind := impliedKind
+	if n := get(object, "kind"); n != nil {
+		kind = strings.ToLower(n.Value)
+	}
+	if itemKind, ok := strings.CutSuffix(kind, "list"); ok {
+		for _, item := range items(get(object, "items")) {
+			if err := d.foldObject(item, itemKind); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	path, ok := TemplatePath(kind)
+	template := get(object, path...)
+	if !ok || template == nil {
+		return nil
+	}
+	if err := d.foldTemplate(template); err != nil {
+		return yamldoc.Source{File: d.at.File, Line: d.at.Line + template.Line - 1}.Errorf("%w", err)
+	}
+	return nil
+}
+
+func (d *document) foldTemplate(template *yaml.Node) error {
+	type place struct{ list, item *yaml.Node }
+	var ports []Port
+	var places []place
+	for _, container := range slices.Concat(items(get(template, "spec", "containers")), items(get(template, "spec", "initContainers"))) {
+		list := get(container, "ports")
+		for _, item := range items(list) {
+			// What is no number is for the API server to refuse.
+			if number, _ := strconv.Atoi(value(item, "containerPort")); number > 0 {
+				hostPort, _ := strconv.Atoi(value(item, "hostPort"))
+				ports = append(ports, Port{value(container, "name"), value(item, "name"), api.TargetPort(number), value(item, "protocol"), api.HostPort(hostPort)})
+				places = append(places, place{list, item})
+			}
+		}
+	}
+	earlier, err := Parse(value(template, "metadata", "annotations", Annotation))
+	if err != nil {
+		return err
+	}
+	folded, err := Ports(ports, earlier, strings.EqualFold(value(template, "spec", "hostNetwork"), "true"))
+	if err != nil || len(folded.Drop) == 0 {
+		return err
+	}
+	d.changed = true
+	for _, i := range folded.Drop {
+		p := places[i]
+		d.text.remove(p.item)
+		p.list.Content = slices.DeleteFunc(p.list.Content, func(n *yaml.Node) bool { return n == p.item })
+	}
+	if len(folded.Aliases)+len(earlier) == 0 {
+		return nil
+	}
+	return d.set(template, []string{"metadata", "annotations", Annotation}, folded.Aliases.String())
+}
+
+// set puts text under a path of keys, and makes the maps on the way.
+func (d *document) set(parent *yaml.Node, path []string, text string) error {
+	i := index(parent, path[0])
+	if i < 0 {
+		d.text.add(parent, path, text)
+		key := &yaml.Node{Kind: yaml.ScalarNode, Value: path[0]}
+		if len(parent.Content) > 0 {
+			key.Style = parent.Content[0].Style // JSON stays JSON
+		}
+		parent.Content = append(parent.Content, key, nested(path[1:], text, key.Style))
+		return nil
+	}
+	key, child := parent.Content[i], parent.Content[i+1]
+	switch {
+	case len(path) > 1 && child.Kind == yaml.MappingNode && len(child.Content) > 0:
+		return d.set(child, path[1:], text)
+	case len(path) > 1 && child.Kind != yaml.MappingNode && child.ShortTag() != "!!null":
+		return fmt.Errorf("%s of the Pod template is not a map", path[0])
+	}
+	d.text.replace(key, path, text)
+	parent.Content[i+1] = nested(path[1:], text, key.Style)
+	return nil
+}
+
+func nested(path []string, text string, keyStyle yaml.Style) *yaml.Node {
+	if len(path) == 0 {
+		return &yaml.Node{Kind: yaml.ScalarNode, Value: text, Style: yaml.DoubleQuotedStyle}
+	}
+	key := &yaml.Node{Kind: yaml.ScalarNode, Value: path[0], Style: keyStyle}
+	return &yaml.Node{Kind: yaml.MappingNode, Content: []*yaml.Node{key, nested(path[1:], text, keyStyle)}}
+}
+
+// expand copies a tree without anchors and merge keys, so that a change to one
+// place shows in no other.
+func expand(n *yaml.Node) *yaml.Node {
+	if n.Kind == yaml.AliasNode {
+		return expand(n.Alias)
+	}
+	c := *n
+	c.Anchor, c.Content = "", nil
+	var merged []*yaml.Node
+	for i := 0; i < len(n.Content); i++ {
+		if n.Kind != yaml.MappingNode || i%2 == 1 || n.Content[i].ShortTag() != "!!merge" {
+			c.Content = append(c.Content, expand(n.Content[i]))
+			continue
+		}
+		i++
+		if source := expand(n.Content[i]); source.Kind == yaml.SequenceNode {
+			merged = append(merged, source.Content...)
+		} else {
+			merged = append(merged, source)
+		}
+	}
+	if len(merged) == 0 {
+		return &c
+	}
+	have := map[string]bool{}
+	for i := 0; i < len(c.Content); i += 2 {
+		have[c.Content[i].Value] = true
+	}
+	for _, source := range merged {
+		for i := 0; source.Kind == yaml.MappingNode && i < len(source.Content); i += 2 {
+			if key := source.Content[i].Value; !have[key] {
+				have[key], c.Content = true, append(c.Content, source.Content[i:i+2]...)
+			}
+		}
+	}
+	return &c
+}
+
+// index returns where a key is in a map's content, or -1. The last one counts.
+func index(n *yaml.Node, key string) int {
+	if n != nil && n.Kind == yaml.MappingNode {
+		for i := len(n.Content) - 2; i >= 0; i -= 2 {
+			if n.Content[i].Value == key {
+				return i
+			}
+		}
+	}
+	return -1
+}
+
+func get(n *yaml.Node, path ...string) *yaml.Node {
+	for _, key := range path {
+		i := index(n, key)
+		if i < 0 {
+			return nil
+		}
+		n = n.Content[i+1]
+	}
+	return n
+}
+
+func value(n *yaml.Node, path ...string) string {
+	if n = get(n, path...); n == nil || n.ShortTag() == "!!null" {
+		return ""
+	}
+	return n.Value
+}
+
+func items(n *yaml.Node) []*yaml.Node {
+	if n == nil || n.Kind != yaml.SequenceNode {
+		return nil
+	}
+	return n.Content
+}
