@@ -39,14 +39,16 @@ type gameServer struct {
 	metav1.ObjectMeta `json:"metadata"`
 	Spec              gameServerSpec `json:"spec"`
 	Status            struct {
-		State     string               `json:"state"`
-		NodeName  string               `json:"nodeName"`
-		Addresses []corev1.NodeAddress `json:"addresses"`
-		Ports     []struct {
-			Name string `json:"name"`
-			Port int    `json:"port"`
-		} `json:"ports"`
+		State     string                 `json:"state"`
+		NodeName  string                 `json:"nodeName"`
+		Addresses []corev1.NodeAddress   `json:"addresses"`
+		Ports     []gameServerStatusPort `json:"ports"`
 	} `json:"status"`
+}
+
+type gameServerStatusPort struct {
+	Name string `json:"name"`
+	Port int    `json:"port"`
 }
 
 type gameServerSpec struct {

@@ -184,7 +184,7 @@ func (a *adapter) putForBinding(ctx context.Context, pod *corev1.Pod, want api.C
 	earlier, retried := a.mirror.claim(want.Name)
 	if !retried {
 		claim, err := a.berth.PutClaim(ctx, want)
-		if err != nil || time.Since(claim.Created) < reuseWithin {
+		if err != nil || a.age(claim) < reuseWithin {
 			return claim, err
 		}
 		earlier = claim
@@ -197,7 +197,7 @@ func (a *adapter) putForBinding(ctx context.Context, pod *corev1.Pod, want api.C
 	if live.UID != pod.UID || live.Spec.NodeName != "" {
 		return api.Claim{}, fmt.Errorf("pod %s has been bound or replaced in the meantime", pod.Name)
 	}
-	if time.Since(earlier.Created) >= reuseWithin || earlier.Service != want.Service {
+	if a.age(earlier) >= reuseWithin || earlier.Service != want.Service {
 		if err := a.berth.Release(ctx, earlier.Name, earlier.UID); err != nil {
 			return api.Claim{}, err
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -27,6 +28,8 @@ func find[T kclient.Object](ctx context.Context, from kclient.Reader, name types
 		return none, err
 	}
 }
+
+func (a *adapter) age(c api.Claim) time.Duration { return a.now().Sub(c.Created) }
 
 func (a *adapter) release(ctx context.Context, c api.Claim) error {
 	a.log.Debug("releasing", "claim", c.Name)

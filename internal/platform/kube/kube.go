@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/go-logr/logr"
 	registration "k8s.io/api/admissionregistration/v1"
@@ -57,6 +58,7 @@ type adapter struct {
 	informers cache.Cache
 	events    kevents.EventRecorder
 	log       *slog.Logger
+	now       func() time.Time
 
 	// cluster is the uid of kube-system, which tells clusters that share a Berth apart.
 	cluster    string
@@ -78,7 +80,7 @@ func Run(ctx context.Context, cfg Config) error {
 	if err != nil {
 		return err
 	}
-	a := &adapter{berth: cfg.Berth, live: direct, writer: direct, log: cfg.Log, namespace: cfg.Namespace, webhookURL: cfg.WebhookURL}
+	a := &adapter{berth: cfg.Berth, live: direct, writer: direct, log: cfg.Log, now: time.Now, namespace: cfg.Namespace, webhookURL: cfg.WebhookURL}
 	if err := a.identify(ctx); err != nil {
 		return err
 	}

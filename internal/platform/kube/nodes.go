@@ -10,7 +10,6 @@ import (
 	"maps"
 	"net/netip"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -129,7 +128,7 @@ func (a *adapter) report(ctx context.Context, node string) error {
 		if have, ok := a.mirror.claim(claim.Name); ok && sameNumbers(have.Ports, claim.Ports) {
 			claim = have
 		} else {
-			claim.UID, claim.Owner, claim.Created = strings.ToLower(rand.Text()), a.mirror.tokenName(), time.Now().UTC()
+			claim.UID, claim.Owner, claim.Created = strings.ToLower(rand.Text()), a.mirror.tokenName(), a.now().UTC()
 		}
 		report.Claims = append(report.Claims, claim)
 	}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -53,7 +52,7 @@ func (a *adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 	pod, err := find(ctx, a.cache, name, &corev1.Pod{})
 	// The cache can lack a Pod that exists. What it says of one that it has,
 	// that it is finished or bound, never stops being true.
-	if err == nil && slices.ContainsFunc(claims, func(c api.Claim) bool { return pod == nil || pod.UID != holderUID(c) || abandoned(pod, c) }) {
+	if err == nil && slices.ContainsFunc(claims, func(c api.Claim) bool { return pod == nil || pod.UID != holderUID(c) || a.abandoned(pod, c) }) {
 		pod, err = find(ctx, a.live, name, &corev1.Pod{})
 	}
 	if err != nil {
@@ -62,7 +61,7 @@ func (a *adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 	var result reconcile.Result
 	for _, c := range claims {
 		switch {
-		case pod == nil || pod.UID != holderUID(c) || finished(pod) || pod.Spec.NodeName != "" && pod.Spec.NodeName != c.Node || abandoned(pod, c):
+		case pod == nil || pod.UID != holderUID(c) || finished(pod) || pod.Spec.NodeName != "" && pod.Spec.NodeName != c.Node || a.abandoned(pod, c):
 			err = errors.Join(err, a.release(ctx, c))
 		case pod.Spec.NodeName == "":
 			result.RequeueAfter = reuseWithin
@@ -77,8 +76,8 @@ func (a *adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 	return result, nil
 }
 
-func abandoned(pod *corev1.Pod, c api.Claim) bool {
-	return pod.Spec.NodeName == "" && time.Since(c.Created) > abandonAfter
+func (a *adapter) abandoned(pod *corev1.Pod, c api.Claim) bool {
+	return pod.Spec.NodeName == "" && a.age(c) > abandonAfter
 }
 
 // keepPod keeps the claims of a Pod that is on its node.

@@ -33,6 +33,7 @@ spec:
             - --node=$(NODE_NAME)
             - --address=$(NODE_ADDRESS)
             - --data=/data
+            - --relay-listen=off
             {{- include "berth.args" (list . .Values.agent) | nindent 12 }}
           env:
             - name: NODE_NAME

@@ -1,0 +1,63 @@
+//go:build e2e && linux
+
+package kube_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/berth/berth/api"
+)
+
+const fleet = `
+apiVersion: agones.dev/v1
+kind: Fleet
+metadata: {name: arenas}
+spec:
+  template:
+    spec:
+      ports: [{name: game, range: game, containerPort: 7654}]
+      template:
+        spec:
+          containers: [{name: arena, image: none}]
+`
+
+// allocated is what Agones's controller, which does not run here, would write.
+const allocated = `
+status:
+  state: Scheduled
+  nodeName: n1
+  address: 203.0.113.1
+  ports: [{name: default, port: 7042}, {name: tool1, port: 7101}, {name: tool2, port: 7150}, {name: tool3, port: 7199}]
+`
+
+func (s *site) testAgones(t *testing.T) {
+	s.installCRDs(t, "agones-crds.yaml")
+	manifest := sharedCase(t, "gameserver.yaml")
+	s.addNamespace(t, "agones", optedIn())
+	const create = "kubectl -n agones create -f -"
+	_, err := s.try(t, strings.Replace(manifest, "range: game", "range: gmae", 1), create)
+	refused(t, err, `port "default": there is no range "gmae"; namespace agones may use: game, tools`)
+	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: life", 1), create)
+	refused(t, err, `berth picks the numbers of range "life", not Agones`)
+	s.run(t, fleet+"---\n"+manifest, create)
+	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: gone", 1), "kubectl -n agones replace -f -")
+	refused(t, err, `there is no range "gone"`)
+
+	const patch = "kubectl -n agones patch gameserver arena --type=merge --patch-file /dev/stdin"
+	const held = "arena n1 7042/udp 7101/tcp 7150/tcp 7199/tcp"
+	s.run(t, allocated, patch)
+	s.awaitClaims(t, "agones", held)
+	claim := s.claims(t, "agones")[0]
+	must(t, equal(claim.ManagedBy, api.ManagedByAgones))
+	must(t, equal(claim.Ports[0].Range+" "+claim.Ports[1].Range, "game tools"))
+
+	s.run(t, "status: {state: Allocated}", patch)
+	s.awaitEndpoints(t, "arena.agones", "default 10.0.0.1:7042/udp", "tool1 10.0.0.1:7101/tcp", "tool2 10.0.0.1:7150/tcp", "tool3 10.0.0.1:7199/tcp")
+	s.run(t, "status: {state: Unhealthy}", patch)
+	s.awaitClaims(t, "agones", held)
+	s.run(t, "status: {ports: [{name: default, port: 9000}]}", patch)
+	s.awaitEvent(t, "agones", "arena", "9000 is in none of Berth's ranges")
+	s.run(t, "", "kubectl -n agones delete gameserver arena")
+	s.awaitClaims(t, "agones")
+}

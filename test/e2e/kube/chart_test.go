@@ -1,0 +1,77 @@
+//go:build e2e && linux
+
+package kube_test
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/berth/berth/internal/lab"
+)
+
+func offlineHelm(t *testing.T, values string, args ...string) (string, error) {
+	cmd := exec.Command(lab.Peer(t, "helm"), append(args, chartDir(t), "-f", "-")...)
+	cmd.Stdin, cmd.Env = strings.NewReader(values), []string{"HOME=" + t.TempDir()}
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
+
+const existingSecrets = "tokens: {existingSecret: mine}\ntls: {existingSecret: mine}\n"
+
+const externalEtcd = `
+server:
+  replicas: 3
+  dns: true
+  etcd: {endpoints: ["https://etcd:2379"], prefix: /berth/, caSecret: ca, clientSecret: client, userSecret: user}
+`
+
+func TestChartLints(t *testing.T) {
+	for _, values := range []string{"", siteRanges, existingSecrets + externalEtcd} {
+		if out, err := offlineHelm(t, values, "lint", "--strict"); err != nil {
+			t.Errorf("%s\n%v: %s", values, err, out)
+		}
+	}
+}
+
+// Argo CD renders the chart again and again, and cannot look anything up.
+func TestChartWithExistingSecretsRendersTheSameEachTime(t *testing.T) {
+	first, err := offlineHelm(t, existingSecrets+siteRanges, "template")
+	must(t, err)
+	second, _ := offlineHelm(t, existingSecrets+siteRanges, "template")
+	must(t, equal(first, second))
+}
+
+func TestChartRefusesWrongValues(t *testing.T) {
+	for values, why := range map[string]string{
+		"ranges: [{name: a, ports: 1-10}, {name: b, ports: [20, 10-12]}]": `range "b" (10-12) overlaps range "a" (1-10)`,
+		"ranges: [{name: a, ports: 1}, {name: a, ports: 2}]":              "defined twice",
+		"ranges: [{name: a, ports: 9-1}]":                                 "9-1 is not a span",
+		"ranges: [{name: a, ports: 1-70000}]":                             "1-70000 is not a span",
+		"ranges: [{name: a, ports: 1, allow: [10.1.0.5/8]}]":              "has host bits set",
+		"ranges: [{name: a, ports: 1, allow: [everyone]}]":                "/ranges/0/allow/0",
+		"ranges: [{name: a, ports: 1, alow: [any]}]":                      "'alow' not allowed",
+		"ranges: [{name: a}]":                                             "missing property 'ports'",
+		"server: {replicas: 2}":                                           "set server.etcd.endpoints",
+	} {
+		out, err := offlineHelm(t, existingSecrets+values, "template")
+		if err == nil || !strings.Contains(out, why) {
+			t.Errorf("%s: %v, want %s in: %.500s", values, err, why, out)
+		}
+	}
+}
+
+func (s *site) testUpgrade(t *testing.T) {
+	const kept = "kubectl -n berth get secret/berth-tokens secret/berth-tls secret/berth-kube mutatingwebhookconfiguration/berth-kube -o jsonpath={.items[*].data}{.items[*].webhooks}"
+	before := s.run(t, "", kept)
+	must(t, contains(before, "bindings.berth.dev"))
+	s.run(t, externalEtcd, "helm -n berth upgrade berth "+chartDir(t)+" -f -")
+	must(t, equal(s.run(t, "", kept), before))
+
+	for _, forbidden := range []string{"get secret/berth-tokens -n berth", "create pods -A", "patch pods -A", "create mutatingwebhookconfigurations"} {
+		answer, _ := s.try(t, "", "kubectl auth can-i --as system:serviceaccount:berth:berth-kube "+forbidden) // "no" fails
+		must(t, equal(answer, "no\n"))
+	}
+	s.run(t, "", "helm -n berth uninstall berth")
+	must(t, equal(s.run(t, "", "kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o name"), ""))
+}

@@ -1,0 +1,134 @@
+//go:build e2e && linux
+
+package kube_test
+
+import (
+	"archive/tar"
+	"bytes"
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"path"
+	"path/filepath"
+	"runtime"
+	"testing"
+
+	"github.com/miekg/dns"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/berth/berth/internal/lab"
+)
+
+const nodeAddress = "10.0.0.1"
+
+const containerdConfig = `version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+  sandbox_image = "localhost/pause:test"
+  disable_cgroup = true
+  disable_apparmor = true
+  restrict_oom_score_adj = true
+  [plugins."io.containerd.grpc.v1.cri".cni]
+    bin_dir = %q
+    conf_dir = %q
+  [plugins."io.containerd.grpc.v1.cri".containerd]
+    snapshotter = "native"
+    [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+      runtime_type = "io.containerd.runc.v2"
+      options = {BinaryName = %q}
+`
+
+const cniConfig = `{"cniVersion": "1.0.0", "name": "pods", "plugins": [
+  {"type": "ptp", "ipam": {"type": "host-local", "subnet": "192.168.77.0/24", "routes": [{"dst": "0.0.0.0/0"}]}}]}`
+
+const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+protectKernelDefaults: true
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+failSwapOn: false
+oomScoreAdj: 0
+makeIPTablesUtilChains: false
+localStorageCapacityIsolation: false
+imageGCHighThresholdPercent: 100
+evictionHard: {memory.available: 0%}
+volumePluginDir: /run/volume-plugins
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+resolvConf: ""
+clusterDomain: cluster.local
+clusterDNS: [` + nodeAddress + `]
+crashLoopBackOff: {maxContainerRestartPeriod: 2s}
+featureGates: {KubeletCrashLoopBackOffMax: true}
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+`
+
+// startKubelet makes the control plane's host the node n1, with images of
+// Berth, the arena and pause.
+func (c *cluster) startKubelet(t *testing.T) {
+	lab.Peer(t, "containerd")
+	c.writeImage(t, "pause", lab.Build(t, "./test/e2e/kube/testdata/pause"))
+	c.writeImage(t, "arena", lab.Build(t, "./examples/arena"))
+	c.writeImage(t, "berth", lab.Build(t, "./cmd/berth"), lab.Build(t, "./cmd/berth-kube"))
+	runc := c.write(t, "runc", "#!/bin/sh\nexec "+lab.Peer(t, "runc")+` --rootless=true "$@"`)
+	networks := filepath.Dir(c.write(t, "cni/pods.conflist", cniConfig))
+	c.write(t, "containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
+
+	cmd := c.Command("unshare", "-m", "-p", "-f", "--kill-child", "--mount-proc", "sh", filepath.Join("testdata", "node.sh"), c.dir,
+		lab.Peer(t, "kubelet"), "--config="+c.write(t, "kubelet.yaml", kubeletConfig), "--kubeconfig="+c.kubeconfig, "--hostname-override=n1", "--node-ip="+nodeAddress)
+	c.StartCmd(cmd).Await("Successfully registered node")
+	c.serveDNS(t)
+}
+
+// writeImage writes the image localhost/NAME:test, laid out as the Dockerfile's
+// is, which starts the first of its programs.
+func (c *cluster) writeImage(t *testing.T, name string, programs ...string) {
+	files := map[string][]byte{}
+	for _, program := range programs {
+		content, err := os.ReadFile(program)
+		must(t, err)
+		files["usr/local/bin/"+path.Base(program)] = content
+	}
+	layer := archive(t, files)
+	image := archive(t, map[string][]byte{
+		"layer.tar":     layer,
+		"manifest.json": fmt.Appendf(nil, `[{"Config": "config.json", "RepoTags": ["localhost/%s:test"], "Layers": ["layer.tar"]}]`, name),
+		"config.json": fmt.Appendf(nil, `{"os": "linux", "architecture": %q, "rootfs": {"type": "layers", "diff_ids": ["sha256:%x"]},
+			"config": {"User": "65532:65532", "Env": ["PATH=/usr/local/bin"], "Entrypoint": [%q]}}`, runtime.GOARCH, sha256.Sum256(layer), path.Base(programs[0])),
+	})
+	must(t, os.WriteFile(filepath.Join(c.dir, name+".tar"), image, 0o600))
+}
+
+func archive(t *testing.T, files map[string][]byte) []byte {
+	var out bytes.Buffer
+	w := tar.NewWriter(&out)
+	for name, content := range files {
+		must(t, w.WriteHeader(&tar.Header{Name: name, Mode: 0o755, Size: int64(len(content))}))
+		_, err := w.Write(content)
+		must(t, err)
+	}
+	must(t, w.Close())
+	return out.Bytes()
+}
+
+// serveDNS stands in for the cluster's DNS and kube-proxy: it resolves Berth's
+// Service straight to the servers' Pods.
+func (c *cluster) serveDNS(t *testing.T) {
+	server := &dns.Server{PacketConn: c.ListenPacket("udp", nodeAddress+":53"), Handler: dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+		reply := new(dns.Msg).SetReply(query)
+		reply.RecursionAvailable = true
+		defer func() { _ = w.WriteMsg(reply) }()
+		question := query.Question[0]
+		pods, err := c.core.Pods("berth").List(t.Context(), metav1.ListOptions{LabelSelector: "app.kubernetes.io/component=server"})
+		if err != nil || question.Name != "berth.berth.svc.cluster.local." {
+			reply.Rcode = dns.RcodeNameError
+			return
+		}
+		for _, pod := range pods.Items {
+			if record, err := dns.NewRR(question.Name + " 0 A " + pod.Status.PodIP); err == nil && pod.Status.PodIP != "" && question.Qtype == dns.TypeA {
+				reply.Answer = append(reply.Answer, record)
+			}
+		}
+	})}
+	go func() { _ = server.ActivateAndServe() }() // until the socket is closed
+}

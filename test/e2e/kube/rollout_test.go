@@ -1,0 +1,107 @@
+//go:build e2e && linux
+
+package kube_test
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/berth/berth/internal/lab"
+)
+
+func (s *site) installCRDs(t *testing.T, file string) {
+	file = lab.Shared(t, "corpus/crds/"+file)
+	s.run(t, "", "kubectl apply --server-side -f "+file)
+	s.run(t, "", "kubectl wait --for=condition=Established crd --all")
+}
+
+func sharedCase(t *testing.T, name string) string {
+	text, err := os.ReadFile(lab.Shared(t, "cases/"+name))
+	must(t, err)
+	return string(text)
+}
+
+// templatePod makes a Pod from a Rollout's template, as the Rollouts controller would.
+func (s *site) templatePod(t *testing.T, namespace, rollout string) *corev1.Pod {
+	var template corev1.PodTemplateSpec
+	must(t, json.Unmarshal([]byte(s.run(t, "", "kubectl -n "+namespace+" get rollout "+rollout+" -o jsonpath={.spec.template}")), &template))
+	template.Namespace, template.GenerateName = namespace, rollout+"-"
+	return s.schedule(t, &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec})
+}
+
+func portNames(pod *corev1.Pod) string {
+	var names []string
+	for _, p := range pod.Spec.Containers[0].Ports {
+		names = append(names, p.Name)
+	}
+	return strings.Join(names, " ")
+}
+
+const bothNames = `
+apiVersion: v1
+kind: Service
+metadata: {name: both}
+spec:
+  selector: {app: bug-demo}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+    - {name: metrics, port: 9090, targetPort: metrics}
+`
+
+func (s *site) testRollout(t *testing.T) {
+	s.installCRDs(t, "rollout-crd.yaml")
+	manifest := sharedCase(t, "rollout.yaml")
+	s.addNamespace(t, "rollouts", optedIn())
+	_, err := s.try(t, manifest, "kubectl -n default apply -f -")
+	refused(t, err, "Duplicate value")
+
+	s.run(t, manifest+"\n---"+bothNames, "kubectl -n rollouts apply -f -")
+	s.setStatus(t, s.templatePod(t, "rollouts", "bug-demo"), "10.244.0.8", corev1.ConditionTrue)
+	lab.Eventually(t, "the Service to resolve both names", func() error {
+		ports := s.run(t, "", "kubectl -n rollouts get endpointslices -o jsonpath={.items[*].ports[*].port}")
+		return equal(ports, "8080 8080")
+	})
+
+	without, _, _ := strings.Cut(manifest, "        - name: metrics")
+	for _, step := range []struct{ command, input, names string }{
+		{"apply -f -", manifest + "        - {name: admin, containerPort: 8080}\n", "http metrics admin"},
+		{"apply -f -", strings.Replace(manifest, "name: metrics", "name: stats", 1), "http stats"},
+		{`patch rollout bug-demo --type=json -p [{"op":"replace","path":"/spec/template/spec/containers/0/image","value":"new"}]`, "", "http stats"},
+		{"apply -f -", without, "http"},
+		{"replace -f -", manifest, "http metrics"},
+		{"replace -f -", without, "http"},
+	} {
+		s.run(t, step.input, "kubectl -n rollouts "+step.command)
+		must(t, equal(portNames(s.templatePod(t, "rollouts", "bug-demo")), step.names))
+	}
+}
+
+func (s *site) testPostRenderer(t *testing.T) {
+	s.installCRDs(t, "rollout-crd.yaml")
+	manifest := sharedCase(t, "rollout.yaml")
+	s.addNamespace(t, "helm", optedIn())
+	s.write(t, "demo/Chart.yaml", "{apiVersion: v2, name: demo, version: 1.0.0}")
+	s.write(t, "demo/templates/rollout.yaml", strings.Replace(manifest, "name: metrics", "name: {{ .Values.alias }}", 1))
+	s.Env = append(s.Env, "PATH="+filepath.Dir(s.program)+":"+os.Getenv("PATH"))
+	s.run(t, "", "helm plugin install "+chartDir(t)+"-fold")
+
+	chart := filepath.Join(s.dir, "demo")
+	_, err := s.try(t, "", "helm -n helm install unfolded --set alias=metrics "+chart)
+	refused(t, err, "duplicate entries")
+	for _, alias := range []string{"metrics", "stats"} {
+		s.run(t, "", "helm -n helm upgrade --install demo --post-renderer berth-fold --set alias="+alias+" "+chart)
+		must(t, equal(portNames(s.templatePod(t, "helm", "bug-demo")), "http "+alias))
+	}
+
+	// The way that needs no Berth: the patch in docs/rollouts.md.
+	s.run(t, "", "kubectl patch crd rollouts.argoproj.io --type=json --patch-file "+filepath.Join(lab.Root(t), "deploy", "rollout-crd-patch.yaml"))
+	lab.Eventually(t, "the patched CRD to take the Rollout", func() error {
+		_, err := s.try(t, manifest, "kubectl -n default apply --server-side -f -")
+		return err
+	})
+}
