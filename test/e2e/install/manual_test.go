@@ -38,10 +38,10 @@ func outcomes() []outcome {
 	return []outcome{
 		{prefix: "go run ./cmd/berth up", stays: true, prints: `(?s)Berth is up.*arena-1 +game +\S+:7000 +udp +game +anyone`},
 		{prefix: "go install ./cmd/berth", check: "berth version", prints: "^berth "},
-		{prefix: "berth services arena", prints: `arena-2 .*7001`},
+		{prefix: "berth services arena", prints: `:7001 +arena-2`},
 		{prefix: "berth claims", prints: `arena-1 .*7000/udp`},
 		{prefix: "berth explain", prints: `does not allow this source`},
-		{prefix: "berth plan", prints: `arena`},
+		{prefix: "berth plan", prints: `duel +game +udp +dynamic +1 of 7000-7099`},
 		{prefix: "curl http://127.0.0.1:7100/", prints: `.`},
 		{prefix: "berth run --port game", stays: true, check: "berth claims --service go", prints: `7002/udp`},
 		{prefix: "berth run --service web", stays: true, check: "berth services web", prints: `http .*7200`},
@@ -55,7 +55,7 @@ func TestTheManualsCommands(t *testing.T) {
 		t.Run(filepath.Base(page), func(t *testing.T) {
 			h, home := newSite(t).node, t.TempDir()
 			h.Route("0.0.0.0/0", "10.1.0.2")
-			h.Env = append(h.Env, "XDG_STATE_HOME="+home, "GOBIN="+home, "PATH="+home+":"+os.Getenv("PATH"))
+			h.Env = append(h.Env, "XDG_STATE_HOME="+t.TempDir(), "GOBIN="+home, "PATH="+home+":"+os.Getenv("PATH"))
 			lines := commands(t, page)
 			if len(lines) < 2 {
 				t.Fatalf("found only %q", lines)
