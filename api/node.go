@@ -39,6 +39,8 @@ type NodeStatus struct {
 	// HeldBack names the ranges whose unclaimed numbers the agent has not
 	// begun to close, because a stranger already listened in them.
 	HeldBack []string `json:"heldBack,omitempty"`
+	// HeldBackPorts, if set, are the only numbers of those ranges that are held back.
+	HeldBackPorts Spans `json:"heldBackPorts,omitzero"`
 	// Problem is why the agent cannot apply its rules, if it cannot.
 	Problem string `json:"problem,omitempty"`
 
@@ -102,11 +104,12 @@ const HeartbeatInterval = 5 * time.Second
 // its Strangers, HeldBack or Problem change; see [NodeStatus] for those.
 type Heartbeat struct {
 	// Revision is that of the latest watch event that the agent has applied.
-	Revision  int64    `json:"revision,omitzero"`
-	Strangers PortSet  `json:"strangers,omitzero"`
-	Firewall  bool     `json:"firewall,omitzero"`
-	HeldBack  []string `json:"heldBack,omitempty"`
-	Problem   string   `json:"problem,omitempty"`
+	Revision      int64    `json:"revision,omitzero"`
+	Strangers     PortSet  `json:"strangers,omitzero"`
+	Firewall      bool     `json:"firewall,omitzero"`
+	HeldBack      []string `json:"heldBack,omitempty"`
+	HeldBackPorts Spans    `json:"heldBackPorts,omitzero"`
+	Problem       string   `json:"problem,omitempty"`
 	// Drops counts, by range, the packets that the node's rules have dropped.
 	// The counts start again when the rules are rebuilt.
 	Drops map[string]uint64 `json:"drops,omitempty"`

@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -18,7 +17,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
@@ -187,10 +185,9 @@ func (s *serving) serveAPI(listener net.Listener, secret string) (err error) {
 	if s.tls != nil {
 		s.url, listener = "https://"+reachable.String(), tls.NewListener(listener, s.tls)
 	}
-	inProcess := bufconn.Listen(64 << 10)
-	dial := func(ctx context.Context, _, _ string) (net.Conn, error) { return inProcess.DialContext(ctx) }
+	inProcess := server.NewPipe()
 	s.spawn(func(ctx context.Context) error { return s.api.Serve(ctx, listener, inProcess) })
-	s.client, err = client.New(client.Config{Servers: []string{s.url}, Token: secret, Transport: &http.Transport{DialContext: dial, DialTLSContext: dial, MaxIdleConnsPerHost: 16}})
+	s.client, err = client.New(client.Config{Servers: []string{s.url}, Token: secret, Transport: inProcess.Transport()})
 	return err
 }
 

@@ -95,8 +95,9 @@ func (b *Batch) RemoveNode(name string) Decision {
 // Heard returns the status that a heartbeat leads to, and whether that differs.
 func Heard(status api.NodeStatus, h api.Heartbeat) (api.NodeStatus, bool) {
 	same := status.Agent && !status.Silent && status.Firewall == h.Firewall && status.Problem == h.Problem && slices.Equal(status.HeldBack, h.HeldBack) &&
-		slices.Equal(status.Strangers.TCP, h.Strangers.TCP) && slices.Equal(status.Strangers.UDP, h.Strangers.UDP)
+		slices.Equal(status.HeldBackPorts, h.HeldBackPorts) && slices.Equal(status.Strangers.TCP, h.Strangers.TCP) && slices.Equal(status.Strangers.UDP, h.Strangers.UDP)
 	status.Agent, status.Silent = true, false
-	status.Firewall, status.Problem, status.HeldBack, status.Strangers = h.Firewall, h.Problem, h.HeldBack, h.Strangers
+	status.Firewall, status.Problem, status.Strangers = h.Firewall, h.Problem, h.Strangers
+	status.HeldBack, status.HeldBackPorts = h.HeldBack, h.HeldBackPorts
 	return status, !same
 }

@@ -6,6 +6,9 @@ import (
 	"net/http/httptest"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/registry"
 	"github.com/berth/berth/internal/server"
 	"github.com/berth/berth/internal/servertest"
@@ -44,4 +47,24 @@ func TestOverloadIsToldWhenToComeBack(t *testing.T) {
 	if first, next := <-slow, serve(handler, http.MethodGet, "/v1/ranges", nil).Code; first != 201 || next != 200 {
 		t.Errorf("the slow request got %d, and the next %d", first, next)
 	}
+}
+
+// net/http moves a connection's deadline around each request. If the
+// connection is slow to follow, later requests on it arrive already cancelled.
+func TestAPipeCarriesRequestAfterRequest(t *testing.T) {
+	pipe := server.NewPipe()
+	handler := server.New(server.Config{Registry: servertest.Start(t).Registry})
+	go func() { _ = handler.Serve(t.Context(), pipe) }() // it ends with the test
+	berth, err := client.New(client.Config{Servers: []string{"https://localhost"}, Transport: pipe.Transport(), RetryFor: -1})
+	must(t, err)
+	var callers errgroup.Group
+	for range 8 {
+		callers.Go(func() (err error) {
+			for i := 0; i < 500 && err == nil; i++ {
+				_, err = berth.Info(t.Context())
+			}
+			return err
+		})
+	}
+	must(t, callers.Wait())
 }

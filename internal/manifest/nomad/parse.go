@@ -1,6 +1,7 @@
 package nomad
 
 import (
+	"bytes"
 	"regexp"
 	"slices"
 
@@ -15,7 +16,7 @@ var hclStart = regexp.MustCompile(`^(?:\s|(?:#|//)[^\n]*\n|/\*(?:[^*]|\*+[^*/])*
 	`(?:[\w-]+[ \t]*(?:=|(?:"[^"\n]*"[ \t]*|[\w-]+[ \t]*)*\{)|job[ \t]+")`)
 
 // MatchesHCL reports whether text starts as HCL does, and YAML and JSON do not.
-func MatchesHCL(text []byte) bool { return hclStart.Match(text) }
+func MatchesHCL(text []byte) bool { return hclStart.Match(bytes.TrimSpace(text)) }
 
 // parse parses HCL, after making sure that the parser, which recurses and
 // holds every token, will stay within bounds.
