@@ -11,13 +11,11 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/discovery"
+	"github.com/berth/berth/internal/platform/reconcile"
 )
 
 // The defaults of a Config.
@@ -25,9 +23,6 @@ const (
 	DefaultCluster = "default"
 	DefaultPoll    = 5 * time.Second
 )
-
-// quietPolls is how many polls are skipped while events tell of every change.
-const quietPolls = 6
 
 // Config says what an Adapter follows, and how it publishes it.
 type Config struct {
@@ -70,77 +65,16 @@ func New(cfg Config) *Adapter {
 // Run follows Marathon until ctx ends, and leaves the claims as they are. It
 // fails only if Berth refuses its token.
 func (a *Adapter) Run(ctx context.Context) error {
-	var listening sync.WaitGroup
-	defer listening.Wait()
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	var attached atomic.Bool
-	changed := make(chan struct{}, 1)
-	listening.Go(func() { a.listen(ctx, &attached, changed) })
-
-	for failure := "starting"; ; {
-		began := time.Now()
-		settled, err := a.Sync(ctx)
-		switch code := api.CodeOf(err); {
-		case ctx.Err() != nil:
-			return nil
-		case code == api.CodeUnauthenticated || code == api.CodeForbidden:
-			return err
-		case err != nil && err.Error() != failure:
-			failure = err.Error()
-			a.Log.Warn("the backends stay as they are", "error", err)
-		case err == nil && failure != "":
-			failure = ""
-			a.Log.Info("in step with Marathon")
+	pass := func(ctx context.Context) (time.Duration, error) {
+		switch settled, err := a.Sync(ctx); {
+		case !a.emptySince.IsZero():
+			return confirmEmptyAfter, err
+		case !settled:
+			return a.Poll, err
 		}
-		next := a.Poll
-		if !a.emptySince.IsZero() {
-			next = min(next, confirmEmptyAfter)
-		} else if settled && attached.Load() {
-			next *= quietPolls
-		}
-		rest := discovery.Rest(time.Since(began))
-		if !wait(ctx, rest, nil) || !wait(ctx, next-rest, changed) {
-			return nil
-		}
+		return 0, nil
 	}
-}
-
-// wait returns after d or on early, and reports whether ctx still runs.
-func wait(ctx context.Context, d time.Duration, early <-chan struct{}) bool {
-	select {
-	case <-time.After(d):
-	case <-early:
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}
-
-// listen keeps the event stream open whenever Marathon offers one.
-func (a *Adapter) listen(ctx context.Context, attached *atomic.Bool, changed chan<- struct{}) {
-	poke := func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
-	for polling := false; ; {
-		err := a.Masters.events(ctx, func() {
-			attached.Store(true)
-			poke() // for whatever happened before
-		}, poke)
-		if attached.Swap(false) {
-			poke()
-		}
-		if was := polling; ctx.Err() == nil {
-			if polling = err != nil; polling && !was {
-				a.Log.Warn("no event stream; polling", "every", a.Poll, "error", err)
-			}
-		}
-		if !wait(ctx, min(a.Poll, time.Second), nil) {
-			return
-		}
-	}
+	return reconcile.Loop{System: "Marathon", Poll: a.Poll, Pass: pass, Events: a.Masters.events, Log: a.Log}.Run(ctx)
 }
 
 // confirmEmptyAfter is how long Marathon must go on listing no task at all
@@ -169,7 +103,7 @@ func (a *Adapter) Sync(ctx context.Context) (settled bool, err error) {
 		return false, errors.New("Marathon lists no task at all; asking again before every backend is removed") //nolint:staticcheck // Marathon is a name
 	}
 	if err = p.apply(ctx); err == nil {
-		err = p.nodes.report(ctx)
+		err = p.nodes.Report(ctx, api.ManagedByMarathon)
 	}
 	for found := range p.problems {
 		if !a.logged[found] {

@@ -9,21 +9,18 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/discovery/traefik"
 	manifest "github.com/berth/berth/internal/manifest/marathon"
+	"github.com/berth/berth/internal/platform/reconcile"
 )
-
-// writers is how many claims are written at once.
-const writers = 16
 
 // pass is one comparison of Marathon's tasks with Berth's claims. What it
 // cannot work out, it leaves as it is.
 type pass struct {
 	*Adapter
-	nodes *nodes
+	nodes  *reconcile.Nodes
+	places map[string]place
 	// have and want hold claims by name.
 	have, want map[string]api.Claim
 	versions   map[versionKey]versionResult
@@ -52,7 +49,7 @@ func (p *pass) complain(app, format string, args ...any) {
 func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
 	p := &pass{
 		Adapter: a, have: map[string]api.Claim{}, want: map[string]api.Claim{},
-		versions: map[versionKey]versionResult{}, problems: map[problem]bool{},
+		versions: map[versionKey]versionResult{}, problems: map[problem]bool{}, places: map[string]place{},
 	}
 	claims, err := a.Berth.Claims(ctx, api.ClaimFilter{ManagedBy: api.ManagedByMarathon})
 	if err != nil {
@@ -63,7 +60,7 @@ func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
 			p.have[c.Name] = c
 		}
 	}
-	p.nodes, err = a.listNodes(ctx)
+	p.nodes, err = reconcile.ListNodes(ctx, a.Berth, api.Labels{clusterLabel: a.Cluster})
 	return p, err
 }
 
@@ -147,7 +144,7 @@ func (p *pass) claimOf(ctx context.Context, d definition, t task) (c api.Claim, 
 	if c.TargetAddress, err = ownAddress(t, c.Labels, c.Ports); err != nil {
 		return c, err
 	}
-	at := p.nodes.place(ctx, t.Host)
+	at := p.place(ctx, t.Host)
 	if c.Node = at.node; at.err != nil {
 		return c, at.err
 	}
@@ -175,41 +172,17 @@ func (p *pass) apply(ctx context.Context) error {
 // each stops when the servers are away. A claim that they refuse is reported,
 // and does not keep the others from being written.
 func (p *pass) each(ctx context.Context, claims map[string]api.Claim, write func(context.Context, api.Claim) error) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(writers)
-	for _, c := range claims {
-		group.Go(func() error {
-			switch err := write(ctx, c); api.CodeOf(err) {
-			case "", api.CodeUnavailable, api.CodeOutcomeUnknown, api.CodeUnauthenticated:
-				return err
-			default:
-				p.complain(c.Labels[appLabel], "Berth refused a change to task %s: %v", c.Name, err)
-				return nil
-			}
-		})
-	}
-	return group.Wait()
+	return reconcile.Each(ctx, maps.Values(claims), func(ctx context.Context, c api.Claim) error {
+		err := write(ctx, c)
+		if reconcile.Refused(err) {
+			p.complain(c.Labels[appLabel], "Berth refused a change to task %s: %v", c.Name, err)
+			return nil
+		}
+		return err
+	})
 }
 
 func (p *pass) put(ctx context.Context, c api.Claim) error {
-	old, known := p.have[c.Name]
-	switch {
-	case !known:
-	case old.Node != c.Node || old.Service != c.Service || !slices.EqualFunc(old.Ports, c.Ports, samePort):
-		if err := p.Berth.Release(ctx, old.Name, old.UID); err != nil {
-			return err
-		}
-	case old.IsReady() == c.IsReady() && old.TargetAddress == c.TargetAddress && maps.Equal(old.Labels, c.Labels):
-		return nil
-	default:
-		c.UID = old.UID
-	}
-	_, err := p.Berth.PutClaim(ctx, c)
+	_, err := reconcile.Put(ctx, p.Berth, p.have[c.Name], c)
 	return err
-}
-
-// samePort compares what the adapter sets.
-func samePort(a, b api.Port) bool {
-	return a.Name == b.Name && a.Protocol == b.Protocol && a.HostAddress == b.HostAddress &&
-		a.HostPort == b.HostPort && a.TargetPort == b.TargetPort && a.ServicePort == b.ServicePort
 }
