@@ -11,7 +11,7 @@ import (
 )
 
 func discoveryCommands() []*cobra.Command {
-	return []*cobra.Command{servicesCommand(), xdsCommand(), marathonCommand()}
+	return []*cobra.Command{servicesCommand(), xdsCommand(), marathonCommand(), nomadCommand()}
 }
 
 func servicesCommand() *cobra.Command {

@@ -55,6 +55,8 @@ type Port struct {
 	HostNetwork string
 	// Shared is Nomad's ignore_collision.
 	Shared bool
+	// OnHost marks a port of a Nomad group that shares the host's network.
+	OnHost bool
 	// PlatformOnly marks a port that the platform adds for a proxy of its own,
 	// such as a gateway's. A claim has no use for it.
 	PlatformOnly bool

@@ -18,20 +18,20 @@ type builder struct {
 	model.Workload
 	job   *job
 	group group
-	// meta is the group's, by the name that it has in the environment.
-	meta, jobMeta map[string]string
+	scope Scope
 	// labels maps a port's task and label to its index in Ports.
 	labels map[[2]string]int
 }
 
 func (j job) workloads() ([]model.Workload, error) {
 	workloads := make([]model.Workload, len(j.groups))
-	jobMeta := metaVariables(j.meta)
+	jobMeta := metaMap(j.meta)
 	for i, g := range j.groups {
 		if max(len(j.id), len(j.name), len(j.namespace), len(g.name)) > api.MaxName {
 			return nil, g.source.Errorf("the name of the job, its namespace or the group is longer than the limit of %d characters", api.MaxName)
 		}
-		b := builder{job: &j, group: g, meta: metaVariables(g.meta), jobMeta: jobMeta, labels: map[[2]string]int{}}
+		scope := Scope{JobID: j.id, JobName: j.name, Group: g.name, Meta: metaMap(g.meta), JobMeta: jobMeta}
+		b := builder{job: &j, group: g, scope: scope, labels: map[[2]string]int{}}
 		if b.build(); len(b.Ports) > api.MaxClaimPorts {
 			return nil, g.source.Errorf("%w", model.ErrTooManyPorts)
 		}
@@ -45,10 +45,10 @@ func (j job) workloads() ([]model.Workload, error) {
 	return workloads, nil
 }
 
-func metaVariables(meta []setting) map[string]string {
+func metaMap(meta []setting) map[string]string {
 	variables := make(map[string]string, len(meta))
 	for _, m := range meta {
-		variables["NOMAD_META_"+m.key] = m.value
+		variables[m.key] = m.value
 	}
 	return variables
 }
@@ -56,7 +56,9 @@ func metaVariables(meta []setting) map[string]string {
 func (b *builder) build() {
 	b.Workload = model.Workload{Name: b.job.id + "/" + b.group.name, Source: b.group.source, Platform: model.Nomad, Namespace: b.job.namespace}
 	for _, p := range b.group.ports {
-		b.declare(p)
+		if !IsSpare(p.label) {
+			b.declare(p)
+		}
 	}
 	// Proxies first, since a service may name the port of a later one.
 	b.Services = make([]model.Service, len(b.group.services))
@@ -67,7 +69,7 @@ func (b *builder) build() {
 	for i, s := range b.group.services {
 		b.resolve(s, &b.Services[i])
 	}
-	b.Service = plainName(b.job.id + "-" + b.group.name)
+	b.Service = PlainName(b.job.id + "-" + b.group.name)
 	if len(b.Services) > 0 {
 		meshed := slices.IndexFunc(b.Services, func(s model.Service) bool { return s.Sidecar != nil })
 		b.Service = b.Services[max(meshed, 0)].Name
@@ -96,12 +98,12 @@ func (b *builder) declare(p port) {
 	name := cmp.Or(p.label, model.Positional(len(b.Ports)))
 	// Each task of an old job has labels of its own.
 	if p.task != "" && slices.ContainsFunc(b.Ports, func(o model.Port) bool { return o.Name == name }) {
-		name = plainName(p.task) + "-" + name
+		name = PlainName(p.task) + "-" + name
 	}
 	if p.hostNetwork == "default" && b.job.stored {
 		p.hostNetwork = ""
 	}
-	b.add(p.task, p.label, model.Port{Source: p.source, HostNetwork: p.hostNetwork, Shared: p.ignoreCollision && b.onHost(), Port: api.Port{
+	b.add(p.task, p.label, model.Port{Source: p.source, HostNetwork: p.hostNetwork, Shared: p.ignoreCollision && b.onHost(), OnHost: b.onHost(), Port: api.Port{
 		Name: name, Protocol: api.TCPUDP, Policy: model.PolicyOf(api.HostPort(p.static)),
 		HostPort: api.HostPort(p.static), TargetPort: api.TargetPort(max(p.to, 0)),
 	}})
@@ -117,7 +119,7 @@ func (b *builder) onHost() bool { return b.group.mode == "" || b.group.mode == "
 func (b *builder) proxyPort(label string, at yamldoc.Source) *model.Port {
 	i, declared := b.labels[[2]string{"", label}]
 	if !declared {
-		i = b.add("", label, model.Port{Source: at, Port: api.Port{Name: plainName(label), Policy: api.PolicyDynamic}})
+		i = b.add("", label, model.Port{Source: at, Port: api.Port{Name: PlainName(label), Policy: api.PolicyDynamic}})
 	}
 	p := &b.Ports[i]
 	p.Sidecar, p.Protocol = true, api.TCP
@@ -126,8 +128,8 @@ func (b *builder) proxyPort(label string, at yamldoc.Source) *model.Port {
 
 // addProxies adds the ports of a service's sidecar or gateway.
 func (b *builder) addProxies(s *service) model.Service {
-	name := b.interpolate(cmp.Or(s.name, "${BASE}"), s.task)
-	out := model.Service{Name: plainName(name), Source: s.source, Tags: s.tags}
+	name := b.scope.Expand(cmp.Or(s.name, "${BASE}"), s.task)
+	out := model.Service{Name: PlainName(name), Source: s.source, Tags: s.tags}
 	if s.sidecar != nil {
 		out.Sidecar = &model.Sidecar{Port: b.addSidecar(name, s.sidecar.port), LocalPort: api.TargetPort(s.sidecar.localPort), Upstreams: s.sidecar.upstreams}
 		for i, c := range s.checks {
@@ -154,7 +156,7 @@ func (b *builder) addProxies(s *service) model.Service {
 
 // addSidecar returns the name of the sidecar's port.
 func (b *builder) addSidecar(service string, ref portRef) string {
-	label := b.interpolate(ref.text, "")
+	label := b.scope.Expand(ref.text, "")
 	number, err := strconv.Atoi(strings.TrimSpace(label))
 	if err != nil {
 		p := b.proxyPort(cmp.Or(label, api.SidecarPortName(service)), ref.source)
@@ -178,7 +180,7 @@ func (b *builder) addListener(service string, l listener) {
 	if number == 0 || slices.ContainsFunc(b.Ports, func(p model.Port) bool { return p.Target() == number }) {
 		return
 	}
-	p := api.Port{Name: plainName(fmt.Sprintf("%s-%d", service, number)), Protocol: api.TCP, Policy: api.PolicyNone, TargetPort: number}
+	p := api.Port{Name: PlainName(fmt.Sprintf("%s-%d", service, number)), Protocol: api.TCP, Policy: api.PolicyNone, TargetPort: number}
 	if b.onHost() {
 		p.Policy, p.HostPort, p.TargetPort = api.PolicyFixed, api.HostPort(number), 0
 	}
@@ -188,6 +190,9 @@ func (b *builder) addListener(service string, l listener) {
 // applyMeta lays each berth_port_NAME over the port of that name.
 func (b *builder) applyMeta() {
 	for _, m := range b.group.meta {
+		if strings.HasPrefix(m.key, SidecarMetaPrefix) {
+			continue
+		}
 		name, ok := strings.CutPrefix(m.key, MetaPrefix)
 		if !ok {
 			if b.Labels == nil {
@@ -240,7 +245,7 @@ func (b *builder) resolve(s service, out *model.Service) {
 // lookup returns the name of the port that ref stands for, or its literal
 // number. What only a client can interpolate yields neither.
 func (b *builder) lookup(ref portRef, task, subject string) (string, api.TargetPort) {
-	label := b.interpolate(ref.text, task)
+	label := b.scope.Expand(ref.text, task)
 	for _, key := range [][2]string{{task, label}, {"", label}} {
 		if i, ok := b.labels[key]; ok {
 			return b.Ports[i].Name, 0
@@ -249,8 +254,7 @@ func (b *builder) lookup(ref portRef, task, subject string) (string, api.TargetP
 	if number, err := strconv.Atoi(label); err == nil && number >= 1 && number <= api.MaxPort {
 		return "", api.TargetPort(number)
 	}
-	if m := portVariable.FindStringSubmatch(label); m != nil {
-		env := api.EnvName(m[1])
+	if env, ok := PortOfVariable(label); ok {
 		if i := slices.IndexFunc(b.Ports, func(p model.Port) bool { return api.EnvName(p.Name) == env }); i >= 0 {
 			return b.Ports[i].Name, 0
 		}
@@ -262,37 +266,13 @@ func (b *builder) lookup(ref portRef, task, subject string) (string, api.TargetP
 	return "", 0
 }
 
-var (
-	portVariable    = regexp.MustCompile(`^\$\{NOMAD_(?:HOST_|ALLOC_)?PORT_([^}]+)\}$`)
-	runtimeVariable = regexp.MustCompile(`\$\{[^}]+\}`)
-	notInName       = regexp.MustCompile(`[^A-Za-z0-9._-]+`)
-)
+var portVariable = regexp.MustCompile(`^\$\{NOMAD_(?:HOST_|ALLOC_)?PORT_([^}]+)\}$`)
 
-// interpolate fills in the run-time variables that the job itself decides.
-func (b *builder) interpolate(text, task string) string {
-	if len(text) > api.MaxName {
-		return text // no name or label, and costly to expand
+// PortOfVariable returns the label, in the form of [api.EnvName], if text is a
+// variable that stands for one of a port's numbers.
+func PortOfVariable(text string) (string, bool) {
+	if m := portVariable.FindStringSubmatch(text); m != nil {
+		return api.EnvName(m[1]), true
 	}
-	return runtimeVariable.ReplaceAllStringFunc(text, func(ref string) string {
-		switch name := ref[2 : len(ref)-1]; name {
-		case "JOB", "NOMAD_JOB_NAME":
-			return b.job.name
-		case "NOMAD_JOB_ID":
-			return b.job.id
-		case "TASKGROUP", "NOMAD_GROUP_NAME":
-			return b.group.name
-		case "TASK", "NOMAD_TASK_NAME":
-			return cmp.Or(task, ref)
-		case "BASE":
-			return strings.TrimSuffix(b.job.name+"-"+b.group.name+"-"+task, "-")
-		default:
-			if value := cmp.Or(b.meta[name], b.jobMeta[name]); value != "" && len(value) <= api.MaxName {
-				return value
-			}
-			return ref
-		}
-	})
+	return "", false
 }
-
-// plainName replaces what cannot stand in one of Berth's names.
-func plainName(name string) string { return strings.Trim(notInName.ReplaceAllString(name, "-"), "-") }
