@@ -21,6 +21,8 @@ type ClientConfig struct {
 	Warnings []string
 	// addressed are the ranges with an address of their own.
 	addressed []api.Range
+	// others are the ranges whose numbers Nomad does not pick.
+	others []api.Range
 }
 
 // NewClientConfig fails if no bounds hold all of Nomad's ranges and none of the others.
@@ -31,7 +33,7 @@ func NewClientConfig(ranges []api.Range) (ClientConfig, error) {
 	for _, r := range ranges {
 		switch {
 		case r.ManagedBy != api.ManagedByNomad:
-			if free = free.Without(r.Ports); r.Ports.Overlaps(hull) {
+			if c.others, free = append(c.others, r), free.Without(r.Ports); r.Ports.Overlaps(hull) {
 				return c, fmt.Errorf("a Nomad client has one span of dynamic ports, which must hold all ranges with managedBy: nomad (%s), but range %q (%s) lies in between; move it, or move them together", hull, r.Name, r.Ports)
 			}
 		case r.Network.IsValid():
@@ -105,13 +107,7 @@ func (c *ClientConfig) Check(ctx context.Context, cluster *Cluster) error {
 		return err
 	}
 	for _, a := range allocations {
-		for _, p := range a.AllocatedResources.Shared.Ports {
-			number := api.HostPort(p.Value)
-			if r, ok := c.rangeAt(p.HostIP); ok && !r.Ports.Contains(number) {
-				c.warnf("allocation %.8s (%s) would be stranded: it has %d at %s, outside range %q (%s), and Nomad would place nothing on node %s while it runs; drain that node first",
-					a.ID, a.Name, number, p.HostIP, r.Name, r.Ports, a.NodeName)
-			}
-		}
+		c.checkAllocation(a)
 	}
 	nodes, err := cluster.nodes(ctx)
 	for _, n := range nodes {
@@ -122,6 +118,23 @@ func (c *ClientConfig) Check(ctx context.Context, cluster *Cluster) error {
 		}
 	}
 	return err
+}
+
+func (c *ClientConfig) checkAllocation(a allocationStub) {
+	for _, p := range a.AllocatedResources.Shared.Ports {
+		if r, ok := c.rangeAt(p.HostIP); ok && !r.Ports.Contains(api.HostPort(p.Value)) {
+			c.warnf("allocation %.8s (%s) would be stranded: it has %d at %s, outside range %q (%s), and Nomad would place nothing on node %s while it runs; drain that node first",
+				a.ID, a.Name, p.Value, p.HostIP, r.Name, r.Ports, a.NodeName)
+		}
+	}
+	for _, n := range a.AllocatedResources.Shared.Networks {
+		for _, p := range n.DynamicPorts {
+			if i := slices.IndexFunc(c.others, func(r api.Range) bool { return r.Ports.Contains(api.HostPort(p.Value)) }); i >= 0 {
+				c.warnf("allocation %.8s (%s) has dynamic port %d in range %q, so the firewall limits it to %s; restart the client with this configuration, then: nomad alloc stop %.8s",
+					a.ID, a.Name, p.Value, c.others[i].Name, c.others[i].Audience(), a.ID)
+			}
+		}
+	}
 }
 
 func (c *ClientConfig) rangeAt(ip string) (api.Range, bool) {

@@ -102,8 +102,11 @@ type allocation struct {
 }
 
 type allocated struct {
-	Shared struct{ Ports []nomadapi.PortMapping }
-	Tasks  map[string]resources
+	Shared struct {
+		Ports    []nomadapi.PortMapping
+		Networks []network
+	}
+	Tasks map[string]resources
 }
 
 // ended reports whether the allocation's client has seen it end. A lost one may
