@@ -33,7 +33,7 @@ type Config struct {
 	DataDir string
 	// Firewall makes the agent keep the kernel's rules.
 	Firewall bool
-	// GuardStrangers closes a new range even if a stranger listens in it.
+	// GuardStrangers closes a range's new numbers even if a stranger listens on one.
 	GuardStrangers bool
 	// CAFile and Relay are passed on to local commands; see [ReadLocal].
 	CAFile, Relay string
@@ -42,6 +42,9 @@ type Config struct {
 	// Ready, if set, is called once: when the node is registered, its rules
 	// are in force, and the servers know its strangers.
 	Ready func()
+	// Refused, if set, is called when the kernel has refused the same rules
+	// several times in a row. The agent keeps trying.
+	Refused func(error)
 }
 
 // Validate checks the description of the node.
@@ -109,7 +112,7 @@ func newAgent(cfg Config) *agent {
 		beat:    make(chan struct{}, 1),
 		dirty:   make(chan struct{}, 1),
 		node:    cfg.describe(api.Node{}),
-		lockout: lockout{guarded: map[string]bool{}, heldBack: map[string]time.Time{}},
+		lockout: lockout{heldBack: map[string]time.Time{}},
 		warned:  map[string]string{},
 	}
 }
@@ -138,26 +141,40 @@ func (a *agent) repair(ctx context.Context) {
 	if a.kernel == nil {
 		return
 	}
-	retry := time.NewTicker(5 * time.Second)
-	defer retry.Stop()
-	for {
+	const quickTries = 3
+	for failures := 0; ; {
+		wait := time.Second
+		if failures >= quickTries {
+			wait = 5 * time.Second
+		}
 		altered := false
 		select {
 		case <-ctx.Done():
 			return
 		case <-a.kernel.Altered():
 			altered = true
-		case <-retry.C:
+		case <-time.After(wait):
 		}
-		a.mu.Lock()
-		if a.held && (altered || a.problem != "") {
-			if a.note(a.kernel.Repair()); altered {
-				a.Log.Warn("another program changed the firewall table; built it anew")
-			}
+		if err := a.repairOnce(altered); err == nil {
+			failures = 0
+		} else if failures++; failures == quickTries && a.Refused != nil {
+			a.Refused(err)
 		}
-		a.mu.Unlock()
 		pause(ctx, 100*time.Millisecond) // a program that fights back must not get a whole core
 	}
+}
+
+func (a *agent) repairOnce(altered bool) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.held || !altered && a.problem == "" {
+		return nil
+	}
+	err := a.kernel.Repair()
+	if a.note(err); altered && err == nil {
+		a.Log.Warn("another program changed the firewall table; built it anew")
+	}
+	return err
 }
 
 // note records the outcome of a change to the kernel. The caller holds a.mu.

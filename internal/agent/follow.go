@@ -124,8 +124,8 @@ func (a *agent) apply(e api.Event) {
 func (a *agent) install() {
 	ranges := a.ranges()
 	if a.kernel != nil {
-		a.sortNewRanges(ranges)
-		a.rules = firewall.NewRules(a.node, ranges, a.lockout.names())
+		a.sortNewNumbers(ranges)
+		a.rules = firewall.NewRules(a.node, ranges, a.lockout.names(), a.heldBackPorts()...)
 		a.rules.Update(nil, slices.Collect(maps.Values(a.view.Claims)))
 		a.note(a.kernel.Install(a.rules))
 	}

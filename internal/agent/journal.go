@@ -9,7 +9,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -24,11 +23,11 @@ const (
 
 // state is the first line of the state file.
 type state struct {
-	Format   int      `json:"format"`
-	Node     api.Node `json:"node"`
-	Guarded  []string `json:"guarded,omitempty"`
-	HeldBack []string `json:"heldBack,omitempty"`
-	View     api.View `json:"view"`
+	Format   int       `json:"format"`
+	Node     api.Node  `json:"node"`
+	Guarded  api.Spans `json:"guardedPorts,omitempty"`
+	HeldBack []string  `json:"heldBack,omitempty"`
+	View     api.View  `json:"view"`
 }
 
 // unsaved is what the journal has yet to write.
@@ -84,9 +83,7 @@ func (a *agent) load() error {
 	defer a.mu.Unlock()
 	a.view, a.node, a.held = s.View, s.Node, true
 	if a.kernel != nil {
-		for _, name := range s.Guarded {
-			a.lockout.guarded[name] = true
-		}
+		a.lockout.guard(s.Guarded)
 		for _, name := range s.HeldBack {
 			a.lockout.heldBack[name] = time.Now().Add(graceAfterStart)
 		}
@@ -151,7 +148,7 @@ func (a *agent) takeUnsaved(whole bool) (*state, []api.Event) {
 		return nil, taken.events
 	}
 	return &state{
-		Format: stateFormat, Node: a.node, Guarded: slices.Sorted(maps.Keys(a.lockout.guarded)), HeldBack: a.lockout.names(),
+		Format: stateFormat, Node: a.node, Guarded: a.lockout.guarded, HeldBack: a.lockout.names(),
 		View: api.View{Epoch: a.view.Epoch, Revision: a.view.Revision, Ranges: maps.Clone(a.view.Ranges), Nodes: maps.Clone(a.view.Nodes), Claims: maps.Clone(a.view.Claims)},
 	}, nil
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -20,63 +21,74 @@ const (
 	graceAfterStart    = time.Minute
 )
 
-// lockout keeps a new range from closing a port that the host depends on.
+// lockout keeps a new or widened range from closing a port that the host
+// depends on. It goes by numbers, so that one which is guarded stays so under
+// whatever name.
 type lockout struct {
-	guarded map[string]bool
-	// heldBack says when each range may be closed, unless a stranger is seen again.
+	guarded api.Spans
+	// heldBack says when the rest of each range may be closed, unless a stranger is seen again.
 	heldBack map[string]time.Time
 }
 
-func (l lockout) names() []string { return slices.Sorted(maps.Keys(l.heldBack)) }
+func (l *lockout) names() []string { return slices.Sorted(maps.Keys(l.heldBack)) }
+
+func (l *lockout) guard(numbers api.Spans) {
+	l.guarded = api.MergeSpans(slices.Concat(l.guarded, numbers)...)
+}
 
 // learnFromKernel keeps the loss of the agent's files from opening a range.
-func (l lockout) learnFromKernel() {
+func (l *lockout) learnFromKernel() {
 	listing, _ := firewall.Show() // an unreadable table guards nothing
 	for _, r := range listing.Ranges {
 		if r.Mode != firewall.ModeHeldBack {
-			l.guarded[r.Name] = true
+			l.guard(r.Ports)
 		}
 	}
 }
 
-// sortNewRanges decides, for each range that is new to this node, whether it
-// is guarded or held back. The caller holds a.mu.
-func (a *agent) sortNewRanges(ranges []api.Range) {
-	was := a.lockout
-	a.lockout = lockout{guarded: map[string]bool{}, heldBack: map[string]time.Time{}}
-	var strangers []sockets.Listener
-	var err error
-	looked := false
+// heldBackPorts returns the numbers of the ranges that are held back. The caller holds a.mu.
+func (a *agent) heldBackPorts() api.Spans {
+	if len(a.lockout.heldBack) == 0 {
+		return nil
+	}
+	return numbersOf(a.ranges()).Without(a.lockout.guarded)
+}
+
+// sortNewNumbers decides, for each range with numbers that are new to this
+// node, whether those are guarded or held back. The caller holds a.mu.
+func (a *agent) sortNewNumbers(ranges []api.Range) {
+	was, heldBack := a.lockout, map[string]time.Time{}
+	look := sync.OnceValues(func() ([]sockets.Listener, error) {
+		listeners, err := sockets.Listeners()
+		return a.unclaimed(listeners), err
+	})
+	var open []api.Span
 	for _, r := range ranges {
-		if was.guarded[r.Name] || a.GuardStrangers || r.ManagedBy.Foreign() {
-			a.lockout.guarded[r.Name] = true
+		added := r.Ports.Without(was.guarded)
+		if len(added) == 0 || a.GuardStrangers || r.ManagedBy.Foreign() {
 			continue
 		}
-		if !looked {
-			strangers, err = sockets.Listeners()
-			strangers, looked = a.unclaimed(strangers), true
-		}
-		stranger, found := exposedIn(r, strangers)
+		strangers, err := look()
+		stranger, found := exposedIn(added, strangers)
 		until, held := was.heldBack[r.Name]
-		switch {
-		case held:
-			a.lockout.heldBack[r.Name] = until
-		case found || err != nil:
-			a.lockout.heldBack[r.Name] = time.Now().Add(graceAfterStranger)
-		default:
-			a.lockout.guarded[r.Name] = true
+		if !held {
+			until = time.Now().Add(graceAfterStranger)
+		}
+		if held || found || err != nil {
+			heldBack[r.Name], open = until, append(open, added...)
 		}
 		if found {
-			a.Log.Error("NOT closing the unclaimed ports of a new range: another program listens in it, and would be cut off. Move the range or the program, or restart with --guard-strangers",
-				"range", r.Name, "port", stranger.Port, "protocol", stranger.Protocol, "address", stranger.Address)
+			a.Log.Error("NOT closing the unclaimed ports that are new to a range: another program listens there, and would be cut off. Move the range or the program, or restart with --guard-strangers",
+				"ports", added, "range", r.Name, "port", stranger.Port, "protocol", stranger.Protocol, "address", stranger.Address)
 		}
 	}
+	a.lockout = lockout{guarded: numbersOf(ranges).Without(api.MergeSpans(open...)), heldBack: heldBack}
 }
 
-// exposedIn returns a listener in the range that other hosts can reach.
-func exposedIn(r api.Range, listeners []sockets.Listener) (sockets.Listener, bool) {
+// exposedIn returns a listener on the numbers that other hosts can reach.
+func exposedIn(numbers api.Spans, listeners []sockets.Listener) (sockets.Listener, bool) {
 	for _, l := range listeners {
-		if r.Ports.Contains(l.Port) && !l.Address.IsLoopback() {
+		if numbers.Contains(l.Port) && !l.Address.IsLoopback() {
 			return l, true
 		}
 	}
@@ -134,11 +146,12 @@ func (a *agent) closeVacated(ranges []api.Range, strangers []sockets.Listener) (
 		if !held {
 			continue
 		}
-		if _, found := exposedIn(r, strangers); found {
+		if _, found := exposedIn(r.Ports.Without(a.lockout.guarded), strangers); found {
 			a.lockout.heldBack[r.Name] = now.Add(graceAfterStranger)
 		} else if now.After(until) {
 			a.Log.Info("no other program listens in the range any more; closing its unclaimed ports", "range", r.Name)
-			a.lockout.guarded[r.Name], closed = true, true
+			a.lockout.guard(r.Ports)
+			closed = true
 		}
 	}
 	if closed {

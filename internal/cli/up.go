@@ -59,7 +59,7 @@ with --firewall.`,
 	flags.TextVar(&f.agent.PublicAddress, "public-address", netip.Addr{}, "the `IP` at which a host behind NAT is reached from outside")
 	flags.Var((*labelsFlag)(&f.agent.Labels), "label", "a label of the node; repeatable")
 	flags.BoolVar(&f.agent.Firewall, "firewall", false, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
-	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close a new range even if another program, such as sshd, listens in it")
+	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close a new or widened range even if another program, such as sshd, listens in it")
 	return cmd
 }
 
@@ -232,8 +232,14 @@ func (f *upFlags) applyRanges(ctx context.Context, berth *client.Client, file *c
 // wait: the agent must outlast the workloads.
 func startAgent(ctx context.Context, cfg agent.Config) (stop func(), err error) {
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	ready, failed := make(chan struct{}), make(chan error, 1)
+	ready, failed, refused := make(chan struct{}), make(chan error, 1), make(chan error, 1)
 	cfg.Ready = func() { close(ready) }
+	cfg.Refused = func(err error) {
+		select {
+		case refused <- err:
+		default: // once the agent is ready, the log and the node's status tell
+		}
+	}
 	var ended sync.WaitGroup
 	ended.Go(func() { failed <- agent.Run(running, cfg) })
 	stop = func() {
@@ -244,6 +250,8 @@ func startAgent(ctx context.Context, cfg agent.Config) (stop func(), err error) 
 	case <-ready:
 		return stop, nil
 	case err = <-failed:
+	case err = <-refused:
+		err = fmt.Errorf("the kernel keeps refusing the firewall rules: %w", err)
 	case <-ctx.Done():
 		err = ctx.Err()
 	}

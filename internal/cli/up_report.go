@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/firewall"
 )
 
 // upReport is what "berth up" says once everything has its ports.
@@ -29,6 +30,8 @@ func (r *upReport) print(claims []api.Claim) {
 	_ = t.flush() // the workloads run also if nobody reads this
 	if r.firewall {
 		fmt.Fprint(r.out, "\nThe firewall is on. Its rules stay after Berth stops, until: berth firewall remove\n")
+	} else if left, _ := firewall.Show(); left.Installed { // only root can tell
+		fmt.Fprint(r.out, "\nThe firewall is OFF, but the rules of another run are in force, and may keep these ports closed.\nGive --firewall to keep them up to date, or run: berth firewall remove\n")
 	} else {
 		fmt.Fprint(r.out, "\nThe firewall is OFF, so ALLOWED is not enforced: whoever reaches this host reaches every port.\nOn Linux, run as root with --firewall to enforce it.\n")
 	}
@@ -63,7 +66,7 @@ func (r *upReport) audience(rangeName string) string {
 	case i < 0:
 		return "anyone (in no range, so not filtered)"
 	case slices.Contains(r.node.Status.HeldBack, rangeName):
-		return r.ranges[i].Audience() + " (unclaimed ports are still open; see the log)"
+		return r.ranges[i].Audience() + " (some unclaimed ports are still open; see the log)"
 	}
 	return r.ranges[i].Audience()
 }

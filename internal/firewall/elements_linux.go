@@ -82,13 +82,14 @@ func slotOf(key []byte) (netip.Addr, api.Protocol, uint16) {
 func spanElements(spans []guardedSpan) []nftables.SetElement {
 	var els []nftables.SetElement
 	for _, s := range spans {
-		comment := fmt.Sprintf("%s %s", s.guard.Name, s.guard.Mode)
+		mode := s.guard.modeOf(s.First)
+		comment := fmt.Sprintf("%s %s", s.guard.Name, mode)
 		if s.guard.Network.IsValid() {
 			comment += " " + s.guard.Network.String()
 		}
 		els = append(els, nftables.SetElement{
 			Key:         portBytes(uint16(s.First))[:2],
-			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.guard.Name)},
+			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.guard.Name, mode)},
 			Comment:     comment,
 		})
 		if s.Last < api.MaxPort {

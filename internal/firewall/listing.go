@@ -21,7 +21,8 @@ type Listing struct {
 	Ports     []ListedPort  `json:"ports"`
 }
 
-// ListedRange is a range in the kernel.
+// ListedRange is a range in the kernel. One that is partly held back is listed
+// once for each part, with the drops of both.
 type ListedRange struct {
 	Guard
 	// Drops counts the packets dropped since the table was last built.

@@ -30,6 +30,16 @@ type Guard struct {
 	Network netip.Prefix `json:"network,omitzero"`
 	// Sources are ascending and disjoint.
 	Sources []netip.Prefix `json:"sources"`
+
+	// heldBack are the numbers that have ModeHeldBack whatever Mode says.
+	heldBack api.Spans
+}
+
+func (g *Guard) modeOf(port api.HostPort) Mode {
+	if g.heldBack.Contains(port) {
+		return ModeHeldBack
+	}
+	return g.Mode
 }
 
 func (g *Guard) covers(destination netip.Addr) bool {
@@ -108,25 +118,32 @@ type guardedSpan struct {
 }
 
 // NewRules makes the rules of a node that has no claims yet. It passes over
-// ranges that are not on that node. Those named in heldBack get [ModeHeldBack].
-func NewRules(node api.Node, ranges []api.Range, heldBack []string) *Rules {
+// ranges that are not on that node. Those named in heldBack get [ModeHeldBack]:
+// on the numbers in only, or on all of theirs if that is empty.
+func NewRules(node api.Node, ranges []api.Range, heldBack []string, only ...api.Span) *Rules {
 	r := &Rules{address: node.Address, claims: map[string]api.Claim{}, held: map[Key][]counted{}}
 	for _, in := range ranges {
 		if !in.AppliesTo(node.Labels) {
 			continue
 		}
 		g := Guard{Name: in.Name, Ports: in.Ports, Mode: ModeClaimed, Network: in.Network, Sources: outermost(in.Sources())}
-		if slices.Contains(heldBack, in.Name) {
-			g.Mode = ModeHeldBack
-		} else if in.Open == api.OpenAlways {
+		if in.Open == api.OpenAlways {
 			g.Mode = ModeAlways
+		}
+		if slices.Contains(heldBack, in.Name) {
+			if len(only) == 0 || len(in.Ports.Without(only)) == 0 {
+				g.Mode = ModeHeldBack
+			} else {
+				g.heldBack = in.Ports.Intersect(only)
+			}
 		}
 		r.guards = append(r.guards, g)
 	}
 	slices.SortFunc(r.guards, func(a, b Guard) int { return cmp.Compare(a.Name, b.Name) })
 	for i := range r.guards {
-		for _, span := range r.guards[i].Ports {
-			r.spans = append(r.spans, guardedSpan{span, &r.guards[i]})
+		g := &r.guards[i]
+		for _, span := range slices.Concat(g.Ports.Without(g.heldBack), g.heldBack) {
+			r.spans = append(r.spans, guardedSpan{span, g})
 		}
 	}
 	slices.SortFunc(r.spans, func(a, b guardedSpan) int { return cmp.Compare(a.First, b.First) })
@@ -252,6 +269,6 @@ func (r *Rules) Diff(next *Rules) Change {
 // SameLayout reports whether the rules differ in sources and entries at most.
 func (r *Rules) SameLayout(next *Rules) bool {
 	return r.address == next.address && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool {
-		return a.Name == b.Name && a.Mode == b.Mode && a.Network == b.Network && slices.Equal(a.Ports, b.Ports)
+		return a.Name == b.Name && a.Mode == b.Mode && a.Network == b.Network && slices.Equal(a.Ports, b.Ports) && slices.Equal(a.heldBack, b.heldBack)
 	})
 }

@@ -50,9 +50,9 @@ func (l *link) listRanges() ([]ListedRange, error) {
 	ranges := []ListedRange{}
 	for _, span := range intervalsOf(els) {
 		name, rest, _ := strings.Cut(span.Comment, " ")
-		i := slices.IndexFunc(ranges, func(r ListedRange) bool { return r.Name == name })
+		mode, network, _ := strings.Cut(rest, " ")
+		i := slices.IndexFunc(ranges, func(r ListedRange) bool { return r.Name == name && r.Mode == Mode(mode) })
 		if i < 0 {
-			mode, network, _ := strings.Cut(rest, " ")
 			g := Guard{Name: name, Mode: Mode(mode)}
 			g.Network, _ = netip.ParsePrefix(network) // most have none
 			if g.Sources, err = l.listSources(name); err != nil {

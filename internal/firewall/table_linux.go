@@ -27,8 +27,14 @@ const (
 )
 
 func allowSet(f family, name string) string { return "allow" + string(f) + "_" + name }
-func rangeChain(name string) string         { return "range_" + name }
 func sourcesChain(name string) string       { return "sources_" + name }
+
+func rangeChain(name string, mode Mode) string {
+	if mode == ModeHeldBack {
+		return "held_" + name
+	}
+	return "range_" + name
+}
 
 // cutFor is how long a cut flow must stay quiet to be forgotten. It is longer
 // than TCP waits between two retransmissions.
@@ -134,14 +140,20 @@ func (tx *transaction) buildGuard(g Guard) {
 		admit = append(admit, rule(f.only(), in(allowSet(f, g.Name), f.saddr()), leave()))
 	}
 	tx.chain(sources, append(admit, refuse)...)
+	tx.chain(rangeChain(g.Name, g.Mode), rangeRules(g, g.Mode, refuse)...)
+	if len(g.heldBack) > 0 {
+		tx.chain(rangeChain(g.Name, ModeHeldBack), rangeRules(g, ModeHeldBack, refuse)...)
+	}
+}
 
-	var rules []step
+func rangeRules(g Guard, mode Mode, refuse step) (rules []step) {
+	sources := sourcesChain(g.Name)
 	if g.Network.IsValid() {
 		f := familyOf(g.Network.Addr())
 		rules = append(rules, rule(pick(f, ip6, ip4).only(), leave()), rule(f.only(), f.daddr().outside(g.Network), leave()))
 	}
 	rules = append(rules, rule(in(setShut, l4proto(), dport()), refuse))
-	switch g.Mode {
+	switch mode {
 	case ModeClaimed:
 		rules = append(rules, jump(sources), jump("claimed"), refuse)
 	case ModeAlways:
@@ -151,7 +163,7 @@ func (tx *transaction) buildGuard(g Guard) {
 			rules = append(rules, rule(match, jump(sources)))
 		}
 	}
-	tx.chain(rangeChain(g.Name), rules...)
+	return rules
 }
 
 func loopbackNetwork() netip.Prefix { return netip.MustParsePrefix("127.0.0.0/8") }

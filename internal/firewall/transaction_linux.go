@@ -114,7 +114,13 @@ func (l *link) transact(fill func(*transaction)) error {
 			}
 		}
 	})
-	return explain(err)
+	if err = explain(err); errors.Is(err, os.ErrPermission) {
+		// Reading takes the same privilege, so what is missing is the right to this table.
+		if installed, _ := l.installed(); installed {
+			return errors.New("another program owns the table inet " + TableName + "; stop it. To see which: nft list table inet " + TableName)
+		}
+	}
+	return err
 }
 
 // deleteTable adds the table first, so that its absence is no error.

@@ -123,7 +123,7 @@ func (r *Rules) filter(p Packet) Verdict {
 	source, admitted := guard.admits(p.Source)
 	v := Verdict{Range: guard.Name, Claim: holder.claim, Port: holder.port, Source: source}
 	switch {
-	case !claimed && guard.Mode == ModeHeldBack:
+	case !claimed && guard.modeOf(p.Port) == ModeHeldBack:
 		v.Allowed, v.Reason = true, ReasonHeldBack
 	case !admitted:
 		v.Reason = ReasonSource
