@@ -52,6 +52,7 @@ func newCluster(spec clusterSpec, keeper *identity.Keeper, earlier *cluster) *cl
 			}
 			return nil
 		})
+		c.tls.NextProtos = []string{confirming}
 	}
 	if earlier != nil {
 		c.endpoints.Store(earlier.endpoints.Load())
@@ -132,7 +133,10 @@ func (c *cluster) dialOne(ctx context.Context, address netip.AddrPort) (leg, err
 		return to, nil
 	}
 	secured := tls.Client(to.stream, c.tls)
-	if err := secured.HandshakeContext(ctx); err != nil {
+	if err = secured.HandshakeContext(ctx); err == nil {
+		err = awaitConfirmation(ctx, secured)
+	}
+	if err != nil {
 		to.reset()
 		return leg{}, err
 	}

@@ -127,7 +127,7 @@ func (p *proxy) listen(spec listenerSpec) error {
 	}
 	l := &listener{TCPListener: socket}
 	l.spec.Store(&spec)
-	l.tls, p.listeners[spec.address] = p.keeper.TLS(l.admit), l
+	l.tls, p.listeners[spec.address] = offerConfirming(p.keeper.TLS(l.admit)), l
 	p.running.Go(func() { p.accept(l) })
 	return nil
 }
@@ -179,9 +179,9 @@ func (p *proxy) serve(l *listener, from leg) {
 		from.reset()
 		return
 	}
-	// In TLS 1.3 a client learns only from its first read that it was refused.
-	if alert, ok := errors.AsType[*net.OpError](join(ctx, from, to)); ok && alert.Op == "remote error" {
-		p.warn("an upstream turned this service away; see its allowFrom", "to", spec.cluster, "error", alert)
+	confirm(from)
+	if err := join(ctx, from, to); turnedAway(err) {
+		p.warn("an upstream turned this service away; see its allowFrom", "to", spec.cluster, "error", err)
 	}
 }
 

@@ -215,6 +215,52 @@ func TestCallsAreBalancedOverTheInstancesThatAreWhatTheySay(t *testing.T) {
 	}
 }
 
+func TestAnInstanceWhoseProgramIsNotListeningIsPassedOver(t *testing.T) {
+	m := newMesh(t)
+	m.run("counting-1")
+	deaf := m.prepare("counting-2")
+	deaf.Local = 1 // no test can be given this number
+	t.Cleanup(must(Start(t.Context(), deaf.Config)))
+	m.publish("counting-2", deaf.Listen)
+	dashboard := m.run("dashboard-1")
+	for range 4 {
+		conn := must(net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(dashboard.upstream)))
+		_, _ = conn.Write([]byte(" early "))
+		_ = conn.CloseWrite()
+		if got, err := io.ReadAll(conn); string(got) != "counting-1 early bye" {
+			t.Errorf("got %q and %v", got, err)
+		}
+		_ = conn.Close()
+	}
+}
+
+func TestOtherProxiesNeitherGetNorOweAConfirmation(t *testing.T) {
+	m := newMesh(t)
+	config := must(identity.Obtain(t.Context(), m.issue, "counting")).TLS(func(string) error { return nil })
+	counting := m.run("counting-1")
+	for _, protocols := range [][]string{nil, {"h2"}} {
+		caller := config.Clone()
+		caller.NextProtos = protocols
+		conn := must(tls.Dial("tcp", counting.Listen.String(), caller))
+		_ = conn.CloseWrite()
+		if got, err := io.ReadAll(conn); string(got) != "counting-1bye" {
+			t.Errorf("a caller that asks for %q got %q and %v", protocols, got, err)
+		}
+		_ = conn.Close()
+	}
+	callee, address := listen(t)
+	go func() {
+		if conn, err := tls.NewListener(callee, config).Accept(); err == nil {
+			_, _ = conn.Write([]byte("other-kind"))
+			_ = conn.Close()
+		}
+	}()
+	m.publish("counting-1", address)
+	if name, err := m.run("dashboard-1").call(); name != "other-kind" {
+		t.Errorf("got %q and %v", name, err)
+	}
+}
+
 func TestOnlyTheMeshsCertificatesOverTLS13AreLetIn(t *testing.T) {
 	m := newMesh(t)
 	counting := m.run("counting-1")
