@@ -125,7 +125,9 @@ func each[T any](list yamldoc.Node, read func(yamldoc.Node) T) []T {
 		if !item.Exists() {
 			filled(item)
 		}
-		out = append(out, read(item))
+		if out = append(out, read(item)); list.Failed() {
+			break
+		}
 	}
 	return out
 }

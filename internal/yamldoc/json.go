@@ -23,16 +23,26 @@ func asJSON(text []byte) ([]byte, bool) {
 	if !jsonStart.Match(plain) {
 		return nil, false
 	}
-	dec := newJSONDecoder(plain)
-	for {
-		switch err := dec.SkipValue(); {
+	// YAML's flow style may look like JSON at first.
+	_, err := scanJSON(plain)
+	return plain, err == nil || !isYAML(text)
+}
+
+// scanJSON checks text without building anything. If that is past MaxNodes, it
+// stops there and returns the offset.
+func scanJSON(text []byte) (crowdedAt int64, err error) {
+	dec := newJSONDecoder(text)
+	for nodes := 0; nodes <= MaxNodes; {
+		switch token, err := dec.ReadToken(); {
 		case errors.Is(err, io.EOF):
-			return plain, true
+			return 0, nil
 		case err != nil:
-			// YAML's flow style may look like JSON at first.
-			return plain, !isYAML(text)
+			return 0, err
+		case token.Kind() != '}' && token.Kind() != ']':
+			nodes++
 		}
 	}
+	return dec.InputOffset(), nil
 }
 
 func isYAML(text []byte) bool {
@@ -83,7 +93,13 @@ type jsonReader struct {
 
 func (f *file) jsonDocuments(text []byte) func() (*yaml.Node, error) {
 	r := &jsonReader{f: f, dec: newJSONDecoder(text), text: text, line: 1}
-	return func() (*yaml.Node, error) { return r.value(1) }
+	crowdedAt, _ := scanJSON(text) // reading finds a mistake again
+	return func() (*yaml.Node, error) {
+		if crowdedAt > 0 {
+			return nil, r.advance(crowdedAt).TooMany()
+		}
+		return r.value(1)
+	}
 }
 
 func (r *jsonReader) advance(offset int64) Source {
@@ -108,9 +124,6 @@ func (r *jsonReader) value(depth int) (*yaml.Node, error) {
 		return nil, err
 	}
 	at := r.advance(r.dec.InputOffset())
-	if r.f.nodes++; r.f.nodes > MaxNodes {
-		return nil, at.TooMany()
-	}
 	n := &yaml.Node{Kind: yaml.ScalarNode, Line: at.Line}
 	switch token.Kind() {
 	case '{':

@@ -22,7 +22,8 @@ const (
 //
 // Its accessors return a zero value for a node that is absent or null. On a
 // node of the wrong kind they do the same, and note a mistake that [Each]
-// returns, so a reader need not check every step.
+// returns, so a reader need not check every step. After a mistake, maps and
+// lists have nothing to go through.
 type Node struct {
 	f    *file
 	n    *yaml.Node // nil if absent
@@ -68,6 +69,9 @@ func (n Node) Failf(format string, args ...any) {
 		n.f.err = n.Source().Errorf(format, args...)
 	}
 }
+
+// Failed reports whether the file has a mistake, so that reading on is of no use.
+func (n Node) Failed() bool { return n.f.err != nil }
 
 // Check notes err, if it is not nil, as a mistake at the node. The Field of
 // an [*api.Error], such as "ranges[1].allow[0]", leads further in.
@@ -195,34 +199,43 @@ func (n Node) Entries() []Node { return n.entries(true) }
 func (n Node) LastEntries() []Node { return n.entries(false) }
 
 func (n Node) entries(strict bool) []Node {
-	if !n.is(yaml.MappingNode, "a map") {
-		return nil
+	g := gathering{strict: strict, index: map[string]int{}}
+	g.add(n)
+	return g.all
+}
+
+// gathering collects the entries of a map and of those that it merges. They
+// share one index, or each entry would be copied once for each level of merging.
+type gathering struct {
+	strict bool
+	all    []Node
+	index  map[string]int
+}
+
+func (g *gathering) add(n Node) {
+	if n.f.err != nil || !n.is(yaml.MappingNode, "a map") {
+		return
 	}
-	var all []Node
-	index := map[string]int{}
-	for i := 0; i+1 < len(n.n.Content); i += 2 {
+	own := len(g.all) // earlier entries win over this map's
+	for i := 0; i+1 < len(n.n.Content) && n.f.err == nil; i += 2 {
 		if n.n.Content[i].Tag == mergeTag {
 			continue
 		}
 		entry := n.entry(i)
-		if at, seen := index[entry.name]; !seen {
-			index[entry.name] = len(all)
-			all = append(all, entry)
-		} else if strict {
-			entry.repeats(all[at])
-		} else {
-			all[at] = entry
+		switch at, seen := g.index[entry.name]; {
+		case !seen:
+			g.index[entry.name] = len(g.all)
+			g.all = append(g.all, entry)
+		case at < own:
+		case g.strict:
+			entry.repeats(g.all[at])
+		default:
+			g.all[at] = entry
 		}
 	}
 	for _, base := range n.merged() {
-		for _, entry := range base.entries(strict) {
-			if _, seen := index[entry.name]; !seen {
-				index[entry.name] = len(all)
-				all = append(all, entry)
-			}
-		}
+		g.add(base)
 	}
-	return all
 }
 
 // Labels returns the single values among [Node.LastEntries].
@@ -251,7 +264,7 @@ func (n Node) Only(keys ...string) {
 
 // Items returns the items of a list, null ones too.
 func (n Node) Items() []Node {
-	if !n.is(yaml.SequenceNode, "a list, in [...] or with a dash before each item") {
+	if n.f.err != nil || !n.is(yaml.SequenceNode, "a list, in [...] or with a dash before each item") {
 		return nil
 	}
 	items, name := make([]Node, len(n.n.Content)), "an item of "+n.name

@@ -29,9 +29,11 @@ func Each(name string, data []byte, visit func(Node)) error {
 		return err
 	}
 	f := &file{name: name}
-	next := f.yamlDocuments(text)
+	var next func() (*yaml.Node, error)
 	if plain, ok := asJSON(text); ok {
 		next = f.jsonDocuments(plain)
+	} else {
+		next = f.yamlDocuments(text)
 	}
 	for f.err == nil {
 		root, err := next()
@@ -48,14 +50,14 @@ func Each(name string, data []byte, visit func(Node)) error {
 }
 
 func (f *file) yamlDocuments(text []byte) func() (*yaml.Node, error) {
-	in := &meter{r: bytes.NewReader(text)}
-	dec := yaml.NewDecoder(in)
+	dec := yaml.NewDecoder(bytes.NewReader(text))
+	crowdedAt := crowded(text)
 	return func() (*yaml.Node, error) {
-		in.marks = 0
+		if crowdedAt > 0 {
+			return nil, f.at(crowdedAt).TooMany()
+		}
 		var doc yaml.Node
 		switch err := dec.Decode(&doc); {
-		case in.marks > MaxNodes:
-			return nil, f.at(0).TooMany()
 		case errors.Is(err, io.EOF):
 			return nil, err
 		case err != nil:
@@ -63,30 +65,6 @@ func (f *file) yamlDocuments(text []byte) func() (*yaml.Node, error) {
 		}
 		return doc.Content[0], f.measure(doc.Content[0], 1)
 	}
-}
-
-// meter counts the marks that can start a node, and ends the input when one
-// document has too many. The parser builds a whole document before it can be
-// measured, which for 16 MiB of "[a,a,a" would take gigabytes.
-type meter struct {
-	r     io.Reader
-	last  byte
-	marks int
-}
-
-func (m *meter) Read(p []byte) (int, error) {
-	if m.marks > MaxNodes {
-		return 0, io.ErrUnexpectedEOF
-	}
-	n, err := m.r.Read(p)
-	for _, c := range p[:n] {
-		blank := c == ' ' || c == '\n' || c == '\t' || c >= 0x80 // YAML has line breaks beyond ASCII
-		if c == ',' || c == '[' || c == '{' || blank && (m.last == '-' || m.last == ':' || m.last == '?') {
-			m.marks++
-		}
-		m.last = c
-	}
-	return n, err
 }
 
 // measure walks n as if its aliases were expanded. A cycle ends at MaxDepth.

@@ -2,6 +2,7 @@ package yamldoc
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -99,5 +100,45 @@ func TestLimits(t *testing.T) {
 	}
 	if _, err := port(nested(MaxDepth)); err != nil {
 		t.Errorf("nesting at the limit: %v", err)
+	}
+}
+
+func allocated(work func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	work()
+	runtime.ReadMemStats(&after)
+	return after.TotalAlloc - before.TotalAlloc
+}
+
+func TestTooManyNodesAreRefusedBeforeAnyIsBuilt(t *testing.T) {
+	for _, c := range []struct{ start, each string }{
+		{"[", "a,"}, {"{", "a,"}, {"[", "a: ,"}, {"[", "?a,"}, {"", "k: v\n"}, {"", "?\n"}, {"", "- a #c\n"},
+		{"", "---\n#c\n"}, {"", "- a #c\u2028"}, {`{"a":[`, "1,1,"},
+	} {
+		text := c.start + strings.Repeat(c.each, MaxNodes*6/10)
+		var err error
+		if used := allocated(func() { _, err = port(text) }); used > 8*uint64(len(text)) || !strings.Contains(fmt.Sprint(err), "million nodes") {
+			t.Errorf("%q repeated: allocated %d MB and got %v", c.each, used>>20, err)
+		}
+	}
+}
+
+func TestNestedMergesCostNoMoreThanTheirEntries(t *testing.T) {
+	var base strings.Builder
+	for i := range 5000 {
+		fmt.Fprintf(&base, "k%d: v, ", i)
+	}
+	cost := func(depth int) uint64 {
+		text := strings.Repeat("{<<: ", depth) + "{" + base.String() + strings.Repeat("}", depth+1)
+		return allocated(func() {
+			entries := 0
+			if err := Each("f", []byte(text), func(doc Node) { entries = len(doc.Entries()) }); err != nil || entries != 5000 {
+				t.Errorf("got %d entries and %v", entries, err)
+			}
+		})
+	}
+	if flat, nested := cost(0), cost(MaxDepth-1); nested > 2*flat {
+		t.Errorf("nested merges allocate %d bytes, and a plain map %d", nested, flat)
 	}
 }
