@@ -131,7 +131,7 @@ func (p *pool) towardShare(to *server, now time.Time) move {
 			peers, total = append(peers, s), total+s.load()
 		}
 	}
-	shareOf := func(rank int) int { return total/len(peers) + oneIf(rank < total%len(peers)) }
+	shareOf := func(rank int) int { return total/len(peers) + oneIf(!p.told && rank < total%len(peers)) }
 	m := move{to: to, share: shareOf(slices.Index(peers, to))}
 	gap := m.share - to.load()
 	if gap <= 0 {

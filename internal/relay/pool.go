@@ -44,7 +44,8 @@ func (s *standing) usable(now time.Time) bool {
 // streams out in that order. So the streams that are left over after an even
 // split, which in a small relay are all of them, fall evenly across relays; and
 // a server that joins takes streams from the others without any moving between
-// those.
+// those. Where servers tell their load, that decides about the leftovers
+// instead; see [Relay.level].
 type pool struct {
 	timing Timing
 	seed   maphash.Seed
@@ -53,6 +54,8 @@ type pool struct {
 	servers []*server // by rank
 	// problem is why the last lookup failed, if it did.
 	problem error
+	// told is set once a server has told its load.
+	told bool
 }
 
 func newPool(timing Timing) *pool { return &pool{timing: timing, seed: maphash.MakeSeed()} }
@@ -174,10 +177,10 @@ func (p *pool) remove(st *stream, from *server) {
 	delete(from.streams, st)
 }
 
-func (p *pool) answered(st *stream, sample request) {
+func (p *pool) answered(st *stream, sample request, told bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	st.answered, st.sample = true, sample
+	st.answered, st.sample, p.told = true, sample, p.told || told
 }
 
 // whyNone says why no server could even be asked.

@@ -57,7 +57,8 @@ type Timing struct {
 	// Rest is how long a server is passed over after a first refusal. Further
 	// refusals double that, up to twelve times as long.
 	Rest time.Duration
-	// Spread is how long a server that joins takes to get its share.
+	// Spread is how long a server that joins takes to get its share, and the
+	// longest time between two questions to servers that tell their load.
 	Spread time.Duration
 	// Resolve is how often names are looked up. An address that stays out of
 	// the answers is given up after twelve times as long.
@@ -121,6 +122,7 @@ func (r *Relay) Serve(ctx context.Context, l net.Listener) error {
 			r.resolve(ctx)
 		}
 	})
+	r.background.Go(func() { r.level(ctx) })
 	if err := server.Serve(l); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
 		return fmt.Errorf("relaying on %s: %w", l.Addr(), err)
 	}

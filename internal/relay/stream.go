@@ -12,6 +12,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/discovery/xds"
 )
 
 // firstRequestWithin is how long a proxy may keep a stream open without a request.
@@ -48,6 +50,7 @@ func (r *Relay) handle(_ any, proxy grpc.ServerStream) error {
 	s := &stream{dialect: d, proxy: proxy, end: end, requests: newRequests()}
 	s.header, _ = metadata.FromIncomingContext(ctx)
 	s.header.Delete("grpc-accept-encoding") // compression is agreed hop by hop
+	s.header.Delete(xds.AskLoadHeader)      // the answer would read as a refusal
 	go s.read(ctx, r.cfg.ConsulNode)
 	select {
 	case <-s.requests.begun:
@@ -194,11 +197,11 @@ func (r *Relay) round(ctx context.Context, s *stream, patience time.Duration, fr
 func (r *Relay) forward(s *stream, l *link) error {
 	defer l.close()
 	defer r.pool.remove(s, l.server)
-	r.pool.answered(s, s.dialect.sample(s.requests.settle()))
-	if header, err := l.Header(); err == nil {
-		header.Delete("grpc-accept-encoding")
-		_ = s.proxy.SetHeader(header) // this fails only once headers have been sent
-	}
+	header, _ := l.Header() // it came before the first response
+	header.Delete("grpc-accept-encoding")
+	_, told := xds.TakeLoad(header)
+	r.pool.answered(s, s.dialect.sample(s.requests.settle()), told)
+	_ = s.proxy.SetHeader(header) // this fails only once headers have been sent
 	var err error
 	for err == nil {
 		if err := s.proxy.SendMsg(&l.next); err != nil {

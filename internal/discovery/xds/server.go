@@ -181,6 +181,9 @@ func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.
 	} else if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
+	if err := grpc.SetHeader(ctx, s.load()); err != nil || len(metadata.ValueFromIncomingContext(ctx, AskLoadHeader)) > 0 {
+		return err
+	}
 	if err := s.track(st); err != nil {
 		return err
 	}
@@ -192,13 +195,21 @@ func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.
 func (s *Server) track(st *stream) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	err := s.refusal()
+	if err == nil {
+		s.streams[st] = struct{}{}
+	}
+	return err
+}
+
+// refusal says why no further stream is taken, or is nil. The caller holds s.mu.
+func (s *Server) refusal() error {
 	if s.draining {
 		return stopping()
 	}
 	if limit := s.cfg.MaxStreams; limit > 0 && len(s.streams) >= limit {
 		return status.Errorf(codes.ResourceExhausted, "this server has its %d xDS streams open; try another, or raise --max-streams", limit)
 	}
-	s.streams[st] = struct{}{}
 	return nil
 }
 
