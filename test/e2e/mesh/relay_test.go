@@ -5,6 +5,7 @@ package mesh_test
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"fmt"
 	"net"
 	"net/http"
@@ -186,6 +187,44 @@ func TestAStoppingServerHandsItsStreamsOn(t *testing.T) {
 		t.Errorf("the server ended with status %d", status)
 	}
 	awaitStreams(t, f, proxies, 45, 0, 45)
+}
+
+func TestTheRelayShowsItsCertificateAndReloadsIt(t *testing.T) {
+	t.Parallel()
+	rig, proxies := newRelayRig(t), &relaytest.Proxies{}
+	issue := func() *pki.CA {
+		ca, key := must(pki.NewCA("clients", time.Now(), time.Hour, nil)), must(pki.NewKey())
+		leaf := &x509.Certificate{NotBefore: time.Now().Add(-time.Minute), NotAfter: time.Now().Add(time.Hour), ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+		rig.write("client.pem", string(must(ca.Sign(leaf, key.Public()))))
+		rig.write("client-key.pem", string(must(pki.EncodeKey(key))))
+		return ca
+	}
+	demanding := func(address string, clients *pki.CA) *relaytest.Consul {
+		config := must(pki.LoadFiles(rig.path("server.pem"), rig.path("server-key.pem"), nil)).ServerConfig()
+		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
+		config.ClientCAs.AppendCertsFromPEM(clients.Cert)
+		return relaytest.StartConsul(t, address, config)
+	}
+	server, address := demanding("", issue()), "unix://"+rig.path("xds.sock")
+	args := []string{"relay", "--listen", address, "--upstream", server.Address, "--ca-file", rig.path("ca.pem"), "--consul-node", "n1"}
+	proxies.Start(t, address, 1)
+
+	without := rig.launch(args...)
+	without.Await("cannot connect to an xDS server")
+	if without.Stop(); server.Arrived() != 0 {
+		t.Fatal("the server took a stream without a certificate")
+	}
+	rig.launch(append(args, "--cert-file", rig.path("client.pem"), "--key-file", rig.path("client-key.pem"))...)
+	lab.Eventually(t, "a stream", proxies.AllConfigured)
+
+	server.Kill()
+	server = demanding(server.Address, issue())
+	lab.Eventually(t, "a stream with the new certificate", func() error {
+		if server.Streams() != 1 {
+			return fmt.Errorf("the server has %d", server.Streams())
+		}
+		return proxies.AllConfigured()
+	})
 }
 
 func TestAV2StreamReachesARealConsul(t *testing.T) {
