@@ -143,7 +143,7 @@ func (r *reporter) turn(ctx context.Context) time.Duration {
 func (a *agent) heartbeat() api.Heartbeat {
 	a.lookAround()
 	a.mu.Lock()
-	h := api.Heartbeat{Revision: a.view.Revision, Strangers: a.strangers, Firewall: a.kernel != nil, HeldBack: a.lockout.names(), Problem: a.problem}
+	h := api.Heartbeat{Revision: a.view.Revision, Strangers: a.strangers, Firewall: a.kernel != nil, HeldBack: a.lockout.names(), HeldBackPorts: a.heldBackPorts(), Problem: a.problem}
 	a.mu.Unlock()
 	if a.kernel != nil {
 		h.Drops, _ = a.kernel.Drops() // a missing table is reported as the Problem, or about to be repaired

@@ -126,7 +126,7 @@ func nodeByNameOrAddress(ctx context.Context, berth *client.Client, name string)
 
 func (f nodeFacts) explain(p firewall.Packet) explanation {
 	status := f.Node.Status
-	rules := firewall.NewRules(f.Node, f.Ranges, status.HeldBack)
+	rules := firewall.NewRules(f.Node, f.Ranges, status.HeldBack, status.HeldBackPorts...)
 	rules.Update(nil, f.Claims)
 	p.Local = p.Source == f.Node.Address || p.Source == p.Destination
 	v := rules.Verdict(p)

@@ -34,7 +34,9 @@ func TestWideningHoldsBackOnlyTheAddedNumbers(t *testing.T) {
 	}
 	holds()
 	agent.Await("NOT closing .* ports=20-29 range=low port=22")
-	d.awaitNode("the report", func(s api.NodeStatus) bool { return slices.Equal(s.HeldBack, []string{"low"}) })
+	d.awaitNode("the report", func(s api.NodeStatus) bool {
+		return slices.Equal(s.HeldBack, []string{"low"}) && s.HeldBackPorts.String() == "20-29"
+	})
 	if shown := d.node.Run(d.berth, "firewall", "show"); !regexp.MustCompile(`low +20-29 +any +NOT FILTERED.*\nlow +30-39 +any +closed`).MatchString(shown) {
 		t.Errorf("the rules are shown as:\n%s", shown)
 	}
