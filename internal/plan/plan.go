@@ -152,6 +152,9 @@ func (p *planner) port(w *model.Workload, declared model.Port) (Port, bool) {
 	if declared.OnHost && port.Policy == api.PolicyDynamic && !r.ManagedBy.Foreign() {
 		out.Audience = "anyone (host mode)" // there is no address to forward to
 	}
+	if declared.PlatformOnly && port.Policy == api.PolicyDynamic && asked.Range == "" && w.Platform == model.Nomad {
+		out.Audience = "anyone (left to Nomad)"
+	}
 	inCluster := w.Platform == model.Kubernetes || w.Platform == model.Agones
 	if inCluster && w.Namespace != "" && len(r.Namespaces) > 0 && !slices.Contains(r.Namespaces, w.Namespace) {
 		p.notef(model.RangeForbidden, declared.Source, "port %q: range %q is not for namespace %q; add that to the range's namespaces, or use another range", port.Name, r.Name, w.Namespace)

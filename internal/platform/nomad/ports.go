@@ -18,14 +18,13 @@ import (
 // sameNumber is the value of "to" that maps a dynamic port to itself.
 const sameNumber = -1
 
-// way is how a port comes to lie in its range.
+// way is what Berth does to put a port in its range. Zero means nothing: the
+// scheduler picks the number, or the job names it.
 type way int
 
 const (
-	// byNomad: the scheduler picks the number, or the job names it.
-	byNomad way = iota
 	// byForwarding: Berth claims a number for each allocation and forwards it.
-	byForwarding
+	byForwarding way = iota + 1
 	// byReservation: the job has one static number, kept on every node.
 	byReservation
 )
@@ -92,6 +91,10 @@ func planGroup(j *job, g group, ranges []api.Range) groupPorts {
 			plan.addOptions(label, g.Meta[key])
 		}
 	}
+	plan.noteMisplaced("the job", j.Meta)
+	for _, t := range g.Tasks {
+		plan.noteMisplaced(fmt.Sprintf("task %q", t.Name), t.Meta)
+	}
 	for _, p := range plan.ports {
 		if p.want = p.have; p.err == nil && !p.nomadsOwn() {
 			p.err = p.decide(ranges, g.isolated())
@@ -151,6 +154,14 @@ func (plan *groupPorts) addOptions(label, text string) {
 	default:
 		p.asked = true
 		p.options, p.err = api.ParsePortOptions(portName(label), text)
+	}
+}
+
+func (plan *groupPorts) noteMisplaced(owner string, meta map[string]string) {
+	for _, key := range slices.Sorted(maps.Keys(meta)) {
+		if strings.HasPrefix(key, manifest.MetaPrefix) {
+			plan.warnings = append(plan.warnings, fmt.Sprintf("%s is in the meta of %s, where it has no effect; move it to the group's", key, owner))
+		}
 	}
 }
 

@@ -126,6 +126,7 @@ func TestRewrite(t *testing.T) {
 		{"a port in a range with an address", []string{onHost, meta("http", "range=mesh")}, "http=0>0@mesh", "", 0},
 		{"a fixed port in host mode", []string{onHost, meta("http", "host=7001")}, "http=7001>0", "", 1},
 		{"a sidecar in host mode", []string{onHost, meshed("")}, "http=0>0", "bridge or CNI mode", 0},
+		{"options in a task's meta", []string{onHost, `"Tasks":[{"Name":"t",` + meta("http", "range=mesh") + `}]`}, "http=0>0", "no effect", 0},
 		{"forwarding in host mode", []string{onHost, meta("http", "range=game")}, "!no address to forward", "", 0},
 		{"an unknown range", []string{bridge("", http), meshed(""), meta("http", "range=nope")}, `!there is no range "nope"`, "", 0},
 		{"an unknown port", []string{bridge("", http), meta("htp", "range=game")}, "!berth_port_htp names no port", "", 0},
