@@ -129,7 +129,33 @@ func (p *pass) keepClaims(ctx context.Context) error {
 	if err := reconcile.Each(ctx, slices.Values(claimers), p.keep); err != nil {
 		return err
 	}
+	p.checkTwins(claimers)
 	return p.nodes.Report(ctx, api.ManagedByNomad)
+}
+
+// checkTwins finds ports that share a number with Nomad's own host port of a
+// forwarded one. Nomad counts each address apart, but a twin is limited at all.
+func (p *pass) checkTwins(claimers []*claimer) {
+	type slot struct {
+		node   string
+		number api.HostPort
+	}
+	twins := map[slot]string{}
+	for _, c := range claimers {
+		for _, port := range c.ports {
+			if port.forwarded() {
+				twins[slot{c.node.Name, port.TwinPort}] = port.Range
+			}
+		}
+	}
+	for _, c := range claimers {
+		for _, port := range c.ports {
+			if name, shared := twins[slot{c.node.Name, port.HostPort}]; shared {
+				p.complain(c.Job.key(), "port %q is also limited to the sources of range %q, since a forwarded port has %d at another address of node %s; for a new number: nomad alloc stop %s",
+					port.label, name, port.HostPort, c.node.Name, c.ID)
+			}
+		}
+	}
 }
 
 // nodeOf finds or registers the node of an allocation's client.

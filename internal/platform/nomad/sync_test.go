@@ -289,6 +289,12 @@ func TestWhatGoesWrongIsSaidOnce(t *testing.T) {
 		f.expect(1)
 		f.expectLog("neither forwarded nor guarded")
 	})
+	t.Run("one number at two addresses", func(t *testing.T) {
+		f := start(t)
+		f.addAgent()
+		f.place(jobText("j", bridge("", `{"Label":"play"},{"Label":"admin","HostNetwork":"mesh"}`), meta("play", "range=game")), "play:25001:0", "admin:25001:0:10.2.0.1")
+		f.expectLog("nomad alloc stop a")
+	})
 	t.Run("a full range", func(t *testing.T) {
 		f := start(t)
 		f.addAgent()
