@@ -42,16 +42,16 @@ func (a *adapter) admitPod(_ context.Context, req admission.Request) admission.R
 }
 
 func (a *adapter) preparePod(pod *corev1.Pod, namespace string) (warnings []string, err error) {
-	// A mirror Pod only describes what a kubelet runs already.
-	if _, static := pod.Annotations[corev1.MirrorPodAnnotationKey]; static || len(pod.Spec.Containers) == 0 {
-		return nil, nil
-	}
 	// A copy of a Pod, as a restore or "kubectl debug" makes, brings these along.
 	for _, key := range slices.Sorted(maps.Keys(pod.Annotations)) {
 		if granted(key) {
 			delete(pod.Annotations, key)
 			warnings = append(warnings, fmt.Sprintf("annotation %s was removed: Berth writes it when the Pod is bound", key))
 		}
+	}
+	// A mirror Pod only describes what a kubelet runs already.
+	if _, static := pod.Annotations[corev1.MirrorPodAnnotationKey]; static || len(pod.Spec.Containers) == 0 {
+		return warnings, nil
 	}
 	if err := restoreAliases(pod); err != nil {
 		return nil, err

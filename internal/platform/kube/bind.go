@@ -169,8 +169,9 @@ func (a *adapter) unrecordedPorts(ctx context.Context, node string) ([]api.Port,
 			continue
 		}
 		w, _ := a.honouredWishes(ctx, pod)
-		if bound, ok := boundPorts(pod, w.ports); ok && !claimed {
-			ports = append(ports, bound...)
+		if !claimed && len(w.ports) > 0 {
+			lost, _ := a.claimAgain(ctx, pod, w) // numbers that would be refused keep nobody out
+			ports = append(ports, lost.Ports...)
 		}
 		if _, recorded := a.mirror.claim(claimName(pod, node, managedByKubernetes)); !recorded {
 			ports = append(ports, w.ordinary...)

@@ -19,7 +19,7 @@ import (
 // why the Pod's annotations are not among that; its hostPorts always are.
 func (a *adapter) honouredWishes(ctx context.Context, pod *corev1.Pod) (wishes, error) {
 	w, err := readWishes(pod)
-	if err == nil && len(w.ports) > 0 && !wired(pod) {
+	if err == nil && !wired(pod, w.ports) {
 		err = a.checkEnabled(ctx, pod.Namespace)
 		if err == nil {
 			err = errors.New("the Pod gets no ports: it is a static Pod, or was made before its namespace opted in or Berth was installed; make it anew")

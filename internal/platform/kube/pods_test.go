@@ -96,6 +96,16 @@ func TestAnnotationsGetNoMoreThanAPodCouldAskFor(t *testing.T) {
 	}
 }
 
+func TestALookalikeInAnotherNamespaceKeepsNobodyOut(t *testing.T) {
+	w := newWorld(t)
+	lookalike := w.admitted("lookalike", "lookalike")
+	lookalike.Namespace, lookalike.Spec.NodeName, lookalike.Annotations[hostPortPrefix+"a"] = "outside", "n1", "7000"
+	w.put(lookalike, w.cached, w.stored)
+	w.reconcile(lookalike)
+	w.bound(w.admitted("web", "web"))
+	w.expect("web:7000")
+}
+
 func TestAHostPortLosesToAClaimThatTheMirrorLacks(t *testing.T) {
 	w := newWorld(t)
 	w.bound(w.admitted("web", "web"))

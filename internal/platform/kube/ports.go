@@ -187,15 +187,19 @@ func collide(a, b api.Port) bool {
 
 // wired reports whether the Pod passed the webhook at its creation. Only then
 // does it know where to read its ports, and do the scheduler and quotas count them.
-func wired(pod *corev1.Pod) bool {
+func wired(pod *corev1.Pod, ports []api.Port) bool {
+	var uncounted int64
+	for _, p := range ports {
+		uncounted += int64(p.Size())
+	}
 	for _, c := range containers(&pod.Spec) {
 		for name, amount := range c.Resources.Limits {
-			if strings.HasPrefix(string(name), resourcePrefix) && amount.Sign() > 0 {
-				return true
+			if strings.HasPrefix(string(name), resourcePrefix) {
+				uncounted -= amount.Value()
 			}
 		}
 	}
-	return false
+	return uncounted <= 0
 }
 
 // boundPorts returns the ports with the numbers that the binding wrote on the

@@ -68,7 +68,7 @@ func startCluster(t testing.TB, h *lab.Host) *cluster {
 	// Helm and kubectl keep their plugins and caches with the test.
 	h.Env = append(h.Env, "KUBECONFIG="+c.kubeconfig, "HOME="+c.dir, "XDG_DATA_HOME=", "XDG_CACHE_HOME=", "XDG_CONFIG_HOME=")
 
-	h.Start(lab.Peer(t, "etcd"), "--data-dir="+filepath.Join(c.dir, "etcd"), "--listen-client-urls=http://127.0.0.1:2379", "--advertise-client-urls=http://127.0.0.1:2379")
+	h.Start(lab.Peer(t, "etcd"), "--data-dir="+filepath.Join(c.dir, "etcd"), "--listen-client-urls=http://0.0.0.0:2379", "--advertise-client-urls=http://127.0.0.1:2379")
 	h.Start(lab.Peer(t, "kube-apiserver"), "--etcd-servers=http://127.0.0.1:2379", "--secure-port=443", "--advertise-address=10.99.0.1",
 		"--tls-cert-file="+cert, "--tls-private-key-file="+key, "--authorization-mode=RBAC",
 		"--token-auth-file="+c.write(t, "tokens.csv", "admin,admin,admin,system:masters\n"),

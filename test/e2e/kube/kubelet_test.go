@@ -4,6 +4,7 @@ package kube_test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -22,6 +23,12 @@ image: {repository: localhost/berth, tag: test, pullPolicy: Never}
 ranges:
   - {name: game, ports: 7000-7099, allow: [any]}
   - {name: tools, ports: 7100-7199, allow: [%s]}
+`
+
+const ownSecretsAndEtcd = `
+tokens: {existingSecret: my-tokens}
+tls: {existingSecret: my-tls}
+server: {replicas: 2, etcd: {endpoints: ["http://` + nodeAddress + `:2379"], prefix: /berth/}}
 `
 
 const volume = `
@@ -100,7 +107,8 @@ func TestKubelet(t *testing.T) {
 	reach(outsider, "udp", 7000, true)
 	must(t, equal(answers(outsider, "tcp", 7102) || answers(outsider, "tcp", 7100), false))
 	lab.Eventually(t, "the Pod to be published", func() error {
-		return contains(c.run(t, "", "kubectl -n berth exec deploy/berth -- berth services arena.games"), "7102")
+		endpoints, err := c.try(t, "", "kubectl -n berth exec deploy/berth -- berth services arena.games")
+		return errors.Join(err, contains(endpoints, "7102"))
 	})
 
 	// An upgrade applies the new ranges, with the tokens that exist.
@@ -108,9 +116,18 @@ func TestKubelet(t *testing.T) {
 	reach(outsider, "tcp", 7102, true)
 	reach(allowed, "tcp", 7102, false)
 
+	// Secrets of the user's own, and an external etcd that is empty: the Pod's claim is put back.
+	c.Run(lab.Build(t, "./cmd/berth"), "tls", "init", "--dir", c.dir, "--host", "berth.berth.svc")
+	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tls --from-file=ca.crt=%s/ca.pem --from-file=tls.crt=%[1]s/server.pem --from-file=tls.key=%[1]s/server-key.pem", c.dir))
+	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tokens --from-literal=admin=a%s --from-literal=kube=k%[1]s --from-literal=agent=n%[1]s", rand.Text()+rand.Text()))
+	c.run(t, fmt.Sprintf(chartValues, "10.1.0.0/24")+ownSecretsAndEtcd, install)
+	reach(allowed, "tcp", 7102, true)
+	reach(outsider, "tcp", 7102, false)
+
 	c.run(t, "", "kubectl -n games delete pod arena")
 	lab.Eventually(t, "the claim to be released", func() error {
-		return equal(strings.Contains(c.run(t, "", "kubectl -n berth exec deploy/berth -- berth claims"), "arena"), false)
+		claims, err := c.try(t, "", "kubectl -n berth exec deploy/berth -- berth claims")
+		return errors.Join(err, equal(strings.Contains(claims, "arena"), false))
 	})
 }
 

@@ -162,7 +162,12 @@ func (s *site) testRefusals(t *testing.T) {
 	s.create(t, lookalike)
 	s.awaitEvent(t, "outside", "lookalike", "has not opted in")
 	s.run(t, "", "kubectl label namespace outside berth.dev/enabled=true")
-	s.setStatus(t, lookalike, "10.244.0.9", corev1.ConditionTrue)
+	turn := 0
+	lab.Eventually(t, "the range to be refused", func() error {
+		turn++
+		s.setStatus(t, lookalike, fmt.Sprint("10.244.0.", 1+turn%2), corev1.ConditionTrue)
+		return contains(s.run(t, "", "kubectl -n outside get events"), "is not for namespace outside")
+	})
 	s.awaitClaims(t, "outside")
 }
 

@@ -129,7 +129,7 @@ func (s *site) awaitCapacity(t testing.TB, node, name, want string) {
 		}
 		got := ""
 		if amount, ok := n.Status.Allocatable[corev1.ResourceName("range.berth.dev/"+name)]; ok {
-			got = amount.String()
+			got = fmt.Sprint(amount.Value())
 		}
 		return equal(got, want)
 	})

@@ -1,4 +1,7 @@
 {{- $_ := include "berth.checkRanges" . }}
+{{- if and .Values.services (not .Values.ranges) }}
+{{- fail "services are applied along with the ranges, and there are none; add a range for the sidecars" }}
+{{- end }}
 {{- $tokens := dict "kube" (list "--role=adapter") }}
 {{- if .Values.agent.enabled }}
 {{- $_ := set $tokens "agent" (list "--role=node" "--node=*") }}
@@ -29,6 +32,19 @@ spec:
       automountServiceAccountToken: false
       {{- include "berth.pod" (list . .Values.server) | nindent 6 }}
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
+      {{- if .Values.ranges }}
+      # The ranges go first: an agent that met an empty server would stop filtering.
+      initContainers:
+        - name: ranges
+          {{- include "berth.container" (list .) | nindent 10 }}
+          command: [berth, apply]
+          args: [--file=/config/berth.yaml, --prune={{ .Values.prune }}]
+          env:
+            {{- include "berth.clientEnv" (list . "admin") | nindent 12 }}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/berth, readOnly: true}
+            - {name: config, mountPath: /config, readOnly: true}
+      {{- end }}
       containers:
         {{- range $name, $role := $tokens }}
         - name: {{ $name }}-token
@@ -39,17 +55,6 @@ spec:
             {{- include "berth.clientEnv" (list $ "admin") | nindent 12 }}
           volumeMounts:
             - {name: secrets, mountPath: /etc/berth, readOnly: true}
-        {{- end }}
-        {{- if .Values.ranges }}
-        - name: ranges
-          {{- include "berth.container" (list .) | nindent 10 }}
-          command: [berth, apply]
-          args: [--file=/config/berth.yaml, --prune={{ .Values.prune }}]
-          env:
-            {{- include "berth.clientEnv" (list . "admin") | nindent 12 }}
-          volumeMounts:
-            - {name: secrets, mountPath: /etc/berth, readOnly: true}
-            - {name: config, mountPath: /config, readOnly: true}
         {{- end }}
       volumes:
         {{- include "berth.secretsVolume" (list . (keys $tokens | concat (list "admin") | sortAlpha) (list "ca.crt")) | nindent 8 }}
