@@ -11,6 +11,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	watching "k8s.io/apimachinery/pkg/watch"
+
+	"github.com/berth/berth/internal/lab"
 )
 
 // BenchmarkTargetKubeBind compares how fast 500 Pods are bound to 5 nodes with
@@ -66,20 +69,33 @@ func (s *site) timeBindings(b *testing.B, namespace string) time.Duration {
 		})
 	}
 	must(b, creating.Wait())
-	watch, err := s.core.Pods(namespace).Watch(b.Context(), metav1.ListOptions{FieldSelector: "spec.nodeName!=", TimeoutSeconds: new(int64(120))})
+	list, err := s.core.Pods(namespace).List(b.Context(), metav1.ListOptions{Limit: 1})
 	must(b, err)
 
 	start := time.Now()
 	s.scheduler.Signal(syscall.SIGCONT)
-	for bound := map[string]bool{}; len(bound) < benchmarkPods; {
-		pod, ok := (<-watch.ResultChan()).Object.(*corev1.Pod)
-		if !ok || len(ports) > 0 && number(pod, "game") == "" {
-			b.Fatalf("after %d bindings came %v", len(bound), pod)
+	bound, version := 0, list.ResourceVersion
+	for bound < benchmarkPods { // the API server ends a watch that falls behind
+		if time.Since(start) > lab.Patience {
+			b.Fatalf("only %d Pods were bound", bound)
 		}
-		bound[pod.Name] = true
+		watch, err := s.core.Pods(namespace).Watch(b.Context(), metav1.ListOptions{FieldSelector: "spec.nodeName!=", ResourceVersion: version, TimeoutSeconds: new(int64(30))})
+		must(b, err)
+		for event := range watch.ResultChan() {
+			pod, ok := event.Object.(*corev1.Pod)
+			if !ok || len(ports) > 0 && number(pod, "game") == "" {
+				b.Fatalf("after %d bindings came %v", bound, event.Object)
+			}
+			if version = pod.ResourceVersion; event.Type == watching.Added {
+				bound++
+			}
+			if bound == benchmarkPods {
+				break
+			}
+		}
+		watch.Stop()
 	}
 	took := time.Since(start)
-	watch.Stop()
 
 	must(b, s.core.Pods(namespace).DeleteCollection(b.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
 	s.awaitClaims(b, namespace)
