@@ -149,6 +149,7 @@ func TestStreamRefuses(t *testing.T) {
 		pod("{annotations: {berth.dev/aliases: metrics}}", "", b):    `"metrics" is not CONTAINER/NAME=NUMBER/PROTOCOL`,
 		pod("{annotations: [x]}", "", b):                             "annotations of the Pod template is not a map",
 		pod("{}", "", strings.Repeat("{containerPort: 1}, ", 300)+b): "the limit is 256",
+		`{"kind": "Pod"} {"kind": "Pod"}`:                            "put a line of --- between them",
 		"a: b\n---\nkind: [":                                         "f:3: not valid YAML",
 	} {
 		if out, err := Stream("f", []byte(in)); err == nil || !strings.Contains(err.Error(), want) || out != nil {

@@ -2,7 +2,9 @@ package fold
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"reflect"
 	"regexp"
 	"slices"
@@ -61,11 +63,14 @@ func foldDocument(text []byte, at yamldoc.Source) ([]byte, error) {
 		return slices.Concat(folded, text[m[0]:]), err
 	}
 	var parsed yaml.Node
-	if err := yaml.Unmarshal(text, &parsed); err != nil {
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	if err := decoder.Decode(&parsed); errors.Is(err, io.EOF) {
+		return text, nil
+	} else if err != nil {
 		return nil, at.Errorf("the document that starts here cannot be read by itself: %v", err)
 	}
-	if len(parsed.Content) == 0 {
-		return text, nil
+	if !errors.Is(decoder.Decode(new(yaml.Node)), io.EOF) {
+		return nil, at.Errorf("several documents start here; put a line of --- between them")
 	}
 	d := &document{at: at, text: newLines(text)}
 	root := expand(&parsed)

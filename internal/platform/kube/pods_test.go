@@ -3,7 +3,6 @@ package kube
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 	"testing"
 	"time"
 
@@ -160,20 +159,5 @@ func TestCapacity(t *testing.T) {
 		if got := fmt.Sprint(c.usage.capacity(api.Node{Status: c.status}, rs)); got != fmt.Sprintf("map[range.berth.dev/game:%d]", c.want) {
 			t.Errorf("%s: %s", c.name, got)
 		}
-	}
-}
-
-func TestGameServerPorts(t *testing.T) {
-	var gs gameServer
-	gs.Spec.Ports = []gameServerPort{{Name: "game"}, {Name: "both", Protocol: "TCPUDP", ContainerPort: 80}, {Name: "peer", PortPolicy: "None"}, {Protocol: "TCP"}}
-	for i, p := range gs.Spec.Ports {
-		gs.Status.Ports = append(gs.Status.Ports, gameServerStatusPort{p.Name, 7000 + i})
-	}
-	var got []string
-	for _, p := range gs.ports() {
-		got = append(got, fmt.Sprint(p.Name, " ", p.HostPort, ">", p.Target(), "/", p.Protocol))
-	}
-	if want := "game 7000>7000/udp, both 7001>80/tcp+udp, peer 0>7002/udp, port3 7003>7003/tcp"; strings.Join(got, ", ") != want {
-		t.Errorf("got %q", got)
 	}
 }

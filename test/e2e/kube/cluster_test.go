@@ -122,13 +122,6 @@ func (c *cluster) addNamespace(t testing.TB, name string, labels map[string]stri
 
 func optedIn() map[string]string { return map[string]string{"berth.dev/enabled": "true"} }
 
-func (c *cluster) pods(t testing.TB, namespace string) []corev1.Pod {
-	t.Helper()
-	list, err := c.core.Pods(namespace).List(t.Context(), metav1.ListOptions{})
-	must(t, err)
-	return list.Items
-}
-
 // awaitBound waits until exactly this many Pods of a namespace have a node, and returns them.
 func (c *cluster) awaitBound(t testing.TB, namespace string, count int) (bound []corev1.Pod) {
 	t.Helper()

@@ -17,7 +17,10 @@ import (
 func (s *site) installCRDs(t *testing.T, file string) {
 	file = lab.Shared(t, "corpus/crds/"+file)
 	s.run(t, "", "kubectl apply --server-side -f "+file)
-	s.run(t, "", "kubectl wait --for=condition=Established crd --all")
+	lab.Eventually(t, "the CRDs to be served", func() error {
+		_, err := s.try(t, "", "kubectl wait --for=condition=Established crd --all") // fails while one has no status
+		return err
+	})
 }
 
 func sharedCase(t *testing.T, name string) string {
