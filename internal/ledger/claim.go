@@ -211,8 +211,8 @@ func (b *Batch) release(name string, due func(api.Claim) (bool, error)) Decision
 // after since, because its owner could not renew it before then.
 func (s *State) Expired(now, since time.Time) []string {
 	var names []string
-	for e := range s.expiring {
-		if c := e.claim(); !c.Expires.After(now) && now.Sub(since) >= time.Duration(c.TTL) {
+	for e, expires := range s.expiring {
+		if !expires.After(now) && now.Sub(since) >= time.Duration(e.claim().TTL) {
 			names = append(names, e.name)
 		}
 	}

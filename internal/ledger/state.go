@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/go-json-experiment/json"
 	"github.com/google/btree"
@@ -31,7 +32,7 @@ type State struct {
 	nodes    map[string]*node
 	claims   *btree.BTreeG[*entry]
 	services map[string]entrySet
-	expiring entrySet
+	expiring map[*entry]time.Time
 	releases map[string]*release // by uid
 
 	scratch []api.Port // for Apply, so that loading makes little garbage
@@ -87,7 +88,7 @@ func NewState() *State {
 		nodes:        map[string]*node{},
 		claims:       btree.NewG(32, func(a, b *entry) bool { return a.name < b.name }),
 		services:     map[string]entrySet{},
-		expiring:     entrySet{},
+		expiring:     map[*entry]time.Time{},
 		releases:     map[string]*release{},
 	}
 }
@@ -203,7 +204,7 @@ func (s *State) applyClaim(r Record) error {
 		set[e] = struct{}{}
 	}
 	if c.TTL != 0 {
-		s.expiring[e] = struct{}{}
+		s.expiring[e] = c.Expires
 	}
 	return nil
 }

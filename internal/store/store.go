@@ -18,6 +18,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/berth/berth/internal/ledger"
 )
@@ -64,8 +66,11 @@ func Connect(cfg External) (*Store, error) {
 	etcdCfg := clientv3.Config{
 		Endpoints: cfg.Endpoints, TLS: cfg.TLS, Username: cfg.Username, Password: cfg.Password,
 		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 3 * time.Second,
-		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 3 * time.Second})},
-		Logger:      zap.NewNop(),
+		DialOptions: []grpc.DialOption{
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 3 * time.Second}),
+			grpc.WithChainUnaryInterceptor(keepCause),
+		},
+		Logger: zap.NewNop(),
 	}
 	if cfg.Username != "" {
 		etcdCfg.DialTimeout = 10 * time.Second
@@ -79,6 +84,16 @@ func Connect(cfg External) (*Store, error) {
 		prefix = strings.TrimSuffix(cfg.Prefix, "/") + "/"
 	}
 	return &Store{etcd: etcd, prefix: prefix}, nil
+}
+
+// keepCause saves what gRPC knows of a call that found no connection, such as
+// a refused certificate. etcd's client would reduce it to "deadline exceeded".
+func keepCause(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	err := invoke(ctx, method, req, reply, conn, opts...)
+	if s := status.Convert(err); s.Code() == codes.DeadlineExceeded {
+		return errors.New(s.Message())
+	}
+	return err
 }
 
 // Close ends the connection, and stops an embedded etcd.

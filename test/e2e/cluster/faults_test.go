@@ -128,3 +128,24 @@ func TestReadinessFollowsEtcd(t *testing.T) {
 	c.etcd[0].start()
 	awaitStatus("ok")
 }
+
+func TestAServerSaysWhyEtcdRefusesItAndCanLogIn(t *testing.T) {
+	c := newCluster(t, etcdVersions(t)["3.7"], 1, 0)
+	m, _ := c.leader()
+	distrusting := c.clients.Start(c.berth, "server", "--etcd", urls(c.etcd, "2379")[0])
+	distrusting.Await("certificate signed by unknown authority")
+	distrusting.Stop()
+
+	for _, args := range []string{"user add root:secret", "user grant-role root root", "auth enable"} {
+		_, err := c.etcdctl(m, strings.Fields(args)...)
+		must(t, err)
+	}
+	server := append([]string{"server", "--etcd-user", "root"}, c.storeFlags()...)
+	c.clients.Env = append(c.clients.Env, "BERTH_ETCD_PASSWORD=wrong")
+	if _, err := c.clients.Output(c.berth, server...); err == nil || !strings.Contains(err.Error(), "authentication failed") {
+		t.Errorf("a wrong password gave %v", err)
+	}
+	c.clients.Env = append(c.clients.Env, "BERTH_ETCD_PASSWORD=secret")
+	c.clients.Start(c.berth, server...).Await("msg=ready")
+	prepare(t, local(t, c.clients))
+}
