@@ -1,9 +1,11 @@
 package runner
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"os"
+	"slices"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
@@ -18,7 +20,7 @@ func acquire(ctx context.Context, berth *client.Client, req api.Claim, log *slog
 	if err != nil {
 		return api.Claim{}, err
 	}
-	req.Process, req.Avoid = &self, busyPorts(req.Ports, log)
+	req.Process, req.Avoid = &self, api.MergeSpans(slices.Concat(req.Avoid, busyPorts(req.Ports, log))...)
 	for tries := 1; ; tries++ {
 		granted, err := berth.PutClaim(ctx, req)
 		if api.CodeOf(err) == api.CodeOutcomeUnknown {
@@ -57,6 +59,32 @@ func abandon(berth *client.Client, req api.Claim) {
 	if c, err := berth.Claim(ctx, req.Name); err == nil && c.Process != nil && *c.Process == *req.Process {
 		_ = berth.Release(ctx, c.Name, c.UID)
 	}
+}
+
+// spokenFor returns the numbers that a claim's program and sidecar will bind
+// whatever is granted, as ports with those numbers.
+func spokenFor(c api.Claim) (ports []api.Port) {
+	for _, p := range c.Ports {
+		if p.HostPort = cmp.Or(p.HostPort, api.HostPort(p.TargetPort)); p.HostPort != 0 {
+			p.Protocol = cmp.Or(p.Protocol, api.TCP)
+			ports = append(ports, p)
+		}
+	}
+	for _, u := range upstreams(c) {
+		ports = append(ports, api.Port{Name: u.Service, Protocol: api.TCP, HostPort: api.HostPort(u.LocalPort)})
+	}
+	return ports
+}
+
+// keepClear returns the numbers among those spoken for that a normalized claim's dynamic ports must not get.
+func keepClear(c api.Claim, spoken []api.Port) api.Spans {
+	var spans []api.Span
+	for _, other := range spoken {
+		if slices.ContainsFunc(c.Ports, func(p api.Port) bool { return p.Policy == api.PolicyDynamic && p.Protocol.Overlaps(other.Protocol) }) {
+			spans = append(spans, other.Span())
+		}
+	}
+	return api.MergeSpans(spans...)
 }
 
 // busyPorts returns the numbers that sockets of this host have in the

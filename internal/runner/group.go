@@ -63,9 +63,13 @@ func (r *Runner) Supervise(ctx context.Context, specs []Spec, out io.Writer, cla
 // openAll claims in order, so that numbers do not depend on a race. It returns
 // what it holds also with an error.
 func (r *Runner) openAll(ctx context.Context, specs []Spec) ([]*instance, error) {
+	var spoken []api.Port
+	for _, spec := range specs {
+		spoken = append(spoken, spokenFor(spec.Claim)...)
+	}
 	var instances []*instance
 	for _, spec := range specs {
-		in, err := r.open(ctx, spec)
+		in, err := r.open(ctx, spec, spoken)
 		if err != nil {
 			return instances, fmt.Errorf("%s: %w", spec.Claim.Name, err)
 		}

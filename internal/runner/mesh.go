@@ -33,7 +33,7 @@ func (spec *Spec) SetSidecar(s config.Sidecar) error {
 	i := slices.IndexFunc(c.Ports, func(p api.Port) bool { return p.Sidecar })
 	if i < 0 {
 		c.Ports = append(c.Ports, port)
-		return nil
+		return checkMesh(*c)
 	}
 	declared := c.Ports[i]
 	port.Aliases = slices.DeleteFunc(declared.Names(), func(name string) bool { return api.EnvName(name) == api.EnvName(port.Name) })
@@ -41,6 +41,22 @@ func (spec *Spec) SetSidecar(s config.Sidecar) error {
 		port.HostPort, port.Range = declared.HostPort, declared.Range
 	}
 	c.Ports[i] = port
+	return checkMesh(*c)
+}
+
+// checkMesh refuses what a sidecar would take without a word and then get wrong.
+func checkMesh(c api.Claim) error {
+	if p, _ := c.Port(c.Mesh.Port); p.Count > 1 && p.HostPort == 0 && !p.Expose {
+		return fmt.Errorf("port %q is a block of %d, and a sidecar leads only to the first, which would leave the rest shut; put a single port behind it, or add expose=true", p.Name, p.Count)
+	}
+	// The sidecar would take the program's place, and pass its callers on to the upstream as this service.
+	for _, p := range spokenFor(api.Claim{Ports: c.Ports}) {
+		for _, u := range c.Mesh.Upstreams {
+			if p.Protocol.Overlaps(api.TCP) && p.Span().Contains(api.HostPort(u.LocalPort)) {
+				return fmt.Errorf("upstream %q asks for local port %d, which port %q has; give the upstream another", u.Service, u.LocalPort, p.Name)
+			}
+		}
+	}
 	return nil
 }
 

@@ -20,7 +20,7 @@ func (r *Runner) Run(ctx context.Context, spec Spec) (int, error) {
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
 	defer signal.Stop(signals)
 	opening, opened := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
-	in, err := r.open(opening, spec)
+	in, err := r.open(opening, spec, spokenFor(spec.Claim))
 	opened()
 	if err == nil {
 		defer in.close()

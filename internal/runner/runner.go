@@ -62,14 +62,16 @@ type instance struct {
 	stops     []func()
 }
 
-// open claims the ports and prepares the command. After an error nothing is held.
-func (r *Runner) open(ctx context.Context, spec Spec) (*instance, error) {
+// open claims the ports and prepares the command. Its dynamic ports keep clear of
+// the spoken ones. After an error nothing is held.
+func (r *Runner) open(ctx context.Context, spec Spec, spoken []api.Port) (*instance, error) {
 	in := &instance{Spec: spec, log: r.Log.With("claim", spec.Claim.Name)}
 	in.Claim.Ready = new(len(spec.Checks)+len(spec.Companions) == 0)
 	var err error
 	if in.Claim, err = in.Claim.Normalize(); err != nil {
 		return nil, err
 	}
+	in.Claim.Avoid = keepClear(in.Claim, spoken)
 	if in.node, err = r.Client.Node(ctx, in.Claim.Node); api.CodeOf(err) == api.CodeNotFound {
 		return nil, api.Errorf(api.CodeNodeUnknown, "node %q is not registered; start berth agent on this host, or choose one from: berth nodes", in.Claim.Node)
 	} else if err != nil {

@@ -72,6 +72,46 @@ func awaitClaim(t *testing.T, r *Runner, what string, ok func(api.Claim) bool) {
 
 func unready(c api.Claim) bool { return !c.IsReady() }
 
+func TestDynamicPortsKeepClearOfWhatTheGroupWillBind(t *testing.T) {
+	s, r := setUp(t)
+	s.AddRange(t, "few", "18400-18403")
+	spec := func(name string, ports ...api.Port) Spec {
+		return Spec{Claim: api.Claim{Name: name, Node: "n1", Service: name, Ports: ports}}
+	}
+	meshed := spec("meshed", api.Port{Name: "p", Policy: api.PolicyNone, TargetPort: 18401})
+	must(t, meshed.SetSidecar(config.Sidecar{Range: "default", Upstreams: []api.Upstream{{Service: "db", LocalPort: 18402}}}))
+	instances, err := r.openAll(t.Context(), []Spec{
+		spec("tcp", api.Port{Range: "few"}), spec("udp", api.Port{Range: "few", Protocol: api.UDP}), spec("fixed", api.Port{HostPort: 18400}), meshed,
+	})
+	for _, in := range instances {
+		defer in.close()
+	}
+	must(t, err)
+	if tcp, udp := instances[0].granted.Ports[0].HostPort, instances[1].granted.Ports[0].HostPort; tcp != 18403 || udp != 18400 {
+		t.Errorf("the dynamic ports got %d/tcp and %d/udp", tcp, udp)
+	}
+}
+
+func TestASidecarIsRefusedWhereItWouldMislead(t *testing.T) {
+	for want, c := range map[string]struct {
+		port    api.Port
+		sidecar api.HostPort
+	}{
+		`which port "fixed" has`:           {port: api.Port{Name: "fixed", HostPort: 4999, Count: 2}},
+		`which port "unclaimed" has`:       {port: api.Port{Name: "unclaimed", Policy: api.PolicyNone, TargetPort: 5000}},
+		`which port "connect-proxy-w" has`: {port: api.Port{Name: "p"}, sidecar: 5000},
+		"leave the rest shut":              {port: api.Port{Name: "p", Count: 3}},
+	} {
+		spec := shell("")
+		c.port.Protocol = api.TCP
+		spec.Claim.Ports = []api.Port{c.port}
+		err := spec.SetSidecar(config.Sidecar{Port: c.sidecar, Upstreams: []api.Upstream{{Service: "db", LocalPort: 5000}}})
+		if !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
 func TestTheClaimIsReadyWhileEveryCheckPasses(t *testing.T) {
 	s, r := setUp(t)
 	spec := shell("sleep 1000")
