@@ -49,6 +49,19 @@ type spec struct {
 	routers  map[id]*routerSpec
 	services map[id]*serviceSpec
 	problems []string
+	// spellings has the first spelling of each name. Traefik's own label
+	// providers take names that differ only in letter case as one.
+	spellings map[string]string
+	// garbled lists the kinds that have a label which fits no router or service.
+	garbled []kind
+}
+
+func (s *spec) spell(name string) string {
+	lower := strings.ToLower(name)
+	if s.spellings[lower] == "" {
+		s.spellings[lower] = name
+	}
+	return s.spellings[lower]
 }
 
 func ensure[T any](m map[id]*T, key id) *T {
@@ -88,7 +101,7 @@ func parse(service string, labels api.Labels) spec {
 	if !s.enabled(labels) {
 		return s
 	}
-	s.routers, s.services = map[id]*routerSpec{}, map[id]*serviceSpec{}
+	s.routers, s.services, s.spellings = map[id]*routerSpec{}, map[id]*serviceSpec{}, map[string]string{}
 	var old []oldLabel
 	for _, key := range slices.Sorted(maps.Keys(labels)) {
 		path, value := strings.Split(key, "."), strings.TrimSpace(labels[key])
@@ -96,10 +109,15 @@ func parse(service string, labels api.Labels) spec {
 			continue
 		}
 		switch k := kind(strings.ToLower(path[1])); {
-		case len(path) > 4 && (k == kindHTTP || k == kindTCP || k == kindUDP) && !isOldField(path[2]):
-			s.report(key, s.set(k, path[2], path[3], strings.ToLower(strings.Join(path[4:], ".")), value))
-		case !strings.EqualFold(key, EnableLabel):
+		case strings.EqualFold(key, EnableLabel):
+		case len(path) < 3 || k != kindHTTP && k != kindTCP && k != kindUDP || isOldField(path[2]):
 			old = append(old, newOldLabel(key, path[1:], value))
+		case len(path) > 4 && isCollection(path[2]):
+			s.report(key, s.set(k, path[2], s.spell(path[3]), strings.ToLower(strings.Join(path[4:], ".")), value))
+		default:
+			// It may have been meant to restrict any of them.
+			s.garbled = append(s.garbled, k)
+			s.problemf("label %.200q is not traefik.%s.routers.NAME.FIELD or traefik.%s.services.NAME.FIELD; every %s route is left out", key, k, k, k)
 		}
 	}
 	s.setOld(old)
@@ -109,6 +127,10 @@ func parse(service string, labels api.Labels) spec {
 	}
 	s.complete(host)
 	return s
+}
+
+func isCollection(word string) bool {
+	return slices.Contains([]string{"routers", "services", "middlewares", "serverstransports"}, strings.ToLower(word))
 }
 
 func (s *spec) enabled(labels api.Labels) (enabled bool) {
@@ -321,7 +343,7 @@ func namesOf[T any](m map[id]*T, k kind) []string {
 // complete adds what Traefik's own label providers assume: an HTTP route if
 // nothing else is asked for, a service for a lone router, and the reverse.
 func (s *spec) complete(host string) {
-	if len(s.routers)+len(s.services) == 0 {
+	if len(s.routers)+len(s.services)+len(s.garbled) == 0 {
 		ensure(s.services, id{kindHTTP, defaultName})
 	}
 	for _, k := range []kind{kindHTTP, kindTCP, kindUDP} {
@@ -338,9 +360,10 @@ func (s *spec) complete(host string) {
 		}
 		for _, name := range routers {
 			r := s.routers[id{k, name}]
-			if r.broken {
+			if r.broken = r.broken || slices.Contains(s.garbled, k); r.broken {
 				continue
 			}
+			r.Service = s.spell(r.Service)
 			if err := errors.Join(r.chooseService(name, services), r.completeRule(k, host)); err != nil {
 				r.broken = true
 				s.problemf("%s router %q is left out: %v", k, name, err)

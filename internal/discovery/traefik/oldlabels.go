@@ -49,7 +49,8 @@ func (s *spec) setOld(labels []oldLabel) {
 	}
 	for _, segment := range segments {
 		if segment != defaultName {
-			ensure(s.routers, id{kindHTTP, segment}).broken = checkWord(segment, "-_") != nil
+			r := ensure(s.routers, id{kindHTTP, segment})
+			r.broken = r.broken || checkWord(segment, "-_") != nil
 			ensure(s.services, id{kindHTTP, segment})
 		}
 		for _, l := range labels {
