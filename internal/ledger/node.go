@@ -11,7 +11,9 @@ import (
 // nodeRecord is a node as it is stored.
 type nodeRecord struct {
 	api.Node
-	// Reported is set once the node's holdings have been reported after a restore.
+	// Awaited is set by a restore, and Reported takes its place once the node's
+	// holdings have been reported. A node that is registered later has neither.
+	Awaited  bool `json:"awaited,omitzero"`
 	Reported bool `json:"reported,omitzero"`
 }
 

@@ -45,8 +45,8 @@ func (b *Batch) PutNode(spec api.Node) Decision {
 		if n == nil {
 			return &nodeRecord{Node: spec}, nil
 		}
-		next := nodeRecord{Node: spec, Reported: n.Reported}
-		next.Status = n.Status
+		next := n.nodeRecord
+		next.Node, next.Status = spec, n.Status
 		return &next, b.state.keepsRanges(n, spec.Labels)
 	})
 }

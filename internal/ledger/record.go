@@ -103,6 +103,8 @@ type Epoch struct {
 	Restoring bool `json:"restoring,omitzero"`
 	// From is the backup with which the epoch began, if any.
 	From *Origin `json:"from,omitzero"`
+	// Began is when that restore ended.
+	Began time.Time `json:"began,omitzero"`
 }
 
 // Origin is the point in another epoch's history at which a backup was taken.

@@ -3,10 +3,16 @@ package ledger
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/alloc"
 )
+
+// reportWindow is how long after a restore a node that the backup did not know
+// may report. A report is believed, whatever claims it has, so a node token
+// must not keep that power for ever.
+const reportWindow = time.Hour
 
 // Restored returns a record of a backup as a restore must store it, or false
 // if it must be left out. Nodes are fenced, since the backup may have missed
@@ -20,7 +26,7 @@ func Restored(r Record) (Record, bool, error) {
 		if err != nil {
 			return r, false, fmt.Errorf("record %s: %w", r.Key, err)
 		}
-		n.Status.Recovering, n.Reported = true, false
+		n.Status.Recovering, n.Awaited, n.Reported = true, true, false
 		r.Value = encode(n)
 	}
 	return r, true, nil
@@ -61,12 +67,15 @@ func NormalizeReport(nodeName string, report api.Report) (api.Report, error) {
 // Recover decides the next step of a normalized report: it registers the node
 // if need be, drops the backup's claims that the report outdates, takes in the
 // reported ones, and at last lifts the fence.
-func (s *State) Recover(nodeName string, report api.Report) Step {
+func (s *State) Recover(nodeName string, report api.Report, now time.Time) Step {
 	n, origin := s.registeredNode(nodeName), s.epoch.value.From
-	if n == nil && (origin == nil || report.Node == nil) {
+	open := origin != nil && now.Sub(s.epoch.value.Began) < reportWindow
+	switch {
+	case n == nil && origin != nil && !open:
+		return Step{Err: api.Errorf(api.CodeNodeUnknown, "the restored backup did not know node %s, and it is too late to take its word for its claims; stop its workloads, then: berth nodes add %s --address IP", nodeName, nodeName)}
+	case n == nil && (!open || report.Node == nil):
 		return Step{Err: UnknownNode(nodeName)}
-	}
-	if origin == nil || n != nil && n.Reported {
+	case n != nil && !n.Awaited && (n.Reported || !open):
 		return Step{}
 	}
 	var step Step
@@ -80,13 +89,14 @@ func (s *State) Recover(nodeName string, report api.Report) Step {
 	var next nodeRecord
 	if n == nil {
 		next.Node = *report.Node
-		next.Status.Recovering, step.Again = true, true
+		next.Status.Recovering, next.Awaited, step.Again = true, true, true
 	} else if step.Again = s.dropOutdated(&step.Txn, n, report) || s.adopt(&step.Txn, n, report.Claims); step.Again {
 		return step
 	} else {
 		// An operator's empty report lifts the fence, but leaves room for the real one.
 		next = n.nodeRecord
 		next.Status.Recovering, next.Reported = false, report.Epoch != "" || len(report.Claims) > 0
+		next.Awaited = next.Awaited && !next.Reported
 	}
 	step.put(Key{KindNode, nodeName}, encode(next))
 	return step

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/berth/berth/api"
 )
@@ -19,7 +20,7 @@ func (w *world) report(name string, report api.Report) {
 	w.t.Helper()
 	report, err := NormalizeReport(name, report)
 	w.must(err)
-	w.must(w.steps(func() Step { return w.state.Recover(name, report) }))
+	w.must(w.steps(func() Step { return w.state.Recover(name, report, w.now) }))
 }
 
 func TestAReportBringsARestoredNodeUpToDate(t *testing.T) {
@@ -96,4 +97,21 @@ func TestAReportWithoutARestoreChangesNothing(t *testing.T) {
 	w.release("a")
 	w.report("n1", report)
 	w.live()
+}
+
+func TestOnlyTheBackupsOwnNodesMayReportLongAfterARestore(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	restore := w.backUp()
+	late := api.Node{Name: "n3", Address: netip.MustParseAddr("10.0.0.3")}
+	w.must(w.putNode(late))
+	w.claim("100", "known", "x")
+	w.claim("100", "unknown", "x", `{"node":"n3"}`)
+	known, unknown := w.holdings("n1"), w.holdings("n3")
+	restore()
+	w.wait(2 * time.Hour)
+	w.refused(w.state.Recover("n3", unknown, w.now).Err, api.CodeNodeUnknown, "too late")
+	w.must(w.putNode(late))
+	w.report("n3", unknown)
+	w.report("n1", known)
+	w.live("known@100")
 }

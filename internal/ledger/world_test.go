@@ -227,6 +227,6 @@ func (w *world) backUp() (restore func()) {
 				w.commit(nil, Txn{Writes: []Record{r}})
 			}
 		}
-		w.commit(nil, Txn{Writes: []Record{Epoch{ID: w.uid(), Format: Format, From: &origin}.Record()}})
+		w.commit(nil, Txn{Writes: []Record{Epoch{ID: w.uid(), Format: Format, From: &origin, Began: w.now}.Record()}})
 	}
 }

@@ -88,7 +88,7 @@ func (r *Registry) Report(ctx context.Context, node string, report api.Report) (
 	if report, err = ledger.NormalizeReport(node, report); err != nil {
 		return n, err
 	}
-	if err = r.transact(ctx, func(s *ledger.State) ledger.Step { return s.Recover(node, report) }); err == nil {
+	if err = r.transact(ctx, func(s *ledger.State) ledger.Step { return s.Recover(node, report, time.Now()) }); err == nil {
 		r.View(func(s *ledger.State) { n, _ = s.Node(node) })
 	}
 	return n, err

@@ -154,7 +154,7 @@ func (s *Store) Restore(ctx context.Context, b *Backup, replace bool, progress f
 	if err := w.write(ctx, records, progress); err != nil {
 		return err
 	}
-	epoch.Restoring = false
+	epoch.Restoring, epoch.Began = false, time.Now().UTC()
 	return w.write(ctx, []ledger.Record{epoch.Record()}, func(int) {})
 }
 
