@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/http"
+	"net/url"
 	"reflect"
 	"slices"
 	"strconv"
@@ -25,8 +26,9 @@ type route struct {
 	// longLived routes may stay open. Their context ends at shutdown.
 	longLived bool
 
+	query []param
+
 	// The rest is for OpenAPI.
-	query       []param
 	in, out     reflect.Type
 	contentType string // of the reply, if not JSON
 	creates     bool   // the reply may be 201
@@ -36,6 +38,30 @@ type route struct {
 
 // param is a query parameter.
 type param struct{ name, description string }
+
+// checkQuery refuses a parameter that is unknown or repeated. A
+// misspelt filter or uid would otherwise widen a listing or a release.
+func (rt route) checkQuery(r *http.Request) error {
+	if r.URL.RawQuery == "" || !strings.HasPrefix(rt.path, "/v1/") {
+		return nil
+	}
+	given, err := url.ParseQuery(r.URL.RawQuery)
+	if err != nil {
+		return api.Errorf(api.CodeInvalid, "the query cannot be read: %v", err)
+	}
+	known := make([]string, len(rt.query))
+	for i, p := range rt.query {
+		known[i] = p.name
+	}
+	for name, values := range given {
+		if !slices.Contains(known, name) {
+			return api.Errorf(api.CodeInvalid, "%s %s has no parameter %.40q; it has %v", rt.method, rt.path, name, known)
+		} else if len(values) > 1 {
+			return api.Errorf(api.CodeInvalid, "parameter %s is given twice", name).At(name)
+		}
+	}
+	return nil
+}
 
 // The audiences of routes.
 func everyone() []api.Role {

@@ -99,6 +99,9 @@ func (s *Server) serve(rt route, w http.ResponseWriter, r *http.Request) {
 	if err == nil && !rt.public {
 		err = s.admit(rt, c)
 	}
+	if err == nil {
+		err = rt.checkQuery(r)
+	}
 	if err == nil && rt.longLived {
 		defer s.holdOpen(c)()
 	}
