@@ -76,7 +76,7 @@ func TestImportsPointInwards(t *testing.T) {
 		if err == nil && entry.IsDir() && name != "." && strings.HasPrefix(entry.Name(), ".") {
 			return fs.SkipDir
 		}
-		if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") || under(name, "internal/deps") {
+		if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
 			return err
 		}
 		source, err := fs.ReadFile(root, name)
