@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -20,10 +19,10 @@ import (
 // berths is three of Berth's xDS servers, and proxies behind many relays.
 type berths struct {
 	*testing.T
-	servers   [3]*xds.Server
-	addresses [3]string
-	stops     [3]func()
-	proxies   relaytest.Proxies
+	servers [3]*xds.Server
+	ports   [3]*relaytest.Port
+	stops   [3]func()
+	proxies relaytest.Proxies
 }
 
 // levelSpread leaves a moved proxy time to return between two rounds.
@@ -33,14 +32,14 @@ func newBerths(t *testing.T, limits [3]int) *berths {
 	t.Parallel()
 	b := &berths{T: t}
 	for i, limit := range limits {
-		b.addresses[i] = "127.0.0.1:0"
+		b.ports[i] = relaytest.HoldPort(t, "127.0.0.1:0")
 		b.serve(i, limit)
 	}
 	return b
 }
 
 func (b *berths) serve(i, limit int) {
-	l := must(net.Listen("tcp", b.addresses[i]))
+	l := b.ports[i].Listen()
 	server := xds.NewServer(xds.Config{
 		Source: discoverytest.New(), Log: slog.New(slog.DiscardHandler), MaxStreams: limit,
 		Authenticate: func(string) (api.Token, error) { return api.Token{Role: api.RoleReader}, nil },
@@ -48,7 +47,7 @@ func (b *berths) serve(i, limit int) {
 	ctx, cancel := context.WithCancel(b.Context())
 	var running sync.WaitGroup
 	running.Go(func() { _ = server.Serve(ctx, l) })
-	b.servers[i], b.addresses[i], b.stops[i] = server, l.Addr().String(), func() { cancel(); running.Wait(); _ = l.Close() }
+	b.servers[i], b.stops[i] = server, func() { cancel(); running.Wait(); _ = l.Close() }
 	b.Cleanup(b.stops[i])
 }
 
@@ -56,7 +55,7 @@ func (b *berths) relays(n, streamsEach int) {
 	timing := quick()
 	timing.Spread, timing.Resolve, timing.Rest = levelSpread, time.Minute, 100*time.Millisecond
 	for range n {
-		_, address := start(b.T, Config{Timing: timing}, b.addresses[:]...)
+		_, address := start(b.T, Config{Timing: timing}, b.ports[0].Address(), b.ports[1].Address(), b.ports[2].Address())
 		b.proxies.Start(b.T, address, streamsEach)
 	}
 }

@@ -122,7 +122,7 @@ func TestStreamsEvenOutAfterALossAndAReturn(t *testing.T) {
 	s.servers[1].Kill()
 	s.await(45, 0, 45)
 	s.stillAfter(30)
-	s.servers[1].Start(t)
+	s.servers[1].Start()
 	s.await(30, 30, 30)
 	s.stillAfter(60)
 
@@ -177,7 +177,7 @@ func TestManyRelaysWithOneStreamEachUseEveryServer(t *testing.T) {
 		})
 	}
 	atLeast(0, 22, 22)
-	s.servers[0].Start(t)
+	s.servers[0].Start()
 	atLeast(10, 10, 10)
 	lab.Eventually(t, "no moves but to the server that returned", func() error {
 		if ended, gained := s.proxies.Ended(), s.servers[0].Streams(); ended != gained {
@@ -197,7 +197,7 @@ func TestThePreferredServerTakesWhatItCan(t *testing.T) {
 	s.servers[0].Kill()
 	s.await(0, 5, 5)
 	s.servers[0].Cap(relaytest.Unlimited)
-	s.servers[0].Start(t)
+	s.servers[0].Start()
 	s.await(10, 0, 0)
 }
 

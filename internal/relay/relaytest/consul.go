@@ -28,6 +28,7 @@ type Consul struct {
 	Address string
 	tls     *tls.Config
 	server  *grpc.Server
+	port    *Port
 	socket  net.Listener
 
 	mu            sync.Mutex
@@ -41,30 +42,27 @@ func TokenOf(proxy string) string { return "token-of-" + proxy }
 
 // StartConsul runs a server until the test ends. Empty means a free loopback port, and nil no TLS.
 func StartConsul(t testing.TB, address string, config *tls.Config) *Consul {
-	c := &Consul{Address: cmp.Or(address, "127.0.0.1:0"), tls: config, limit: Unlimited}
-	c.Start(t)
+	port := HoldPort(t, cmp.Or(address, "127.0.0.1:0"))
+	c := &Consul{Address: port.Address(), port: port, tls: config, limit: Unlimited}
+	c.Start()
 	t.Cleanup(c.Kill)
 	return c
 }
 
 // Start brings a killed server back.
-func (c *Consul) Start(t testing.TB) {
-	t.Helper()
-	l, err := net.Listen("tcp", c.Address)
-	if err != nil {
-		t.Fatal(err)
-	}
+func (c *Consul) Start() {
+	l := c.port.Listen()
 	options := []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	if c.tls != nil {
 		options = append(options, grpc.Creds(credentials.NewTLS(c.tls)))
 	}
 	server := grpc.NewServer(options...)
-	c.Address, c.server, c.socket = l.Addr().String(), server, l
+	c.server, c.socket = server, l
 	discoveryv3.RegisterAggregatedDiscoveryServiceServer(server, c)
 	go func() { _ = server.Serve(l) }()
 }
 
-// Kill closes the server's port and connections.
+// Kill closes the server's connections, and has new ones cut off.
 func (c *Consul) Kill() {
 	c.server.Stop()
 	_ = c.socket.Close() // Serve may not have begun

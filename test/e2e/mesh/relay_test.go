@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -64,12 +65,11 @@ func (r *relayRig) relay(f fleet) (p *lab.Process, address string) {
 }
 
 type consuls struct {
-	t       testing.TB
 	servers []*relaytest.Consul
 }
 
 func (r *relayRig) consuls() fleet {
-	c := &consuls{t: r}
+	c := &consuls{}
 	for range 3 {
 		config := &tls.Config{Certificates: []tls.Certificate{must(tls.LoadX509KeyPair(r.path("server.pem"), r.path("server-key.pem")))}}
 		c.servers = append(c.servers, relaytest.StartConsul(r, "", config))
@@ -84,7 +84,7 @@ func (c *consuls) streams(i int) int { return c.servers[i].Streams() }
 func (c *consuls) kill(i int)        { c.servers[i].Kill() }
 func (c *consuls) start(i, limit int) {
 	c.servers[i].Cap(limit)
-	c.servers[i].Start(c.t)
+	c.servers[i].Start()
 }
 
 // berths are real servers. Where a stream is placed does not depend on their state, so each has its own.
@@ -192,20 +192,21 @@ func TestAStoppingServerHandsItsStreamsOn(t *testing.T) {
 func TestTheRelayShowsItsCertificateAndReloadsIt(t *testing.T) {
 	t.Parallel()
 	rig, proxies := newRelayRig(t), &relaytest.Proxies{}
-	issue := func() *pki.CA {
+	// Renew makes a new CA and certificate, and has the server take no other.
+	var demanding atomic.Pointer[tls.Config]
+	renew := func() {
 		ca, key := must(pki.NewCA("clients", time.Now(), time.Hour, nil)), must(pki.NewKey())
 		leaf := &x509.Certificate{NotBefore: time.Now().Add(-time.Minute), NotAfter: time.Now().Add(time.Hour), ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 		rig.write("client.pem", string(must(ca.Sign(leaf, key.Public()))))
 		rig.write("client-key.pem", string(must(pki.EncodeKey(key))))
-		return ca
-	}
-	demanding := func(address string, clients *pki.CA) *relaytest.Consul {
 		config := must(pki.LoadFiles(rig.path("server.pem"), rig.path("server-key.pem"), nil)).ServerConfig()
 		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()
-		config.ClientCAs.AppendCertsFromPEM(clients.Cert)
-		return relaytest.StartConsul(t, address, config)
+		config.ClientCAs.AppendCertsFromPEM(ca.Cert)
+		demanding.Store(config)
 	}
-	server, address := demanding("", issue()), "unix://"+rig.path("xds.sock")
+	renew()
+	server := relaytest.StartConsul(t, "", &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return demanding.Load(), nil }})
+	address := "unix://" + rig.path("xds.sock")
 	args := []string{"relay", "--listen", address, "--upstream", server.Address, "--ca-file", rig.path("ca.pem"), "--consul-node", "n1"}
 	proxies.Start(t, address, 1)
 
@@ -218,7 +219,8 @@ func TestTheRelayShowsItsCertificateAndReloadsIt(t *testing.T) {
 	lab.Eventually(t, "a stream", proxies.AllConfigured)
 
 	server.Kill()
-	server = demanding(server.Address, issue())
+	renew()
+	server.Start()
 	lab.Eventually(t, "a stream with the new certificate", func() error {
 		if server.Streams() != 1 {
 			return fmt.Errorf("the server has %d", server.Streams())
