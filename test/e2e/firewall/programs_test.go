@@ -303,6 +303,13 @@ func TestShowAndRemove(t *testing.T) {
 	serve(d.container(2), 80)
 	d.put(claim("direct", "", api.Port{HostPort: 7100, Count: 3}))
 	d.put(claim("forwarded", "10.244.0.2", api.Port{HostPort: 7000, TargetPort: 80, Protocol: api.UDP}))
+	// A packet that came before the rule would count as a drop.
+	lab.Eventually(t, "the rule", func() error {
+		if shown := d.node.Run(d.berth, "firewall", "show"); !strings.Contains(shown, "forward to") {
+			return errors.New(shown)
+		}
+		return nil
+	})
 	d.answers(d.outside, "container2", "udp 10.1.0.1:7000")
 	d.closed(d.outside, "udp 10.1.0.1:7150")
 
