@@ -107,3 +107,13 @@ func TestAFullServerDrawsNoStreamsFromTheOthers(t *testing.T) {
 	b.relays(20, 1)
 	b.settles(2, 9, 9)
 }
+
+func TestProxiesThatReachOnlyOneServerAllGetTheirConfiguration(t *testing.T) {
+	b := newBerths(t, [3]int{})
+	b.stops[0]()
+	b.stops[1]()
+	b.relays(1, 25)
+	if moved := b.settles(0, 0, 25); moved != 0 {
+		t.Errorf("%d streams ended", moved)
+	}
+}
