@@ -111,9 +111,10 @@ func (c *chooser) usable(p *api.Port) api.Spans {
 	r := c.state.ranges[p.Range]
 	spans := r.Ports
 	strangers := c.node.Status.Strangers
-	if p.Protocol == api.UDP {
+	switch p.Protocol {
+	case api.UDP:
 		strangers.TCP = nil
-	} else if p.Protocol == api.TCP {
+	case api.TCP:
 		strangers.UDP = nil
 	}
 	for _, cut := range [...]api.Spans{c.state.leaving(r, c.node.Labels), c.claim.Avoid, strangers.TCP, strangers.UDP} {

@@ -90,7 +90,7 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 		return Step{Txn: s.configTxn(nil), Err: err}, api.Applied{}
 	case err != nil || req.DryRun || !marked && len(applied.Ranges)+len(applied.Services) == 0:
 		return Step{Err: err}, applied
-	case len(left) > 0 && !(marked && bytes.Equal(encode(left), encode(mark.Left))):
+	case len(left) > 0 && (!marked || !bytes.Equal(encode(left), encode(mark.Left))):
 		return Step{Txn: s.configTxn(&shrink{ID: req.ID, Until: now.Add(shrinkPatience), Left: left}), Again: true}, applied
 	case marked:
 		mark = nil

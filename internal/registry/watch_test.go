@@ -41,13 +41,14 @@ func follow(t *testing.T, s *servertest.Server, filter api.WatchFilter) *followe
 }
 
 func (f *follower) take(e api.Event) {
-	if e.Type == api.EventSnapshot {
+	switch e.Type {
+	case api.EventSnapshot:
 		if f.parts.Append(e.Objects); e.More {
 			return
 		}
 		e.Objects, f.parts = f.parts, api.Objects{}
 		f.snapshots++
-	} else if e.Type == api.EventChange {
+	case api.EventChange:
 		f.changes++
 	}
 	f.view.Apply(e)
