@@ -128,6 +128,9 @@ func TestKubernetes(t *testing.T) {
 		{"hostNetwork and init containers", `{kind: Pod, metadata: {generateName: a-}, spec: {hostNetwork: true,
 			containers: [{name: c, ports: [{name: p, containerPort: 7000}]}], initContainers: [{name: i, ports: [{name: p, containerPort: 7001}]}]}}`,
 			[]string{"a- x1 | p tcp fixed 7000 to:7000 in:game | i-p tcp fixed 7001 to:7001 in:game"}},
+		{"an init container that ends may share a host port", `{kind: Pod, metadata: {name: a}, spec: {
+			containers: [{name: c, ports: [{name: p, containerPort: 1, hostPort: 7000}]}], initContainers: [{name: i, ports: [{name: q, containerPort: 2, hostPort: 7000}]}]}}`,
+			[]string{"a x1 | p=q tcp fixed 7000 to:1 in:game"}},
 		{"a kind in another letter case", "{kind: JOB, metadata: {name: a}, spec: {template: " + template + "}}", []string{"a | port0 tcp none to:80"}},
 		{"an unknown kind with ports", "{kind: Deploymnet, spec: {template: " + template + "}}\n---\n{kind: Other, spec: {template: x}}", []string{"1 warning unknown_kind"}},
 		{"a Service selects only in its namespace", `{kind: Pod, metadata: {namespace: x, labels: {app: a}}}

@@ -132,7 +132,9 @@ func join(w *model.Workload, earlier []entry, e entry, position int) entry {
 	for _, o := range earlier {
 		p := &w.Ports[o.index]
 		bothOnHost := p.HostPort != 0 && e.HostPort != 0
-		if !same(o) || bothOnHost && (p.HostPort != e.HostPort || p.HostAddress != e.HostAddress) {
+		// An init container that ends may lend its host port on, whatever its own number.
+		lent := e.passing && e.container != o.container && e.Protocol == o.Protocol && bothOnHost && p.HostPort == e.HostPort
+		if !same(o) && !lent || bothOnHost && (p.HostPort != e.HostPort || p.HostAddress != e.HostAddress) {
 			continue
 		}
 		if bothOnHost && !o.passing && !e.passing {
