@@ -23,6 +23,7 @@ type Port struct {
 	// Protocol is spelled as Kubernetes does. Empty means TCP.
 	Protocol string
 	HostPort api.HostPort
+	HostIP   string
 }
 
 func (p Port) protocol() string { return cmp.Or(p.Protocol, "TCP") }
@@ -106,8 +107,11 @@ type Folded struct {
 // makes aliases of the others. Earlier aliases stay while their port does and
 // the list does not use their name.
 func Ports(ports []Port, earlier Aliases, hostNetwork bool) (Folded, error) {
+	if len(earlier) == 0 && !repeats(ports) {
+		return Folded{}, nil
+	}
 	if len(ports) > api.MaxClaimPorts {
-		return Folded{}, fmt.Errorf("there are %d ports; the limit is %d", len(ports), api.MaxClaimPorts)
+		return Folded{}, fmt.Errorf("there are %d ports; with aliases the limit is %d", len(ports), api.MaxClaimPorts)
 	}
 	var f Folded
 	for _, alias := range earlier {
@@ -124,6 +128,8 @@ func Ports(ports []Port, earlier Aliases, hostNetwork bool) (Folded, error) {
 			continue
 		case p.HostPort != 0 && p.HostPort != kept[first].HostPort:
 			return Folded{}, fmt.Errorf("port %s has hostPort %d, which an alias cannot have; only the first entry for a number may have a hostPort", p, p.HostPort)
+		case p.HostPort != 0 && p.HostIP != kept[first].HostIP:
+			return Folded{}, fmt.Errorf("port %s has hostIP %s, which differs from that of the first entry for the number, and would be lost; keep one", p, cmp.Or(p.HostIP, "unset"))
 		case p.Name != "" && !aliasForm.MatchString(p.String()):
 			return Folded{}, fmt.Errorf("port %.80q cannot be an alias; it needs a named container, a plain name, and the protocol TCP, UDP or SCTP", p.String())
 		case p.Name != "":
@@ -134,6 +140,15 @@ func Ports(ports []Port, earlier Aliases, hostNetwork bool) (Folded, error) {
 	var err error
 	f.Aliases, err = f.Aliases.Missing(kept, hostNetwork)
 	return f, err
+}
+
+// repeats reports whether a container has one number and protocol twice.
+func repeats(ports []Port) bool {
+	seen := map[Port]bool{}
+	for _, p := range ports {
+		seen[Port{Container: p.Container, Number: p.Number, Protocol: p.protocol()}] = true
+	}
+	return len(seen) < len(ports)
 }
 
 // TemplatePath returns the keys that lead to the Pod template of a kind, which

@@ -2,6 +2,7 @@ package fold
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
 
@@ -116,6 +117,39 @@ func TestStreamLeavesTheRestUntouched(t *testing.T) {
 	}
 }
 
+func TestManyPortsPassIfThereIsNothingToFold(t *testing.T) {
+	in := "kind: Pod\nspec:\n  containers:\n  - name: media\n    ports:\n"
+	for i := range 1000 {
+		in += fmt.Sprintf("    - {containerPort: %d, protocol: UDP}\n", 10000+i)
+	}
+	if out, err := Stream("f", []byte(in)); err != nil || string(out) != in {
+		t.Errorf("got %.100q, %v", out, err)
+	}
+}
+
+func TestStreamReadsOtherEncodingsAndLineEnds(t *testing.T) {
+	in, want := sides(`
+ a: b
+ ---
+>metadata:
+>  annotations:
+>    berth.dev/aliases: "c/b=1/TCP"
+ kind: Pod
+ spec:
+   containers:
+   - name: c
+     ports:
+     - {name: a, containerPort: 1}
+<    - {name: b, containerPort: 1}
+`)
+	wide := strings.Join(strings.Split(in, ""), "\x00") + "\x00"
+	for _, input := range []string{strings.ReplaceAll(in, "\n", "\r"), "\xff\xfe" + wide, wide} {
+		if out, err := Stream("f", []byte(input)); err != nil || string(out) != want {
+			t.Errorf("%.20q gave %q, %v", input, out, err)
+		}
+	}
+}
+
 func TestStreamRewritesWhatItCannotEdit(t *testing.T) {
 	const folded = `{"kind":"Pod","metadata":{"annotations":{"berth.dev/aliases":"c/b=1/TCP"}},"spec":{"containers":[{"name":"c","ports":[{"containerPort":1,"name":"a"}]}]}`
 	for in, want := range map[string]string{
@@ -150,7 +184,9 @@ func TestStreamRefuses(t *testing.T) {
 		pod("{annotations: [x]}", "", b):                             "annotations of the Pod template is not a map",
 		pod("{}", "", strings.Repeat("{containerPort: 1}, ", 300)+b): "the limit is 256",
 		`{"kind": "Pod"} {"kind": "Pod"}`:                            "put a line of --- between them",
-		"a: b\n---\nkind: [":                                         "f:3: not valid YAML",
+		"a: b\nkey: caf\xe9\n":                                       "f:2: the file is not valid UTF-8",
+		pod("{}", "", "{containerPort: 2, hostPort: 9, hostIP: 10.0.0.1}, {containerPort: 2, hostPort: 9, hostIP: 10.0.0.2}"): "has hostIP 10.0.0.2",
+		"a: b\n---\nkind: [": "f:3: not valid YAML",
 	} {
 		if out, err := Stream("f", []byte(in)); err == nil || !strings.Contains(err.Error(), want) || out != nil {
 			t.Errorf("%.200s\ngave %q, %v; want %s", in, out, err, want)

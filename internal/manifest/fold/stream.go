@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 
@@ -26,8 +25,9 @@ func Stream(name string, data []byte) ([]byte, error) {
 	if err := yamldoc.Each(name, data, func(yamldoc.Node) {}); err != nil {
 		return nil, err
 	}
-	if !utf8.Valid(data) {
-		data, _ = yamldoc.Text(name, data) // Each has read it
+	data, err := yamldoc.Exact(name, data)
+	if err != nil {
+		return nil, err
 	}
 	var out bytes.Buffer
 	at := yamldoc.Source{File: name, Line: 1}
@@ -136,7 +136,7 @@ func (d *document) foldTemplate(template *yaml.Node) error {
 			// What is no number is for the API server to refuse.
 			if number, _ := strconv.Atoi(value(item, "containerPort")); number > 0 {
 				hostPort, _ := strconv.Atoi(value(item, "hostPort"))
-				ports = append(ports, Port{value(container, "name"), value(item, "name"), api.TargetPort(number), value(item, "protocol"), api.HostPort(hostPort)})
+				ports = append(ports, Port{value(container, "name"), value(item, "name"), api.TargetPort(number), value(item, "protocol"), api.HostPort(hostPort), value(item, "hostIP")})
 				places = append(places, place{list, item})
 			}
 		}

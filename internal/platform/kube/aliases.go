@@ -18,7 +18,7 @@ func foldPorts(all []*corev1.Container) []fold.Port {
 	var ports []fold.Port
 	for _, c := range all {
 		for _, p := range c.Ports {
-			ports = append(ports, fold.Port{Container: c.Name, Name: p.Name, Number: api.TargetPort(p.ContainerPort), Protocol: string(p.Protocol), HostPort: api.HostPort(p.HostPort)})
+			ports = append(ports, fold.Port{Container: c.Name, Name: p.Name, Number: api.TargetPort(p.ContainerPort), Protocol: string(p.Protocol), HostPort: api.HostPort(p.HostPort), HostIP: p.HostIP})
 		}
 	}
 	return ports
