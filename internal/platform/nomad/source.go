@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -31,15 +32,33 @@ type Source struct {
 	Program string
 }
 
+// commentedJSON matches what Nomad would take for HCL, which never starts with a brace.
+var commentedJSON = regexp.MustCompile(`^(?:(?:(?:#|//)[^\n]*\n|/\*(?:[^*]|\*+[^*/])*\*+/)\s*)+\{`)
+
 // Read returns the job of a source in JSON or HCL. Only Nomad reads HCL: its
 // program if there is one, and else its API.
 func (c *Cluster) Read(ctx context.Context, s Source) (*Job, error) {
 	if len(s.Text) > yamldoc.MaxBytes {
 		return nil, fmt.Errorf("the job is larger than the limit of %d MiB", yamldoc.MaxBytes>>20)
 	}
-	var err error
-	text := bytes.TrimPrefix(s.Text, []byte("\ufeff"))
-	switch isJSON := bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")); {
+	text, err := yamldoc.Exact("", s.Text)
+	if wrong, ok := errors.AsType[*yamldoc.Error](err); ok {
+		return nil, fmt.Errorf("line %d: %w", max(wrong.Source.Line, 1), wrong.Err)
+	}
+	if !bytes.Equal(text, s.Text) {
+		s.Text, s.Path = text, "" // Nomad could not read the file as it is
+	}
+	text = bytes.TrimPrefix(text, []byte("\ufeff"))
+	start := bytes.TrimSpace(text)
+	switch isJSON := bytes.HasPrefix(start, []byte("{")); {
+	case len(start) == 0:
+		err = errors.New("the job is empty; check the command that wrote it")
+	case bytes.HasPrefix(start, []byte("```")):
+		err = errors.New("this is Markdown; remove the ``` lines around the job")
+	case bytes.HasPrefix(start, []byte("[")):
+		err = errors.New("this is a list; give one job at a time")
+	case commentedJSON.Match(start):
+		err = errors.New("JSON has no comments; remove those before the job")
 	case isJSON && len(s.Vars)+len(s.VarFiles) > 0:
 		err = fmt.Errorf("a job in JSON has no variables; leave out --var and --var-file")
 	case isJSON:
