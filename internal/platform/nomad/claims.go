@@ -146,6 +146,10 @@ func (c *claimer) addGroupPorts(ranges []api.Range) {
 func (c *claimer) addPort(p *port, m nomadapi.PortMapping) {
 	out := c.observe("", p.have.Label, m)
 	out.Aliases, out.Protocol = p.options.Aliases, cmp.Or(p.options.Protocol, out.Protocol)
+	// Nomad's scheduler knows nothing of a range's nodes.
+	if p.in.Name != "" && p.insists() && p.way != byForwarding && !p.in.AppliesTo(c.node.Labels) {
+		c.problemf("port %q is open to anyone: node %s does not have range %q; constrain the group to the range's nodes, or widen those", m.Label, c.node.Name, p.in.Name)
+	}
 	switch {
 	case p.sidecar != nil:
 		out.Sidecar, out.Protocol, out.sidecarOf = true, api.TCP, p.sidecar.index

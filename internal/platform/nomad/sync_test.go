@@ -289,6 +289,14 @@ func TestWhatGoesWrongIsSaidOnce(t *testing.T) {
 		f.expect(1)
 		f.expectLog("neither forwarded nor guarded")
 	})
+	t.Run("a sidecar on a node that lacks its range", func(t *testing.T) {
+		f := start(t)
+		f.addAgent()
+		j := f.rewritten("")
+		newRewriter(t, f.berth, "\n  - {name: sidecar, ports: 21000-21255, nodes: {pool: core}}")
+		f.place(string(textOf(t, j)), "connect-proxy-web:21000:21000")
+		f.expectLog("is open to anyone: node host1 does not have range")
+	})
 	t.Run("one number at two addresses", func(t *testing.T) {
 		f := start(t)
 		f.addAgent()
