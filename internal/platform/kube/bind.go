@@ -81,6 +81,10 @@ func (a *adapter) bind(ctx context.Context, pod *corev1.Pod, nodeName string, dr
 	if len(w.ports)+len(w.ordinary) == 0 {
 		return nil, nil
 	}
+	// The API server calls for no other namespace, but it may not be the caller.
+	if err := a.checkEnabled(ctx, pod.Namespace); err != nil {
+		return nil, err
+	}
 	all, err := a.mirror.allRanges()
 	if err != nil {
 		return nil, err

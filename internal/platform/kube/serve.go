@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"crypto/hmac"
 	"crypto/tls"
 	"fmt"
 	"log/slog"
@@ -73,16 +74,11 @@ func (s webhookServer) Start(ctx context.Context) error {
 	case <-s.mirror.ready:
 	case <-time.After(2 * time.Second):
 	}
-	if err := s.register(ctx, s.ca.Cert); err != nil {
+	if err := s.register(ctx, s.ca); err != nil {
 		return err
 	}
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-	for _, h := range s.hooks() {
-		mux.Handle("POST /"+h.name, &admission.Webhook{Handler: h.handle})
-	}
 	server := &http.Server{
-		Handler: mux, ReadTimeout: 2 * webhookTimeoutSeconds * time.Second, IdleTimeout: 2 * time.Minute,
+		Handler: s.routes(), ReadTimeout: 2 * webhookTimeoutSeconds * time.Second, IdleTimeout: 2 * time.Minute,
 		TLSConfig: &tls.Config{MinVersion: tls.VersionTLS12, Certificates: []tls.Certificate{certificate}},
 		ErrorLog:  slog.NewLogLogger(s.log.Handler(), slog.LevelDebug),
 	}
@@ -99,6 +95,22 @@ func (s webhookServer) Start(ctx context.Context) error {
 	}
 }
 
+func (s webhookServer) routes() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
+	for _, h := range s.hooks() {
+		key, webhook := []byte(h.key(s.ca)), &admission.Webhook{Handler: h.handle}
+		mux.HandleFunc("POST /"+h.name+"/{key}", func(w http.ResponseWriter, r *http.Request) {
+			if !hmac.Equal([]byte(r.PathValue("key")), key) {
+				http.NotFound(w, r)
+				return
+			}
+			webhook.ServeHTTP(w, r)
+		})
+	}
+	return mux
+}
+
 // keepRegistered has the leader undo changes to the webhook configurations,
 // such as a deployment tool's that puts the chart's empty ones back.
 func (s webhookServer) keepRegistered(ctx context.Context) error {
@@ -108,7 +120,7 @@ func (s webhookServer) keepRegistered(ctx context.Context) error {
 			return nil
 		case <-time.After(10 * time.Second):
 		}
-		if err := s.register(ctx, s.ca.Cert); err != nil && ctx.Err() == nil {
+		if err := s.register(ctx, s.ca); err != nil && ctx.Err() == nil {
 			s.log.Error("cannot keep the webhooks registered", "error", err)
 		}
 	}

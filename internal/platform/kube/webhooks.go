@@ -2,6 +2,9 @@ package kube
 
 import (
 	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"strings"
@@ -14,13 +17,15 @@ import (
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
+
+	"github.com/berth/berth/internal/pki"
 )
 
 const webhookTimeoutSeconds = 10
 
 // hook is one admission webhook.
 type hook struct {
-	// name is its path, and the first part of its name in Kubernetes.
+	// name is the first part of its path, and of its name in Kubernetes.
 	name     string
 	handle   admission.HandlerFunc
 	mutating bool
@@ -30,6 +35,16 @@ type hook struct {
 	when string
 	// claims is set if the webhook has effects outside the request.
 	claims bool
+}
+
+// key ends the webhook's path, and so tells the API server from any Pod that can
+// reach the port. A client certificate would do better, but on a managed cluster
+// the API server cannot be given one. Each webhook has its own key, since the
+// API server quotes the path to whoever's request it could not pass on.
+func (h hook) key(ca *pki.CA) string {
+	mac := hmac.New(sha256.New, ca.Key)
+	mac.Write([]byte("webhook " + h.name))
+	return hex.EncodeToString(mac.Sum(nil)[:16])
 }
 
 func rule(group, version string, resources []string, operations ...registration.OperationType) registration.RuleWithOperations {
@@ -71,10 +86,10 @@ func (a *adapter) hooks() []hook {
 }
 
 // describeHook spells out every default, so that an unchanged webhook compares equal.
-func (a *adapter) describeHook(h hook, caBundle []byte) registration.ValidatingWebhook {
+func (a *adapter) describeHook(h hook, ca *pki.CA) registration.ValidatingWebhook {
 	w := registration.ValidatingWebhook{
 		Name:         h.name + ".berth.dev",
-		ClientConfig: registration.WebhookClientConfig{CABundle: caBundle},
+		ClientConfig: registration.WebhookClientConfig{CABundle: ca.Cert},
 		Rules:        h.rules,
 		// Berth's own namespace stays out even if it is labelled, or Berth could never start again.
 		NamespaceSelector: &metav1.LabelSelector{
@@ -89,9 +104,9 @@ func (a *adapter) describeHook(h hook, caBundle []byte) registration.ValidatingW
 		AdmissionReviewVersions: []string{"v1"},
 	}
 	if a.webhookURL != nil {
-		w.ClientConfig.URL = new(a.webhookURL.JoinPath(h.name).String())
+		w.ClientConfig.URL = new(a.webhookURL.JoinPath(h.name, h.key(ca)).String())
 	} else {
-		w.ClientConfig.Service = &registration.ServiceReference{Namespace: a.namespace, Name: ownName, Path: new("/" + h.name), Port: new(int32(443))}
+		w.ClientConfig.Service = &registration.ServiceReference{Namespace: a.namespace, Name: ownName, Path: new("/" + h.name + "/" + h.key(ca)), Port: new(int32(443))}
 	}
 	if h.when != "" {
 		w.MatchConditions = []registration.MatchCondition{{Name: "concerns-berth", Expression: h.when}}
@@ -116,11 +131,11 @@ func asMutating(w registration.ValidatingWebhook, h hook) registration.MutatingW
 }
 
 // register writes the webhooks into their two configurations.
-func (a *adapter) register(ctx context.Context, caBundle []byte) error {
+func (a *adapter) register(ctx context.Context, ca *pki.CA) error {
 	var mutating []registration.MutatingWebhook
 	var validating []registration.ValidatingWebhook
 	for _, h := range a.hooks() {
-		if w := a.describeHook(h, caBundle); h.mutating {
+		if w := a.describeHook(h, ca); h.mutating {
 			mutating = append(mutating, asMutating(w, h))
 		} else {
 			validating = append(validating, w)
