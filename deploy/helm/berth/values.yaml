@@ -15,7 +15,8 @@ prune: true
 # Service policies of the mesh, as in berth.yaml.
 services: []
 
-# The image that the Dockerfile builds. The tag defaults to the chart's appVersion.
+# No image is published: build the Dockerfile, push the image, and name it here
+# (see docs/kubernetes.md). The tag defaults to the chart's appVersion.
 image:
   repository: berth
   tag: ""

@@ -34,6 +34,14 @@ func TestChartLints(t *testing.T) {
 	}
 }
 
+func TestChartSaysThatItsDefaultImageIsNotPublished(t *testing.T) {
+	for values, told := range map[string]bool{"": true, "image: {repository: example.com/berth}": false} {
+		out, err := offlineHelm(t, existingSecrets+values, "install", "--dry-run=client", "berth")
+		must(t, err)
+		must(t, equal(strings.Contains(out, "docker push"), told))
+	}
+}
+
 // Argo CD renders the chart again and again, and cannot look anything up.
 func TestChartWithExistingSecretsRendersTheSameEachTime(t *testing.T) {
 	first, err := offlineHelm(t, existingSecrets+siteRanges, "template")
