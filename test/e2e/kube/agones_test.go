@@ -31,33 +31,33 @@ status:
   ports: [{name: default, port: 7042}, {name: tool1, port: 7101}, {name: tool2, port: 7150}, {name: tool3, port: 7199}]
 `
 
-func (s *site) testAgones(t *testing.T) {
-	s.installCRDs(t, "agones-crds.yaml")
-	manifest := sharedCase(t, "gameserver.yaml")
-	s.addNamespace(t, "agones", optedIn())
-	const create = "kubectl -n agones create -f -"
+func (s *site) testAgones(t *testing.T, in inputs) {
+	s.installCRDs(t, in, "agones-crds.yaml")
+	manifest, namespace := in.manifest(t, "gameserver.yaml"), "agones-"+in.name
+	s.addNamespace(t, namespace, optedIn())
+	create := "kubectl -n " + namespace + " create -f -"
 	_, err := s.try(t, strings.Replace(manifest, "range: game", "range: gmae", 1), create)
-	refused(t, err, `port "default": there is no range "gmae"; namespace agones may use: game, tools`)
+	refused(t, err, `port "default": there is no range "gmae"; namespace `+namespace+` may use: game, tools`)
 	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: life", 1), create)
 	refused(t, err, `berth picks the numbers of range "life", not Agones`)
 	s.run(t, fleet+"---\n"+manifest, create)
-	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: gone", 1), "kubectl -n agones replace -f -")
+	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: gone", 1), "kubectl -n "+namespace+" replace -f -")
 	refused(t, err, `there is no range "gone"`)
 
-	const patch = "kubectl -n agones patch gameserver arena --type=merge --patch-file /dev/stdin"
+	patch := "kubectl -n " + namespace + " patch gameserver arena --type=merge --patch-file /dev/stdin"
 	const held = "arena n1 7042/udp 7101/tcp 7150/tcp 7199/tcp"
 	s.run(t, allocated, patch)
-	s.awaitClaims(t, "agones", held)
-	claim := s.claims(t, "agones")[0]
+	s.awaitClaims(t, namespace, held)
+	claim := s.claims(t, namespace)[0]
 	must(t, equal(claim.ManagedBy, api.ManagedByAgones))
 	must(t, equal(claim.Ports[0].Range+" "+claim.Ports[1].Range, "game tools"))
 
 	s.run(t, "status: {state: Allocated}", patch)
-	s.awaitEndpoints(t, "arena.agones", "default 10.0.0.1:7042/udp", "tool1 10.0.0.1:7101/tcp", "tool2 10.0.0.1:7150/tcp", "tool3 10.0.0.1:7199/tcp")
+	s.awaitEndpoints(t, "arena."+namespace, "default 10.0.0.1:7042/udp", "tool1 10.0.0.1:7101/tcp", "tool2 10.0.0.1:7150/tcp", "tool3 10.0.0.1:7199/tcp")
 	s.run(t, "status: {state: Unhealthy}", patch)
-	s.awaitClaims(t, "agones", held)
+	s.awaitClaims(t, namespace, held)
 	s.run(t, "status: {ports: [{name: default, port: 9000}]}", patch)
-	s.awaitEvent(t, "agones", "arena", "9000 is in none of Berth's ranges")
-	s.run(t, "", "kubectl -n agones delete gameserver arena")
-	s.awaitClaims(t, "agones")
+	s.awaitEvent(t, namespace, "arena", "9000 is in none of Berth's ranges")
+	s.run(t, "", "kubectl -n "+namespace+" delete gameserver arena")
+	s.awaitClaims(t, namespace)
 }

@@ -51,9 +51,12 @@ func TestSite(t *testing.T) {
 	t.Run("a failed binding is retried on another node", s.testRetry)
 	t.Run("ordinary hostPorts are recorded or rejected", s.testOrdinary)
 	t.Run("nodes are mirrored", s.testNodes)
-	t.Run("a Rollout has two names on one port", s.testRollout)
-	t.Run("the post-renderer folds a chart", s.testPostRenderer)
-	t.Run("Agones is installed after Berth", s.testAgones)
+	for _, in := range []inputs{ownInputs(), stockInputs()} {
+		t.Run("a Rollout has two names on one port, with "+in.name+" CRDs", func(t *testing.T) { s.testAliases(t, in) })
+	}
+	for _, in := range []inputs{ownInputs(), stockInputs()} {
+		t.Run("Agones is installed after Berth, with "+in.name+" CRDs", func(t *testing.T) { s.testAgones(t, in) })
+	}
 	t.Run("a restored Berth learns of live Pods", s.testRestore)
 	t.Run("200 Pods hold no number twice when the leader is killed", func(t *testing.T) { s.testCrowd(t, leader) })
 	t.Run("an outage touches only what asks for ports", func(t *testing.T) { s.testOutage(t, other) })
@@ -345,6 +348,7 @@ func (s *site) testCrowd(t *testing.T, leader *lab.Process) {
 }
 
 func (s *site) testOutage(t *testing.T, adapter *lab.Process) {
+	s.installCRDs(t, ownInputs(), "agones-crds.yaml")
 	s.addNamespace(t, "outage", optedIn())
 	s.addNamespace(t, "bystander", nil)
 	missed := s.schedule(t, on("n1", newPod("outage", "missed", "a,range=outage")))

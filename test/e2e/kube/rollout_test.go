@@ -4,6 +4,7 @@ package kube_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,19 +15,41 @@ import (
 	"github.com/berth/berth/internal/lab"
 )
 
-func (s *site) installCRDs(t *testing.T, file string) {
-	file = lab.Shared(t, "corpus/crds/"+file)
+// inputs are where a test's CRDs and manifests come from.
+type inputs struct {
+	// name ends the names of the test's namespaces.
+	name string
+	// rollout is the name, and the label app, of the one in rollout.yaml.
+	rollout string
+	path    func(t *testing.T, sharedDir, file string) string
+}
+
+func ownInputs() inputs {
+	return inputs{"own", "shop", func(t *testing.T, _, file string) string {
+		return filepath.Join(lab.Root(t), "test", "e2e", "kube", "testdata", file)
+	}}
+}
+
+// stockInputs skips a test where the shared files are absent.
+func stockInputs() inputs {
+	return inputs{"stock", "bug-demo", func(t *testing.T, dir, file string) string { return lab.Shared(t, dir+"/"+file) }}
+}
+
+func (in inputs) manifest(t *testing.T, file string) string {
+	text, err := os.ReadFile(in.path(t, "cases", file))
+	must(t, err)
+	return string(text)
+}
+
+// installCRDs puts a file's CRDs in place of all others.
+func (s *site) installCRDs(t *testing.T, in inputs, file string) {
+	file = in.path(t, "corpus/crds", file)
+	s.run(t, "", "kubectl delete crd --all")
 	s.run(t, "", "kubectl apply --server-side -f "+file)
 	lab.Eventually(t, "the CRDs to be served", func() error {
 		_, err := s.try(t, "", "kubectl wait --for=condition=Established crd --all") // fails while one has no status
 		return err
 	})
-}
-
-func sharedCase(t *testing.T, name string) string {
-	text, err := os.ReadFile(lab.Shared(t, "cases/"+name))
-	must(t, err)
-	return string(text)
 }
 
 // templatePod makes a Pod from a Rollout's template, as the Rollouts controller would.
@@ -50,23 +73,28 @@ apiVersion: v1
 kind: Service
 metadata: {name: both}
 spec:
-  selector: {app: bug-demo}
+  selector: {app: %s}
   ports:
     - {name: http, port: 80, targetPort: http}
     - {name: metrics, port: 9090, targetPort: metrics}
 `
 
-func (s *site) testRollout(t *testing.T) {
-	s.installCRDs(t, "rollout-crd.yaml")
-	manifest := sharedCase(t, "rollout.yaml")
-	s.addNamespace(t, "rollouts", optedIn())
+func (s *site) testAliases(t *testing.T, in inputs) {
+	s.installCRDs(t, in, "rollout-crd.yaml")
+	t.Run("the webhook folds it", func(t *testing.T) { s.testRollout(t, in) })
+	t.Run("the post-renderer folds a chart", func(t *testing.T) { s.testPostRenderer(t, in) })
+}
+
+func (s *site) testRollout(t *testing.T, in inputs) {
+	manifest, namespace := in.manifest(t, "rollout.yaml"), "rollouts-"+in.name
+	s.addNamespace(t, namespace, optedIn())
 	_, err := s.try(t, manifest, "kubectl -n default apply -f -")
 	refused(t, err, "Duplicate value")
 
-	s.run(t, manifest+"\n---"+bothNames, "kubectl -n rollouts apply -f -")
-	s.setStatus(t, s.templatePod(t, "rollouts", "bug-demo"), "10.244.0.8", corev1.ConditionTrue)
+	s.run(t, manifest+"\n---"+fmt.Sprintf(bothNames, in.rollout), "kubectl -n "+namespace+" apply -f -")
+	s.setStatus(t, s.templatePod(t, namespace, in.rollout), "10.244.0.8", corev1.ConditionTrue)
 	lab.Eventually(t, "the Service to resolve both names", func() error {
-		ports := s.run(t, "", "kubectl -n rollouts get endpointslices -o jsonpath={.items[*].ports[*].port}")
+		ports := s.run(t, "", "kubectl -n "+namespace+" get endpointslices -o jsonpath={.items[*].ports[*].port}")
 		return equal(ports, "8080 8080")
 	})
 
@@ -74,31 +102,31 @@ func (s *site) testRollout(t *testing.T) {
 	for _, step := range []struct{ command, input, names string }{
 		{"apply -f -", manifest + "        - {name: admin, containerPort: 8080}\n", "http metrics admin"},
 		{"apply -f -", strings.Replace(manifest, "name: metrics", "name: stats", 1), "http stats"},
-		{`patch rollout bug-demo --type=json -p [{"op":"replace","path":"/spec/template/spec/containers/0/image","value":"new"}]`, "", "http stats"},
+		{"patch rollout " + in.rollout + ` --type=json -p [{"op":"replace","path":"/spec/template/spec/containers/0/image","value":"new"}]`, "", "http stats"},
 		{"apply -f -", without, "http"},
 		{"replace -f -", manifest, "http metrics"},
 		{"replace -f -", without, "http"},
 	} {
-		s.run(t, step.input, "kubectl -n rollouts "+step.command)
-		must(t, equal(portNames(s.templatePod(t, "rollouts", "bug-demo")), step.names))
+		s.run(t, step.input, "kubectl -n "+namespace+" "+step.command)
+		must(t, equal(portNames(s.templatePod(t, namespace, in.rollout)), step.names))
 	}
 }
 
-func (s *site) testPostRenderer(t *testing.T) {
-	s.installCRDs(t, "rollout-crd.yaml")
-	manifest := sharedCase(t, "rollout.yaml")
-	s.addNamespace(t, "helm", optedIn())
+func (s *site) testPostRenderer(t *testing.T, in inputs) {
+	manifest, namespace := in.manifest(t, "rollout.yaml"), "helm-"+in.name
+	s.addNamespace(t, namespace, optedIn())
 	s.write(t, "demo/Chart.yaml", "{apiVersion: v2, name: demo, version: 1.0.0}")
-	s.write(t, "demo/templates/rollout.yaml", strings.Replace(manifest, "name: metrics", "name: {{ .Values.alias }}", 1))
+	s.write(t, "demo/templates/rollout.yaml", strings.Replace(manifest, "        - name: metrics", "{{- if .Values.alias }}\n        - name: {{ .Values.alias }}", 1)+"{{- end }}\n")
 	s.Env = append(s.Env, "PATH="+filepath.Dir(s.program)+":"+os.Getenv("PATH"))
 	s.run(t, "", "helm plugin install "+chartDir(t)+"-fold")
+	defer s.run(t, "", "helm plugin uninstall berth-fold")
 
 	chart := filepath.Join(s.dir, "demo")
-	_, err := s.try(t, "", "helm -n helm install unfolded --set alias=metrics "+chart)
+	_, err := s.try(t, "", "helm -n "+namespace+" install unfolded --set alias=metrics "+chart)
 	refused(t, err, "duplicate entries")
-	for _, alias := range []string{"metrics", "stats"} {
-		s.run(t, "", "helm -n helm upgrade --install demo --post-renderer berth-fold --set alias="+alias+" "+chart)
-		must(t, equal(portNames(s.templatePod(t, "helm", "bug-demo")), "http "+alias))
+	for _, alias := range []string{"metrics", "stats", ""} {
+		s.run(t, "", "helm -n "+namespace+" upgrade --install demo --post-renderer berth-fold --set alias="+alias+" "+chart)
+		must(t, equal(portNames(s.templatePod(t, namespace, in.rollout)), strings.TrimSpace("http "+alias)))
 	}
 
 	// The way that needs no Berth: the patch in docs/rollouts.md.
