@@ -100,7 +100,11 @@ func (c *Client) attempt(ctx context.Context, server string, r request, body []b
 		_, _ = io.Copy(io.Discard, resp.Body)
 		return resp.StatusCode, nil
 	}
-	if err := json.UnmarshalRead(resp.Body, r.out); err != nil {
+	reply := bytes.NewBuffer(make([]byte, 0, min(max(resp.ContentLength, 0), api.MaxRequestBytes)+bytes.MinRead))
+	if _, err = reply.ReadFrom(resp.Body); err == nil {
+		err = json.Unmarshal(reply.Bytes(), r.out)
+	}
+	if err != nil {
 		return 0, &failure{err: fmt.Errorf("reading the reply of %s: %w", server, err), uncertain: true}
 	}
 	return resp.StatusCode, nil
@@ -118,9 +122,9 @@ func (c *Client) send(ctx context.Context, server, method, path string, body []b
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
-	resp, err := c.http.Do(req)
+	resp, err := c.transport.RoundTrip(req)
 	if err != nil {
-		return nil, transportFailure(server, errors.Unwrap(err))
+		return nil, transportFailure(server, err)
 	}
 	if resp.StatusCode/100 == 2 {
 		return resp, nil

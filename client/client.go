@@ -46,8 +46,10 @@ type Client struct {
 	token    string
 	retryFor time.Duration
 	timeout  time.Duration
-	http     *http.Client
-	current  atomic.Int32 // index of the server to try first
+	// transport is used directly, so no redirect is followed: Berth sends none,
+	// and one would be somebody else asking for the token.
+	transport http.RoundTripper
+	current   atomic.Int32 // index of the server to try first
 }
 
 // New checks the configuration. It does not connect.
@@ -71,9 +73,8 @@ func New(cfg Config) (*Client, error) {
 		}
 		c.servers = append(c.servers, base)
 	}
-	transport := cfg.Transport
-	if transport == nil {
-		transport = &http.Transport{
+	if c.transport = cfg.Transport; c.transport == nil {
+		c.transport = &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: 3 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
 			TLSClientConfig:     cfg.TLS,
 			TLSHandshakeTimeout: 5 * time.Second,
@@ -82,8 +83,6 @@ func New(cfg Config) (*Client, error) {
 			DisableCompression:  true,
 		}
 	}
-	// Berth never redirects, so a redirect is somebody else asking for the token.
-	c.http = &http.Client{Transport: transport, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 	return c, nil
 }
 
@@ -91,7 +90,7 @@ func New(cfg Config) (*Client, error) {
 func (c *Client) Servers() []string { return append([]string(nil), c.servers...) }
 
 // Close closes idle connections. The client stays usable.
-func (c *Client) Close() { c.http.CloseIdleConnections() }
+func (c *Client) Close() { (&http.Client{Transport: c.transport}).CloseIdleConnections() }
 
 func baseURL(server string, hasToken bool) (string, error) {
 	bare := !strings.Contains(server, "://")

@@ -91,6 +91,8 @@ func (r *Registry) commitLoop(ctx context.Context) {
 type proposal struct {
 	guards []ledger.Guard
 	parts  []ledger.Txn
+	// revision is that of the state on which it was decided.
+	revision int64
 }
 
 // decide fills one batch from the waiting requests, oldest first.
@@ -120,7 +122,7 @@ func (r *Registry) decide(waiting []*request) (p proposal, decided, later []*req
 			}
 		}
 	}
-	return proposal{batch.Guards(), batch.Parts()}, decided, later
+	return proposal{batch.Guards(), batch.Parts(), r.revision}, decided, later
 }
 
 // settle answers the requests whose decisions hold, and returns the others.
@@ -140,7 +142,7 @@ func (r *Registry) settle(ctx context.Context, p proposal, decided []*request) (
 		}
 		return again
 	}
-	out, lost, err := r.commit(ctx, decided[0].deadline, p)
+	out, lost, err := r.commitBatch(ctx, decided[0].deadline, p)
 	r.metrics.batchSize.Observe(float64(len(decided)))
 	for _, req := range decided {
 		req.uncertain = req.uncertain || lost && writes(req)
@@ -179,6 +181,27 @@ func (r *Registry) confirm(ctx context.Context, decided []*request) (again []*re
 		return nil
 	}
 	return again
+}
+
+// commitBatch takes a short cut where it can. If nobody has committed since
+// the batch was decided, all its guards hold, and etcd need check just that
+// one fact. A server that finds others at work does not try again for a while.
+func (r *Registry) commitBatch(ctx context.Context, deadline time.Time, p proposal) (store.Outcome, bool, error) {
+	const contestedFor = 100 * time.Millisecond
+	if time.Since(r.contested) < contestedFor {
+		return r.commit(ctx, deadline, p)
+	}
+	var all ledger.Txn
+	for _, part := range p.parts {
+		all.Writes = append(all.Writes, part.Writes...)
+	}
+	out, lost, err := r.commit(ctx, deadline, proposal{guards: []ledger.Guard{store.Unchanged(p.revision)}, parts: []ledger.Txn{all}})
+	if err == nil {
+		if out.Committed = slices.Repeat(out.Committed, len(p.parts)); !out.Committed[0] {
+			r.contested = time.Now()
+		}
+	}
+	return out, lost, err
 }
 
 // commit sends a proposal until the store answers or the deadline passes, and
@@ -231,7 +254,7 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 		if time.Now().After(deadline) {
 			return giveUp(errors.New("the store did not take the change in time"), uncertain)
 		}
-		out, lost, err := r.commit(ctx, deadline, proposal{[]ledger.Guard{epoch}, []ledger.Txn{step.Txn}})
+		out, lost, err := r.commit(ctx, deadline, proposal{guards: []ledger.Guard{epoch}, parts: []ledger.Txn{step.Txn}})
 		uncertain = uncertain || lost
 		if errors.Is(err, store.ErrTooLarge) {
 			return giveUp(err, uncertain)

@@ -71,6 +71,8 @@ type Registry struct {
 
 	queue  chan *request
 	queued atomic.Int64
+	// contested is when a batch last found that the store had moved on. Only the commit loop uses it.
+	contested time.Time
 	// interrupt makes the mirror start a new watch; with true, load anew.
 	interrupt chan bool
 	stopped   chan struct{}

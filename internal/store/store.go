@@ -41,6 +41,9 @@ var (
 // has to come, which etcd's own revision cannot, since others may share etcd.
 func headKey() ledger.Key { return ledger.Key{Kind: ledger.KindMeta, Name: "head"} }
 
+// Unchanged is a guard that holds if nobody has committed since a revision.
+func Unchanged(revision int64) ledger.Guard { return ledger.Guard{Key: headKey(), Revision: revision} }
+
 // Store is a connection to etcd. It is safe for concurrent use.
 type Store struct {
 	etcd     *clientv3.Client
