@@ -87,7 +87,7 @@ type Port struct {
 	Expose bool `json:"expose,omitzero"`
 	// TwinPort is a host port that another system opened to the same target.
 	// The agent limits it, in both protocols, to the sources of this port's
-	// range, so that it is no way round them.
+	// range, so that it is no way round them; with policy none it admits nobody.
 	// Only admin and adapter tokens may set it.
 	TwinPort HostPort `json:"twinPort,omitzero"`
 }
@@ -172,8 +172,8 @@ func (p Port) validatePolicy() error {
 			return invalid("hostPort", "policy fixed needs a hostPort")
 		}
 	case PolicyNone:
-		if p.HostPort != 0 || p.Range != "" || p.TwinPort != 0 {
-			return invalid("policy", "policy none has no host port, so it takes no hostPort, twinPort or range")
+		if p.HostPort != 0 || p.Range != "" {
+			return invalid("policy", "policy none has no host port, so it takes no hostPort or range")
 		}
 		if p.TargetPort == 0 {
 			return invalid("targetPort", "policy none needs a targetPort")

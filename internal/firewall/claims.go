@@ -13,6 +13,9 @@ func (r *Rules) holdings(c api.Claim) []holding {
 	var all []holding
 	for _, p := range c.Ports {
 		if p.HostPort == 0 {
+			for _, e := range twinEntries(p, "") {
+				all = append(all, holding{e, c.Name, p.Name})
+			}
 			continue
 		}
 		for _, protocol := range p.Protocol.Each() {
@@ -57,7 +60,7 @@ func (r *Rules) entries(c api.Claim, p api.Port, protocol api.Protocol, offset i
 		}
 	}
 
-	twinRange := "" // a shut port's twin admits nobody
+	twinRange := ""
 	if c.Shut(p) || p.HostAddress.IsLoopback() && c.Forwarded() {
 		entries = append(entries, Entry{Key: key(KindShut, netip.Addr{})})
 	} else {
@@ -68,11 +71,21 @@ func (r *Rules) entries(c api.Claim, p api.Port, protocol api.Protocol, offset i
 			}
 		}
 	}
-	if p.TwinPort != 0 && offset == 0 {
-		// Nomad maps its host port in both protocols, whichever the workload asked for.
-		for _, both := range api.TCPUDP.Each() {
-			entries = append(entries, Entry{Key: Key{Kind: KindTwin, Protocol: both, Port: uint16(p.TwinPort)}, Range: twinRange})
-		}
+	if offset == 0 {
+		entries = append(entries, twinEntries(p, twinRange)...)
+	}
+	return entries
+}
+
+// twinEntries limits a port's twin, if it has one, to the sources of a range,
+// or with no range shuts it. Nomad maps its host port in both protocols,
+// whichever the workload asked for.
+func twinEntries(p api.Port, rangeName string) (entries []Entry) {
+	if p.TwinPort == 0 {
+		return nil
+	}
+	for _, protocol := range api.TCPUDP.Each() {
+		entries = append(entries, Entry{Key: Key{Kind: KindTwin, Protocol: protocol, Port: uint16(p.TwinPort)}, Range: rangeName})
 	}
 	return entries
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 
 	nomadapi "github.com/hashicorp/nomad/api"
@@ -203,17 +204,20 @@ func (p *pass) keep(ctx context.Context, c *claimer) error {
 	spare, granted := maps.Clone(have), map[string]api.Claim{}
 	for _, w := range c.claims(p.ranges, wasReady) {
 		delete(spare, w.Name)
+		var claim api.Claim
+		var err error
 		if !w.Observed() && c.node.Status.Recovering && have[w.Name].Name == "" {
-			p.retry(key, "its ports on node %s wait until that node has reported after a restore", c.node.Name)
-			continue
+			err = api.Errorf(api.CodeInvalid, "its ports wait until node %s has reported after a restore", c.node.Name)
+		} else {
+			claim, err = p.put(ctx, have, w.resolve(granted[w.borrows]))
 		}
-		claim, err := w.resolve(granted[w.borrows]).Normalize()
-		if err == nil {
-			claim, err = reconcile.Put(ctx, p.Berth, have[w.Name], claim)
+		if reconcile.Refused(err) && !w.Observed() {
+			p.retry(key, "Berth refused claim %s, so its ports stay closed to other hosts: %v", w.Name, err)
+			w = w.shut()
+			delete(spare, w.Name)
+			claim, err = p.put(ctx, have, w.Claim)
 		}
 		switch {
-		case reconcile.Refused(err) && !w.Observed():
-			p.retry(key, "Berth refused claim %s, so Nomad's own host ports for it may be open to anyone: %v", w.Name, err)
 		case reconcile.Refused(err):
 			p.retry(key, "Berth refused claim %s: %v", w.Name, err)
 		case err != nil:
@@ -227,6 +231,26 @@ func (p *pass) keep(ctx context.Context, c *claimer) error {
 		p.complain(key, "group %q: %s", c.TaskGroup, text)
 	}
 	return p.release(ctx, spare)
+}
+
+func (p *pass) put(ctx context.Context, have map[string]api.Claim, want api.Claim) (api.Claim, error) {
+	want, err := want.Normalize()
+	if err != nil {
+		return want, err
+	}
+	return reconcile.Put(ctx, p.Berth, have[want.Name], want)
+}
+
+// shut returns what stands in for a forwarded claim that was refused. It needs
+// no number, and only closes Nomad's own host ports, which would otherwise be
+// open to anyone.
+func (w wish) shut() wish {
+	c := api.Claim{Name: strings.TrimSuffix(w.Name, forwardedSuffix) + ".shut", Node: w.Node, ManagedBy: api.ManagedByNomad, Ready: new(false), Labels: maps.Clone(w.Labels)}
+	maps.DeleteFunc(c.Labels, func(key, _ string) bool { return !strings.HasPrefix(key, "berth.nomad.") })
+	for _, p := range w.Ports {
+		c.Ports = append(c.Ports, api.Port{Name: p.Name, Policy: api.PolicyNone, TargetPort: p.TargetPort, TwinPort: p.TwinPort})
+	}
+	return wish{Claim: c}
 }
 
 // resolve gives a borrowed port the number that its lender was granted.

@@ -309,7 +309,12 @@ func TestWhatGoesWrongIsSaidOnce(t *testing.T) {
 		_, err := f.berth.Client.PutClaim(t.Context(), api.Claim{Name: "hog", Node: "host1", Ports: []api.Port{{Range: "game", Count: 2, Protocol: api.UDP}}})
 		must(t, err)
 		f.place(forwardedJob(), "play:23000:80")
-		f.expectLog("may be open to anyone")
+		f.expectLog("its ports stay closed")
+		rules := firewall.NewRules(api.Node{}, nil, nil)
+		rules.Update(nil, f.claims())
+		if v := rules.Verdict(firewall.Packet{Source: netip.MustParseAddr("10.9.9.9"), Protocol: api.UDP, Port: 23000}); v.Allowed {
+			t.Errorf("Nomad's own port: %s", v)
+		}
 		must(t, f.berth.Client.Release(t.Context(), "hog", ""))
 		must(t, f.change(func() {}))
 		f.expect(1, "j-g/play=10.0.0.1:7000")

@@ -61,10 +61,10 @@ func TestKernelAgreesWithVerdict(t *testing.T) {
 		return rules(ranges, []string{"held"},
 			claim("a", "", api.Port{HostPort: 7000, Count: 2, Range: "stale", TwinPort: 7060}, api.Port{HostPort: 7003, HostAddress: ip("198.51.100.1")},
 				api.Port{HostPort: 7020}, api.Port{HostPort: 7030}, api.Port{HostPort: 7050}, api.Port{HostPort: 65534}),
-			meshed("b", 7004, 7061), meshed("c", 7011, 0), meshed("d", 7022, 0))
+			meshed("b", 7004, 7061), meshed("c", 7011, 0), meshed("d", 7022, 0), claim("e", "", api.Port{Policy: api.PolicyNone, TargetPort: 80, TwinPort: 7063}))
 	}
 	must(t, s.firewall(nil).Install(r()))
-	ports := []int{7000, 7001, 7002, 7003, 7004, 7010, 7011, 7020, 7021, 7022, 7030, 7031, 7040, 7050, 7060, 7061, 7062, 65534, 65535}
+	ports := []int{7000, 7001, 7002, 7003, 7004, 7010, 7011, 7020, 7021, 7022, 7030, 7031, 7040, 7050, 7060, 7061, 7062, 7063, 65534, 65535}
 	serve(s.node, ports...)
 
 	model, reasons := r(), map[firewall.Reason]bool{}
