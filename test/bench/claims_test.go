@@ -29,8 +29,8 @@ import (
 
 const (
 	clients  = 64
-	rounds   = 5
-	perRound = 12000
+	rounds   = 30
+	perRound = 3000
 )
 
 func must(b *testing.B, err error) {
