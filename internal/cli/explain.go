@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -110,18 +111,25 @@ func parsePlace(text string, packet *firewall.Packet) (node string, err error) {
 	return strings.Trim(place[:colon], "[]"), nil
 }
 
+// nodeByNameOrAddress also takes a host's name as the host spells it, which an
+// agent registers in lower case.
 func nodeByNameOrAddress(ctx context.Context, berth *client.Client, name string) (string, error) {
-	address, err := netip.ParseAddr(name)
-	if err != nil {
+	address, _ := netip.ParseAddr(name) // zero for a name
+	if !address.IsValid() && name == strings.ToLower(name) {
 		return name, nil
 	}
 	nodes, err := berth.Nodes(ctx)
-	for _, n := range nodes {
-		if n.Name == name || n.Address == address || n.PublicAddress == address {
-			return n.Name, nil
+	for _, fits := range []func(api.Node) bool{
+		func(n api.Node) bool { return n.Name == name },
+		func(n api.Node) bool {
+			return n.Name == strings.ToLower(name) || address.IsValid() && (n.Address == address || n.PublicAddress == address)
+		},
+	} {
+		if i := slices.IndexFunc(nodes, fits); i >= 0 {
+			return nodes[i].Name, nil
 		}
 	}
-	return "", cmp.Or(err, fmt.Errorf("no node is registered at %s; list them with: berth nodes", address))
+	return "", cmp.Or(err, fmt.Errorf("no node has the name or address %s; list them with: berth nodes", name))
 }
 
 func (f nodeFacts) explain(p firewall.Packet) explanation {
