@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
@@ -20,6 +21,7 @@ import (
 	runtimelog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/connect"
 	"github.com/berth/berth/internal/platform/kube"
 	"github.com/berth/berth/internal/version"
 )
@@ -43,7 +45,7 @@ func main() {
 type failure struct{ error }
 
 type options struct {
-	connection
+	connection               connect.Flags
 	kubeconfig, namespace    string
 	listen, webhookURL       string
 	metricsListen, logFormat string
@@ -70,9 +72,9 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 		RunE:          func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context()) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.server, "server", "", "Berth's server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
-	flags.StringVar(&o.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
-	flags.StringVar(&o.tokenFile, "token-file", "", "`FILE` with an adapter token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
+	flags.StringVar(&o.connection.Server, "server", "", "Berth's server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
+	flags.StringVar(&o.connection.CAFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
+	flags.StringVar(&o.connection.TokenFile, "token-file", "", "`FILE` with an adapter token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default $KUBECONFIG, else ~/.kube/config, else the Pod's service account)")
 	flags.StringVar(&o.namespace, "namespace", "", "`NAME` of the adapter's own namespace (default that of its service account, else kube-system)")
 	flags.StringVar(&o.listen, "webhook-listen", ":9443", "`ADDRESS` of the webhooks and /readyz")
@@ -96,10 +98,12 @@ func (o *options) run(ctx context.Context) error {
 		}
 		cfg.WebhookURL = u
 	}
-	berth, err := o.config()
+	berth, err := o.connection.Config()
 	if err != nil {
 		return failure{err}
 	}
+	// The scheduler and the controllers try again by themselves, so a call gives up soon.
+	berth.RetryFor, berth.Timeout = 2*time.Second, 5*time.Second
 	if cfg.Berth, err = client.New(berth); err != nil {
 		return err
 	}

@@ -58,7 +58,7 @@ the node's description stays as it is registered.`,
 			return usageError{err}
 		}
 		cfg.DataDir = cmp.Or(cfg.DataDir, defaultAgentDir(cfg.Node))
-		cfg.Client, cfg.CAFile, cfg.Log = berth, cmp.Or(conn.caFile, os.Getenv("BERTH_CA_FILE")), logs.logger(cmd)
+		cfg.Client, cfg.CAFile, cfg.Log = berth, cmp.Or(conn.CAFile, os.Getenv("BERTH_CA_FILE")), logs.logger(cmd)
 		cfg.Ready = func() { cfg.Log.Info("agent ready", "node", cfg.Node, "firewall", cfg.Firewall) }
 
 		ctx, stop := untilSignal(cmd.Context())

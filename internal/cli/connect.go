@@ -1,56 +1,33 @@
 package cli
 
 import (
-	"cmp"
-	"fmt"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/connect"
 )
 
 // connection holds the flags that say how to reach the servers.
-type connection struct {
-	server, caFile, tokenFile string
-}
+type connection struct{ connect.Flags }
 
 // addConnection gives a command, and its subcommands, the connection flags.
 func addConnection(cmd *cobra.Command) *connection {
 	c := &connection{}
 	flags := cmd.PersistentFlags()
-	flags.StringVar(&c.server, "server", "", "server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
-	flags.StringVar(&c.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
-	flags.StringVar(&c.tokenFile, "token-file", "", "`FILE` with the token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
+	flags.StringVar(&c.Server, "server", "", "server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
+	flags.StringVar(&c.CAFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
+	flags.StringVar(&c.TokenFile, "token-file", "", "`FILE` with the token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
 	return c
 }
 
 // config resolves the flags and the environment.
 func (c *connection) config() (client.Config, error) {
+	cfg, err := c.Config()
 	// Long enough to ride out a restart, short enough for a person who is waiting.
-	cfg := client.Config{Servers: splitList(cmp.Or(c.server, os.Getenv("BERTH_SERVER"))), RetryFor: 5 * time.Second}
-	tokenFile := c.tokenFile
-	if tokenFile == "" {
-		if cfg.Token = os.Getenv("BERTH_TOKEN"); cfg.Token == "" {
-			tokenFile = os.Getenv("BERTH_TOKEN_FILE")
-		}
-	}
-	if tokenFile != "" {
-		token, err := os.ReadFile(tokenFile)
-		if err != nil {
-			return cfg, fmt.Errorf("reading the token: %w", err)
-		}
-		cfg.Token = strings.TrimSpace(string(token))
-	}
-	if caFile := cmp.Or(c.caFile, os.Getenv("BERTH_CA_FILE")); caFile != "" {
-		var err error
-		cfg.TLS, err = pki.ClientConfig(caFile, "", "", nil)
-		return cfg, err
-	}
-	return cfg, nil
+	cfg.RetryFor = 5 * time.Second
+	return cfg, err
 }
 
 func (c *connection) client() (*client.Client, error) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/platform/marathon"
 )
 
@@ -84,8 +85,8 @@ func (f *marathonFlags) access() (access marathon.Access, err error) {
 		access.Token = func() (string, error) { return token, nil }
 	}
 	if f.caFile != "" {
-		cfg, err := (&connection{caFile: f.caFile}).config()
-		access.TLS = cfg.TLS
+		cfg, err := pki.ClientConfig(f.caFile, "", "", nil)
+		access.TLS = cfg
 		return access, err
 	}
 	return access, nil

@@ -85,9 +85,9 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return usageError{err}
 	}
-	if local, ok := agent.ReadLocal(); ok && f.connection.server == "" && os.Getenv("BERTH_SERVER") == "" {
-		f.connection.server = strings.Join(local.Servers, ",")
-		f.connection.caFile = cmp.Or(f.connection.caFile, os.Getenv("BERTH_CA_FILE"), local.CAFile)
+	if local, ok := agent.ReadLocal(); ok && f.connection.Server == "" && os.Getenv("BERTH_SERVER") == "" {
+		f.connection.Server = strings.Join(local.Servers, ",")
+		f.connection.CAFile = cmp.Or(f.connection.CAFile, os.Getenv("BERTH_CA_FILE"), local.CAFile)
 	}
 	berth, err := f.connection.client()
 	if err != nil {

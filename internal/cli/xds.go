@@ -53,7 +53,7 @@ from. It needs no server. The file holds the token, so use one with the role rea
 	flags.StringVar(&f.Server, "xds-server", defaultXDSAddress, "`ADDRESS` of a server's --xds-listen or of a relay: HOST:PORT or unix:///PATH")
 	flags.StringVar(&f.NodeID, "id", "", "`NAME` of the client in the server's log (default envoy or grpc)")
 	flags.StringVar(&f.CAFile, "ca-file", "", "use TLS, with the CA in `FILE` on the client's host (default $BERTH_CA_FILE)")
-	flags.StringVar(&f.credentials.tokenFile, "token-file", "", "`FILE` with the client's token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
+	flags.StringVar(&f.credentials.TokenFile, "token-file", "", "`FILE` with the client's token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
 	flags.StringArrayVar(&f.listeners, "listener", nil, "a `LISTENER` for Envoy: http://IP:PORT, tcp://IP:PORT=SERVICE:PORT or udp://IP:PORT=SERVICE:PORT; repeatable (default "+xds.DefaultListener+")")
 	flags.BoolVar(&f.StateOfTheWorld, "state-of-the-world", false, "have Envoy use that protocol instead of delta")
 	return cmd

@@ -25,7 +25,7 @@ func layers() [][]string {
 		{"internal/alloc", "internal/version"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan"},
 		{"internal/firewall", "internal/sockets", "internal/proc", "internal/pki"},
-		{"internal/doctor"},
+		{"internal/connect", "internal/doctor"},
 		{"internal/ledger"},
 		{"internal/store"},
 		{"internal/registry"},

@@ -1,0 +1,37 @@
+// Package connect turns the connection flags of Berth's programs, and the
+// variables that stand in for them, into a client's configuration.
+package connect
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/pki"
+)
+
+// Flags are --server, --ca-file and --token-file. Each beats its variable.
+type Flags struct {
+	Server, CAFile, TokenFile string
+}
+
+// Config reads the environment and the files. It leaves the time limits to the caller.
+func (f Flags) Config() (cfg client.Config, err error) {
+	cfg.Servers = strings.Fields(strings.ReplaceAll(cmp.Or(f.Server, os.Getenv("BERTH_SERVER")), ",", " "))
+	if cfg.Token = os.Getenv("BERTH_TOKEN"); cfg.Token == "" {
+		f.TokenFile = cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN_FILE"))
+	}
+	if f.TokenFile != "" {
+		token, err := os.ReadFile(f.TokenFile)
+		if err != nil {
+			return cfg, fmt.Errorf("reading the token: %w", err)
+		}
+		cfg.Token = strings.TrimSpace(string(token))
+	}
+	if caFile := cmp.Or(f.CAFile, os.Getenv("BERTH_CA_FILE")); caFile != "" {
+		cfg.TLS, err = pki.ClientConfig(caFile, "", "", nil)
+	}
+	return cfg, err
+}
