@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/firewall"
+	"github.com/berth/berth/internal/wait"
 )
 
 // Config says which node an agent looks after, and how. What it leaves empty
@@ -143,9 +144,9 @@ func (a *agent) repair(ctx context.Context) {
 	}
 	const quickTries = 3
 	for failures := 0; ; {
-		wait := time.Second
+		delay := time.Second
 		if failures >= quickTries {
-			wait = 5 * time.Second
+			delay = 5 * time.Second
 		}
 		altered := false
 		select {
@@ -153,14 +154,14 @@ func (a *agent) repair(ctx context.Context) {
 			return
 		case <-a.kernel.Altered():
 			altered = true
-		case <-time.After(wait):
+		case <-time.After(delay):
 		}
 		if err := a.repairOnce(altered); err == nil {
 			failures = 0
 		} else if failures++; failures == quickTries && a.Refused != nil {
 			a.Refused(err)
 		}
-		pause(ctx, 100*time.Millisecond) // a program that fights back must not get a whole core
+		wait.For(ctx, 100*time.Millisecond) // a program that fights back must not get a whole core
 	}
 }
 
@@ -223,13 +224,4 @@ func signal(c chan<- struct{}) {
 	case c <- struct{}{}:
 	default:
 	}
-}
-
-// pause waits, and reports whether ctx is still alive.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/firewall"
+	"github.com/berth/berth/internal/wait"
 )
 
 // errReported ends a watch whose snapshot a report has made obsolete.
@@ -44,12 +45,12 @@ func (a *agent) follow(ctx context.Context) {
 			a.apply(e)
 			return nil
 		})
-		wait := 100 * time.Millisecond
+		delay := 100 * time.Millisecond
 		if ctx.Err() == nil && !errors.Is(err, errReported) {
 			a.complain(topic, err)
-			connected, wait = false, 2*time.Second
+			connected, delay = false, 2*time.Second
 		}
-		if !pause(ctx, wait) {
+		if !wait.For(ctx, delay) {
 			return
 		}
 	}

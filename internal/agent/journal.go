@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wait"
 )
 
 // The state file is lines of JSON: a whole state, then the events since.
@@ -133,7 +134,7 @@ func (a *agent) save(ctx context.Context) {
 		}
 		if a.complain("cannot save the state; a restart while the servers are down would apply an older one", err); err != nil {
 			j.close()
-			pause(ctx, time.Second)
+			wait.For(ctx, time.Second)
 			signal(a.dirty)
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // Local tells the commands on a host about its agent. It holds no secret.
@@ -93,7 +95,7 @@ func (a *agent) announce(ctx context.Context) {
 			file, err = writeLocal(path, local)
 			a.complain("cannot tell local commands about this agent; give them --node, or set BERTH_RUN_DIR", err)
 		}
-		if !pause(ctx, surveyInterval) {
+		if !wait.For(ctx, surveyInterval) {
 			break
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/berth/berth/internal/firewall"
 	"github.com/berth/berth/internal/proc"
 	"github.com/berth/berth/internal/sockets"
+	"github.com/berth/berth/internal/wait"
 )
 
 // How long a held-back range must be free of strangers before it is closed. A
@@ -115,7 +116,7 @@ func (a *agent) unclaimed(listeners []sockets.Listener) []sockets.Listener {
 }
 
 func (a *agent) survey(ctx context.Context) {
-	for pause(ctx, surveyInterval) {
+	for wait.For(ctx, surveyInterval) {
 		if a.lookAround() {
 			signal(a.beat)
 		}
@@ -190,7 +191,7 @@ func (a *agent) checkEphemeral(ranges []api.Range) {
 // lets an owner that is about to release or renew the claim do so.
 func (a *agent) reap(ctx context.Context) {
 	suspects := map[string]api.Process{} // by uid
-	for pause(ctx, surveyInterval) {
+	for wait.For(ctx, surveyInterval) {
 		gone := map[string]api.Process{}
 		for _, c := range a.claimsOfProcesses() {
 			if !proc.Gone(c.process) {

@@ -9,6 +9,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ledger"
 	"github.com/berth/berth/internal/store"
+	"github.com/berth/berth/internal/wait"
 )
 
 // request is a change that waits for a batch. Until done is closed, only the
@@ -230,7 +231,7 @@ func (r *Registry) commit(ctx context.Context, deadline time.Time, p proposal) (
 			return out, r.Sync(ctx) != nil || lost, err
 		}
 		lost = true
-		if time.Now().After(deadline) || !pause(ctx, 50*time.Millisecond) {
+		if time.Now().After(deadline) || !wait.For(ctx, 50*time.Millisecond) {
 			return out, lost, err
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/wait"
 )
 
 const (
@@ -160,7 +161,7 @@ func (r *Registry) Sync(ctx context.Context) error {
 		if round.err == nil {
 			return r.Ready()
 		}
-		if time.Now().After(deadline) || !pause(ctx, 50*time.Millisecond) {
+		if time.Now().After(deadline) || !wait.For(ctx, 50*time.Millisecond) {
 			return unavailable("cannot confirm the state against etcd: %v", round.err)
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/berth/berth/internal/ledger"
 	"github.com/berth/berth/internal/store"
+	"github.com/berth/berth/internal/wait"
 )
 
 var (
@@ -47,7 +48,7 @@ func (r *Registry) mirror(ctx context.Context) error {
 		if errors.Is(err, errReload) || errors.Is(err, store.ErrCompacted) {
 			r.cfg.Log.Info("loading the state anew", "reason", err)
 			after = 0
-		} else if !pause(ctx, 200*time.Millisecond) {
+		} else if !wait.For(ctx, 200*time.Millisecond) {
 			return nil
 		}
 	}

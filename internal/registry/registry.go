@@ -146,16 +146,6 @@ func unavailable(format string, args ...any) error {
 	return api.Errorf(api.CodeUnavailable, format, args...)
 }
 
-// pause waits for d, and reports whether ctx is still live.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
-}
-
 // nudge wakes whoever waits on a channel with room for one.
 func nudge(wake chan<- struct{}) {
 	select {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/wait"
 )
 
 // announceEvery is how often a server repeats itself. It is forgotten after
@@ -62,7 +63,7 @@ func (s *servers) observe(commit []ledger.Record, now time.Time) {
 // change, and now and then without one.
 func (r *Registry) Announce(ctx context.Context, self func() api.Server) {
 	var last heardServer
-	for live := true; live; live = pause(ctx, time.Second) {
+	for live := true; live; live = wait.For(ctx, time.Second) {
 		if now := self(); (now != last.Server || time.Since(last.at) > announceEvery) && r.broadcast(ctx, serverKey(), now) == nil {
 			last = heardServer{now, time.Now()}
 		}

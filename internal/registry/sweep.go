@@ -7,12 +7,13 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ledger"
+	"github.com/berth/berth/internal/wait"
 )
 
 // sweepLoop does what only the passing of time calls for. Every server runs
 // it; the guards make the work of the second to try a no-op.
 func (r *Registry) sweepLoop(ctx context.Context) {
-	for pause(ctx, min(time.Second/2, r.heartbeatInterval())) {
+	for wait.For(ctx, min(time.Second/2, r.heartbeatInterval())) {
 		since, err := r.readySince()
 		if err != nil || r.Writable() != nil {
 			continue

@@ -9,6 +9,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // balanceSteps is how often in Timing.Spread a server is looked at while streams move.
@@ -30,7 +32,7 @@ type move struct {
 func (r *Relay) balance(ctx context.Context, s *server) {
 	// The random start spreads the moves of relays that have only one to make.
 	credit := rand.Float64()
-	for pause(ctx, r.cfg.Timing.Spread/balanceSteps) && !r.pool.dropIfDone(s) {
+	for wait.For(ctx, r.cfg.Timing.Spread/balanceSteps) && !r.pool.dropIfDone(s) {
 		m, ok := r.pool.nextMove(s)
 		if !ok {
 			credit = rand.Float64()
@@ -61,7 +63,7 @@ func (r *Relay) carryOut(ctx context.Context, m move) {
 		}
 		l.close()
 		// The server needs a moment to notice, or it would count both streams.
-		pause(ctx, r.cfg.Timing.Spread/balanceSteps/10)
+		wait.For(ctx, r.cfg.Timing.Spread/balanceSteps/10)
 	}
 	if r.pool.commit(m) {
 		r.metrics.moves.Inc()

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/berth/berth/internal/discovery/xds"
+	"github.com/berth/berth/internal/wait"
 )
 
 // survey is one stream, and the servers that it could be on.
@@ -25,14 +26,14 @@ type survey struct {
 // after its own even split. It needs servers that tell their load, and returns
 // when ctx ends.
 func (r *Relay) level(ctx context.Context) {
-	for wait := r.cfg.Timing.Spread; pause(ctx, jitter(wait)); {
-		wait = r.cfg.Timing.Spread
+	for delay := r.cfg.Timing.Spread; wait.For(ctx, jitter(delay)); {
+		delay = r.cfg.Timing.Spread
 		s, ok := r.pool.draw()
 		if !ok {
 			continue
 		}
 		if to, chance := r.pool.lighter(s, r.askLoads(ctx, s)); to != nil {
-			if wait /= 4; rand.Float64() < chance {
+			if delay /= 4; rand.Float64() < chance {
 				r.carryOut(ctx, move{stream: s.stream, from: s.from, to: to})
 			}
 		}

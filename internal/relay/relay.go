@@ -20,6 +20,8 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/keepalive"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // MaxMessage is the largest message that passes, in either direction.
@@ -118,7 +120,7 @@ func (r *Relay) Serve(ctx context.Context, l net.Listener) error {
 	// The first streams must find all servers known, or they would crowd on one.
 	r.resolve(ctx)
 	r.background.Go(func() {
-		for pause(ctx, jitter(r.resolveInterval())) {
+		for wait.For(ctx, jitter(r.resolveInterval())) {
 			r.resolve(ctx)
 		}
 	})
@@ -140,12 +142,3 @@ func (r *Relay) Streams() map[string]int {
 
 // jitter returns between half of d and d, so that relays do not act in step.
 func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
-
-// pause waits, and reports whether ctx is still live.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/berth/berth/internal/discovery/xds"
+	"github.com/berth/berth/internal/wait"
 )
 
 // firstRequestWithin is how long a proxy may keep a stream open without a request.
@@ -133,7 +134,7 @@ func (r *Relay) seat(ctx context.Context, s *stream) (*link, error) {
 		if len(result.silent) > 0 {
 			patience, fresh = 2*patience, true
 		}
-		if time.Since(began) >= r.cfg.Timing.GiveUp || !pause(ctx, jitter(r.cfg.Timing.Rest/8<<min(round, 5))) {
+		if time.Since(began) >= r.cfg.Timing.GiveUp || !wait.For(ctx, jitter(r.cfg.Timing.Rest/8<<min(round, 5))) {
 			break
 		}
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/discovery"
+	"github.com/berth/berth/internal/wait"
 )
 
 // ParseCheck reads a check on one line: tcp or http, then any of port, path,
@@ -156,7 +157,7 @@ func repeat(ctx context.Context, c config.Check, to netip.AddrPort, changed func
 		if !reported || passing && failures == 1 {
 			pause = min(pause, quick*time.Duration(min(failures, 10)))
 		}
-		if !sleep(ctx, pause) {
+		if !wait.For(ctx, pause) {
 			return
 		}
 	}
@@ -187,14 +188,4 @@ func probe(ctx context.Context, c config.Check, to netip.AddrPort) error {
 		return fmt.Errorf("%s answered %s", req.URL, resp.Status)
 	}
 	return nil
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return ctx.Err() == nil
-	case <-ctx.Done():
-		return false
-	}
 }

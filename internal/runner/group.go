@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wait"
 )
 
 // A program that dies is started again after a pause that doubles between
@@ -92,7 +93,7 @@ func (r *Runner) keepRunning(ctx context.Context, in *instance, p *piped, lines 
 			}
 			in.log.Warn("the program ended; restarting it on the same ports", "status", status, "in", pause)
 		}
-		if !sleep(ctx, pause) {
+		if !wait.For(ctx, pause) {
 			return
 		}
 		pause = min(2*pause, longestPause)

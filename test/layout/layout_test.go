@@ -22,7 +22,7 @@ func layers() [][]string {
 	return [][]string{
 		{"api"},
 		{"client"},
-		{"internal/alloc", "internal/version"},
+		{"internal/alloc", "internal/version", "internal/wait"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan"},
 		{"internal/firewall", "internal/sockets", "internal/proc", "internal/pki"},
 		{"internal/connect", "internal/doctor"},
