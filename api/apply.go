@@ -23,3 +23,14 @@ type Change[T any] struct {
 	Before *T     `json:"before,omitzero"`
 	After  *T     `json:"after,omitzero"`
 }
+
+// Verb returns "created", "removed" or "changed".
+func (c Change[T]) Verb() string {
+	switch {
+	case c.Before == nil:
+		return "created"
+	case c.After == nil:
+		return "removed"
+	}
+	return "changed"
+}

@@ -1,6 +1,8 @@
 package api
 
 import (
+	"maps"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -69,6 +71,15 @@ func (l Labels) Matches(selector Labels) bool {
 		}
 	}
 	return true
+}
+
+// Text writes the labels as KEY=VALUE, in order of key, separated by commas.
+func (l Labels) Text() string {
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(l)) {
+		pairs = append(pairs, key+"="+l[key])
+	}
+	return strings.Join(pairs, ",")
 }
 
 func (l Labels) validate(field string) error {

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -86,18 +85,10 @@ func (c *connection) completeFlag(cmd *cobra.Command, flag string, names nameSou
 	_ = cmd.RegisterFlagCompletionFunc(flag, c.complete(names)) // fails only for a flag that does not exist
 }
 
-func formatLabels(labels api.Labels) string {
-	var pairs []string
-	for _, key := range slices.Sorted(maps.Keys(labels)) {
-		pairs = append(pairs, key+"="+labels[key])
-	}
-	return strings.Join(pairs, ",")
-}
-
 // labelsFlag is a repeatable KEY=VALUE flag. A value may hold commas.
 type labelsFlag api.Labels
 
-func (l *labelsFlag) String() string { return formatLabels(api.Labels(*l)) }
+func (l *labelsFlag) String() string { return api.Labels(*l).Text() }
 func (l *labelsFlag) Type() string   { return "KEY=VALUE" }
 
 func (l *labelsFlag) Set(pair string) error {

@@ -93,16 +93,10 @@ func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 }
 
 func changeVerb[T any](change api.Change[T], dryRun bool) string {
-	verb := "changed"
-	if change.Before == nil {
-		verb = "created"
-	} else if change.After == nil {
-		verb = "removed"
-	}
 	if dryRun {
-		return "would be " + verb
+		return "would be " + change.Verb()
 	}
-	return verb
+	return change.Verb()
 }
 
 // rangeEffects says what a change opens and closes. It needs the other
@@ -188,7 +182,7 @@ func settingEffects(before, after api.Range) (effects []string) {
 		if len(r.Nodes) == 0 {
 			return "all nodes"
 		}
-		return "nodes with " + formatLabels(r.Nodes)
+		return "nodes with " + r.Nodes.Text()
 	}
 	addresses := func(r api.Range) string {
 		if !r.Network.IsValid() {

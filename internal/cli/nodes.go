@@ -22,7 +22,7 @@ func nodesCommand() *cobra.Command {
 	listWith(cmd, conn, (*client.Client).Nodes, func(t *table, nodes []api.Node) {
 		t.row("NODE", "ADDRESS", "PUBLIC ADDRESS", "STATE", "FIREWALL", "HEARD", "LABELS")
 		for _, n := range nodes {
-			t.row(n.Name, n.Address, addressText(n.PublicAddress), nodeState(n.Status), firewallState(n.Status), age(n.Status.LastHeard), formatLabels(n.Labels))
+			t.row(n.Name, n.Address, addressText(n.PublicAddress), nodeState(n.Status), firewallState(n.Status), age(n.Status.LastHeard), n.Labels.Text())
 		}
 	})
 	cmd.AddCommand(nodesAddCommand(conn), nodesDrainCommand(conn), nodesRemoveCommand(conn), nodesRecoverCommand(conn))

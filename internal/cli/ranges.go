@@ -34,7 +34,7 @@ func rangesCommand() *cobra.Command {
 			if u, ok := usage[r.Name]; ok {
 				used = fmt.Sprintf("%d/%d", u.Used, u.Used+u.Free)
 			}
-			t.row(r.Name, r.Ports, r.Audience(), used, r.Cooldown, r.ManagedBy, formatLabels(r.Nodes))
+			t.row(r.Name, r.Ports, r.Audience(), used, r.Cooldown, r.ManagedBy, r.Nodes.Text())
 		}
 	})
 	remove := &cobra.Command{Use: "remove RANGE...", Short: "Remove ranges that nothing uses; their ports are no longer filtered", Example: "  berth ranges remove tools"}

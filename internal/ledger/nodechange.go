@@ -63,7 +63,7 @@ func (s *State) keepsRanges(n *node, labels api.Labels) error {
 		}
 		if claim, port, held := n.firstHolder(lost); held {
 			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q (for %s), in which claim %q holds %d; release its claims first: berth claims --range %s --node %s",
-				n.Name, r.Name, labelText(r.Nodes), claim, port, r.Name, n.Name).At("labels")
+				n.Name, r.Name, r.Nodes.Text(), claim, port, r.Name, n.Name).At("labels")
 		}
 	}
 	return nil

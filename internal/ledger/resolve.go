@@ -22,7 +22,7 @@ func (s *State) resolveRanges(n *node, c api.Claim) error {
 		case !ok:
 			return portError(i, *p, api.CodeRangeUnknown, "%s", s.noSuchRange(p.Range))
 		case !r.AppliesTo(n.Labels):
-			return portError(i, *p, api.CodeRangeUnknown, "range %q is only on nodes with the labels %s, which node %s lacks; use another node or range", r.Name, labelText(r.Nodes), n.Name)
+			return portError(i, *p, api.CodeRangeUnknown, "range %q is only on nodes with the labels %s, which node %s lacks; use another node or range", r.Name, r.Nodes.Text(), n.Name)
 		}
 		if p.Policy == api.PolicyFixed {
 			if ok && !r.Ports.Covers(p.Span()) {
@@ -52,12 +52,4 @@ func (s *State) noSuchRange(name string) string {
 		names = append(names[:shown], "…")
 	}
 	return "there is no range \"" + name + "\"; the ranges are " + strings.Join(names, ", ")
-}
-
-func labelText(labels api.Labels) string {
-	var pairs []string
-	for _, key := range slices.Sorted(maps.Keys(labels)) {
-		pairs = append(pairs, key+"="+labels[key])
-	}
-	return strings.Join(pairs, ",")
 }

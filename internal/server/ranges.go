@@ -99,25 +99,15 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 		return text
 	}
 	for _, change := range applied.Ranges {
-		s.audit(c, "range "+verb(change)+doubt, "range", change.Name, "before", describe(change.Before), "after", describe(change.After))
+		s.audit(c, "range "+change.Verb()+doubt, "range", change.Name, "before", describe(change.Before), "after", describe(change.After))
 	}
 	for _, change := range applied.Services {
 		var allowFrom []string
 		if change.After != nil {
 			allowFrom = change.After.AllowFrom
 		}
-		s.audit(c, "service policy "+verb(change)+doubt, "service", change.Name, "allowFrom", allowFrom)
+		s.audit(c, "service policy "+change.Verb()+doubt, "service", change.Name, "allowFrom", allowFrom)
 	}
-}
-
-func verb[T any](change api.Change[T]) string {
-	switch {
-	case change.Before == nil:
-		return "created"
-	case change.After == nil:
-		return "removed"
-	}
-	return "changed"
 }
 
 func (s *Server) usage(c *call) (api.List[api.Usage], error) {
