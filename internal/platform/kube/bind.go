@@ -156,10 +156,34 @@ func (a *adapter) claimPorts(ctx context.Context, pod *corev1.Pod, nodeName stri
 		}
 	}
 	claim.Avoid = numbersOf(unrecorded)
-	if claim, err = a.putForBinding(ctx, pod, claim); err != nil {
+	if claim, err = a.putForBinding(ctx, pod, claim); api.CodeOf(err) == api.CodeRangeExhausted {
+		return nil, errors.Join(err, a.giveUpEarlierNodes(ctx, pod, nodeName))
+	} else if err != nil {
 		return nil, err
 	}
 	return grantAnnotations(claim, node), nil
+}
+
+// giveUpEarlierNodes frees what a Pod's failed bindings hold on other nodes.
+// In a full range, such Pods would otherwise wait for each other's numbers
+// until abandonAfter. The scheduler tries another node only once the last
+// binding has returned, so a Pod that is still unbound will not land there.
+func (a *adapter) giveUpEarlierNodes(ctx context.Context, pod *corev1.Pod, nodeName string) error {
+	name := kclient.ObjectKeyFromObject(pod)
+	earlier := slices.DeleteFunc(slices.Clone(a.mirror.claimsOf(holder{kindPod, name})), func(c api.Claim) bool {
+		return holderUID(c) != pod.UID || c.Node == nodeName
+	})
+	if len(earlier) == 0 {
+		return nil
+	}
+	live, err := find(ctx, a.live, name, &corev1.Pod{})
+	if live == nil || live.UID != pod.UID || live.Spec.NodeName != "" {
+		return err
+	}
+	for _, c := range earlier {
+		err = errors.Join(err, a.release(ctx, c))
+	}
+	return err
 }
 
 // unrecordedPorts returns what the node's Pods use, but Berth does not show:

@@ -71,6 +71,34 @@ func TestTheClaimOfAFailedBinding(t *testing.T) {
 	w.expect("")
 }
 
+func TestAPodThatFindsANodeFullGivesUpItsEarlierOne(t *testing.T) {
+	w := newWorld(t)
+	pod := w.admitted("web", "web")
+	w.put(pod, w.cached, w.stored)
+	landed := w.bound(pod)
+	_, err := w.berth.PutNode(t.Context(), api.Node{Name: "full", Address: netip.MustParseAddr("10.0.0.9")})
+	must(t, err)
+	earlier, err := w.berth.Claim(t.Context(), claimName(pod, "n1", ""))
+	must(t, err)
+	r, err := w.berth.Range(t.Context(), earlier.Ports[0].Range)
+	must(t, err)
+	_, err = w.berth.PutClaim(t.Context(), api.Claim{Name: "hog", Node: "full", Ports: []api.Port{{Range: r.Name, Count: r.Ports.Size(), Protocol: api.TCPUDP}}})
+	must(t, err)
+	w.sync()
+	for _, step := range []struct {
+		stored *corev1.Pod
+		want   api.Code
+	}{{landed, ""}, {pod, api.CodeNotFound}} {
+		w.put(step.stored, w.stored)
+		if _, err := w.bind(t.Context(), pod, "full", false); api.CodeOf(err) != api.CodeRangeExhausted {
+			t.Fatalf("got %v", err)
+		}
+		if _, err := w.berth.Claim(t.Context(), earlier.Name); api.CodeOf(err) != step.want {
+			t.Errorf("with the Pod on node %q, its earlier claim gave %v", step.stored.Spec.NodeName, err)
+		}
+	}
+}
+
 func TestLivePodsKeepTheirNumbersWhenBerthLosesItsData(t *testing.T) {
 	w := newWorld(t)
 	old := w.bound(w.admitted("old", "old"))
