@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/lab"
 	"github.com/berth/berth/internal/servertest"
 )
 
@@ -45,15 +46,11 @@ func hangsUp(t *testing.T, s *servertest.Server) string {
 	return proxy.URL
 }
 
-func stopped() string {
-	s := httptest.NewServer(nil)
-	s.Close()
-	return s.URL
-}
+func stopped(t *testing.T) string { return "http://" + lab.FreeAddress(t).String() }
 
 func TestFailsOverPastDeadAndDeafServers(t *testing.T) {
 	s := start(t)
-	got, err := connect(t, client.Config{Servers: []string{stopped(), hangsUp(t, s), s.URL}}).PutClaim(t.Context(), claim("a"))
+	got, err := connect(t, client.Config{Servers: []string{stopped(t), hangsUp(t, s), s.URL}}).PutClaim(t.Context(), claim("a"))
 	if err != nil || got.Ports[0].HostPort != 7000 {
 		t.Errorf("got %+v, %v", got, err)
 	}
@@ -61,7 +58,7 @@ func TestFailsOverPastDeadAndDeafServers(t *testing.T) {
 
 func TestTellsWhetherAFailedCallMayHaveChangedAnything(t *testing.T) {
 	s := start(t)
-	for server, want := range map[string]api.Code{stopped(): api.CodeUnavailable, hangsUp(t, s): api.CodeOutcomeUnknown} {
+	for server, want := range map[string]api.Code{stopped(t): api.CodeUnavailable, hangsUp(t, s): api.CodeOutcomeUnknown} {
 		if _, err := connect(t, client.Config{Servers: []string{server}, RetryFor: -1}).PutClaim(t.Context(), claim("a")); api.CodeOf(err) != want {
 			t.Errorf("got %v, want %s", err, want)
 		}

@@ -2,7 +2,6 @@ package cli_test
 
 import (
 	"fmt"
-	"net"
 	"os"
 	"regexp"
 	"strings"
@@ -21,8 +20,8 @@ func TestMain(m *testing.M) {
 
 // TestScript runs the scripts in testdata/script. Each has:
 //
-//   - $ROOT, the repository, and $LISTEN, $XDS_LISTEN and $DNS_LISTEN, free
-//     loopback addresses, with $BERTH_SERVER pointing at $LISTEN
+//   - $ROOT, the repository, and $LISTEN and $XDS_LISTEN, loopback addresses
+//     of its own, with $BERTH_SERVER pointing at $LISTEN
 //   - status N PROGRAM ARG...: run it, and expect this exit status
 //   - eventually REGEXP PROGRAM ARG...: run it until it succeeds with output that matches
 //   - setenv NAME: set a variable to the last command's output
@@ -31,14 +30,8 @@ func TestScript(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata/script",
 		Setup: func(env *testscript.Env) error {
-			for _, name := range []string{"LISTEN", "XDS_LISTEN", "DNS_LISTEN"} {
-				listener, err := net.Listen("tcp", "127.0.0.1:0")
-				if err != nil {
-					return err
-				}
-				defer func() { _ = listener.Close() }()
-				env.Setenv(name, listener.Addr().String())
-			}
+			env.Setenv("LISTEN", lab.FreeAddress(t).String())
+			env.Setenv("XDS_LISTEN", lab.FreeAddress(t).String())
 			env.Setenv("BERTH_SERVER", "http://"+env.Getenv("LISTEN"))
 			env.Setenv("BERTH_RUN_DIR", env.WorkDir+"/.run")
 			env.Setenv("HOME", env.WorkDir)

@@ -74,20 +74,20 @@ func unready(c api.Claim) bool { return !c.IsReady() }
 
 func TestDynamicPortsKeepClearOfWhatTheGroupWillBind(t *testing.T) {
 	s, r := setUp(t)
-	s.AddRange(t, "few", "18400-18403")
+	s.AddRange(t, "few", "18700-18703")
 	spec := func(name string, ports ...api.Port) Spec {
 		return Spec{Claim: api.Claim{Name: name, Node: "n1", Service: name, Ports: ports}}
 	}
-	meshed := spec("meshed", api.Port{Name: "p", Policy: api.PolicyNone, TargetPort: 18401})
-	must(t, meshed.SetSidecar(config.Sidecar{Range: "default", Upstreams: []api.Upstream{{Service: "db", LocalPort: 18402}}}))
+	meshed := spec("meshed", api.Port{Name: "p", Policy: api.PolicyNone, TargetPort: 18701})
+	must(t, meshed.SetSidecar(config.Sidecar{Range: "default", Upstreams: []api.Upstream{{Service: "db", LocalPort: 18702}}}))
 	instances, err := r.openAll(t.Context(), []Spec{
-		spec("tcp", api.Port{Range: "few"}), spec("udp", api.Port{Range: "few", Protocol: api.UDP}), spec("fixed", api.Port{HostPort: 18400}), meshed,
+		spec("tcp", api.Port{Range: "few"}), spec("udp", api.Port{Range: "few", Protocol: api.UDP}), spec("fixed", api.Port{HostPort: 18700}), meshed,
 	})
 	for _, in := range instances {
 		defer in.close()
 	}
 	must(t, err)
-	if tcp, udp := instances[0].granted.Ports[0].HostPort, instances[1].granted.Ports[0].HostPort; tcp != 18403 || udp != 18400 {
+	if tcp, udp := instances[0].granted.Ports[0].HostPort, instances[1].granted.Ports[0].HostPort; tcp != 18703 || udp != 18700 {
 		t.Errorf("the dynamic ports got %d/tcp and %d/udp", tcp, udp)
 	}
 }

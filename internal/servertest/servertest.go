@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/lab"
 	"github.com/berth/berth/internal/registry"
 	"github.com/berth/berth/internal/server"
 	"github.com/berth/berth/internal/store"
@@ -65,7 +66,7 @@ func StartWith(t testing.TB, opts Options) *Server {
 		opts.Store = OpenStore(t)
 	}
 	if opts.Listen == "" {
-		opts.Listen = "127.0.0.1:0"
+		opts.Listen = lab.FreeAddress(t).String()
 	}
 	listener, err := net.Listen("tcp", opts.Listen)
 	check(t, err)

@@ -50,14 +50,13 @@ type mesh struct {
 }
 
 func newMesh(t *testing.T) *mesh {
-	m := &mesh{Source: discoverytest.New(), t: t, ca: must(identity.NewCA()), xds: "127.0.0.1:0", drain: time.Millisecond}
+	m := &mesh{Source: discoverytest.New(), t: t, ca: must(identity.NewCA()), xds: lab.FreeAddress(t).String(), drain: time.Millisecond}
 	m.startServer()
 	return m
 }
 
 func (m *mesh) startServer() {
 	l := must(net.Listen("tcp", m.xds))
-	m.xds = l.Addr().String()
 	server := xds.NewServer(xds.Config{Source: m.Source, Catalog: xds.Mesh{}, Log: slog.New(slog.DiscardHandler), Authenticate: func(secret string) (api.Token, error) {
 		return api.Token{Name: secret, Role: api.RoleWorkload, Services: []string{secret}}, nil
 	}})
@@ -81,12 +80,6 @@ func listen(t *testing.T) (net.Listener, netip.AddrPort) {
 	l := must(net.Listen("tcp", "127.0.0.1:0"))
 	t.Cleanup(func() { _ = l.Close() })
 	return l, netip.MustParseAddrPort(l.Addr().String())
-}
-
-func freeAddress(t *testing.T) netip.AddrPort {
-	l, address := listen(t)
-	_ = l.Close()
-	return address
 }
 
 // instance is a program behind a sidecar. It greets with its claim's name,
@@ -113,10 +106,10 @@ func (m *mesh) prepare(claim string) *instance {
 		}
 	}()
 	service, address := claim[:len(claim)-2], m.xds
-	in := &instance{upstream: freeAddress(m.t)}
+	in := &instance{upstream: lab.FreeAddress(m.t)}
 	in.Config = Config{
 		Sidecar: xds.Sidecar{
-			Claim: claim, Service: service, Listen: freeAddress(m.t), Local: api.TargetPort(local.Port()),
+			Claim: claim, Service: service, Listen: lab.FreeAddress(m.t), Local: api.TargetPort(local.Port()),
 			Upstreams: []api.Upstream{{Service: "counting", LocalPort: api.TargetPort(in.upstream.Port())}},
 		},
 		Issue: m.issue, Token: service, Drain: m.drain, Log: slog.New(slog.DiscardHandler),
@@ -196,7 +189,7 @@ func TestCallsAreBalancedOverTheInstancesThatAreWhatTheySay(t *testing.T) {
 	m := newMesh(t)
 	m.run("counting-1")
 	m.run("counting-2")
-	m.publish("counting-3", freeAddress(t))
+	m.publish("counting-3", lab.FreeAddress(t))
 	m.publish("counting-4", m.run("impostor-1").Listen)
 	unready := discoverytest.Claim("counting-5", "local", api.Port{Name: "sidecar", HostPort: api.HostPort(m.run("counting-5").Listen.Port()), Sidecar: true})
 	unready.Mesh, unready.Ready = &api.Mesh{}, new(false)

@@ -6,7 +6,6 @@ package bench_test
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -113,12 +112,7 @@ func (s server) claims(prefix string) func(context.Context, int) error {
 	}
 }
 
-func freeURL(b *testing.B) string {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	must(b, err)
-	must(b, l.Close())
-	return "http://" + l.Addr().String()
-}
+func freeURL(b *testing.B) string { return "http://" + lab.FreeAddress(b).String() }
 
 // BenchmarkTargetDurableClaims compares claims of four ports through HTTP,
 // from 64 clients over 1,000 nodes, with one-key guarded transactions of 200

@@ -7,7 +7,6 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
-	"net"
 	"net/http"
 	"os/exec"
 	"regexp"
@@ -98,9 +97,7 @@ func (r *relayRig) berths() fleet {
 	b := &berths{relayRig: r}
 	r.write("admin", adminToken)
 	for i := range 3 {
-		api, xds := must(net.Listen("tcp", "127.0.0.1:0")), must(net.Listen("tcp", "127.0.0.1:0"))
-		b.api[i], b.xds[i] = api.Addr().String(), xds.Addr().String()
-		_, _ = api.Close(), xds.Close()
+		b.api[i], b.xds[i] = lab.FreeAddress(r).String(), lab.FreeAddress(r).String()
 		b.start(i, relaytest.Unlimited)
 	}
 	return b
