@@ -81,6 +81,25 @@ func (b *Batch) Parts() []Txn {
 	return txns
 }
 
+// Whole returns the batch as one transaction, which stands only if nothing at
+// all has been committed since the State. It rewrites the guard of all nodes in
+// place of each one's own, which halves the writes of a batch of claims.
+func (b *Batch) Whole() Txn {
+	whole, bumped := Txn{Writes: make([]Record, 0, len(b.parts)+1)}, false
+	for _, p := range b.parts {
+		bumped = bumped || p.bumped
+		for _, r := range p.Writes {
+			if r.Kind != KindGuard {
+				whole.Writes = append(whole.Writes, r)
+			}
+		}
+	}
+	if bumped {
+		whole.put(Key{KindGuard, allNodes}, nil)
+	}
+	return whole
+}
+
 // Full reports whether a request for one more node would have to wait.
 func (b *Batch) Full() bool { return len(b.parts) == maxParts || b.bytes > maxBatchBytes }
 
@@ -97,11 +116,8 @@ func (b *Batch) part(nodeName string) *part {
 		return nil
 	}
 	p := &part{index: len(b.parts), node: nodeName}
-	var revision int64
-	if n := b.state.nodes[nodeName]; n != nil {
-		revision = n.guard
-	}
-	p.guard(Key{KindGuard, nodeName}, revision)
+	p.Guards, p.Writes = make([]Guard, 0, 3), make([]Record, 0, 2) // enough for one claim
+	b.state.guardNode(&p.Txn, nodeName)
 	b.parts, b.byKey[nodeName] = append(b.parts, p), p
 	return p
 }

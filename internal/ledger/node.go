@@ -86,6 +86,20 @@ func (s *State) nodeOrPlaceholder(name string) *node {
 	return n
 }
 
+// allNodes names the guard that stands for every node's. No node has this name.
+const allNodes = "*"
+
+// guardNode makes a transaction fail if the node or its numbers have changed.
+func (s *State) guardNode(txn *Txn, name string) {
+	for _, name := range [...]string{name, allNodes} {
+		var revision int64
+		if n := s.nodes[name]; n != nil {
+			revision = n.guard
+		}
+		txn.guard(Key{KindGuard, name}, revision)
+	}
+}
+
 // registeredNode returns the node, or nil.
 func (s *State) registeredNode(name string) *node {
 	if n := s.nodes[name]; n != nil && n.registered {

@@ -79,11 +79,7 @@ func (s *State) Recover(nodeName string, report api.Report, now time.Time) Step 
 		return Step{}
 	}
 	var step Step
-	var guard int64
-	if known := s.nodes[nodeName]; known != nil {
-		guard = known.guard
-	}
-	step.guard(Key{KindGuard, nodeName}, guard)
+	s.guardNode(&step.Txn, nodeName)
 	step.put(Key{KindGuard, nodeName}, nil)
 
 	var next nodeRecord

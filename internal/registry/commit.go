@@ -92,8 +92,29 @@ func (r *Registry) commitLoop(ctx context.Context) {
 type proposal struct {
 	guards []ledger.Guard
 	parts  []ledger.Txn
-	// revision is that of the state on which it was decided.
-	revision int64
+	// whole is set if the batch's parts have been joined into one.
+	whole bool
+}
+
+// propose takes a short cut where it can. If nobody has committed since the
+// batch was decided, all its guards hold, and etcd need check just that one
+// fact. A server that finds others at work does not try again for a while.
+// They cannot be shut out by its short cuts, since even a commit whose parts
+// all fail ends them.
+func (r *Registry) propose(batch *ledger.Batch) proposal {
+	const contestedFor = 100 * time.Millisecond
+	if time.Since(r.contested) < contestedFor {
+		return proposal{guards: batch.Guards(), parts: batch.Parts()}
+	}
+	return proposal{guards: []ledger.Guard{store.Unchanged(r.revision)}, parts: []ledger.Txn{batch.Whole()}, whole: true}
+}
+
+// holds reports whether a decision of the proposed batch was committed.
+func (p proposal) holds(out store.Outcome, d ledger.Decision) bool {
+	if p.whole {
+		return out.Committed[0]
+	}
+	return out.Committed[d.Part]
 }
 
 // decide fills one batch from the waiting requests, oldest first.
@@ -123,7 +144,7 @@ func (r *Registry) decide(waiting []*request) (p proposal, decided, later []*req
 			}
 		}
 	}
-	return proposal{batch.Guards(), batch.Parts(), r.revision}, decided, later
+	return r.propose(batch), decided, later
 }
 
 // settle answers the requests whose decisions hold, and returns the others.
@@ -143,14 +164,17 @@ func (r *Registry) settle(ctx context.Context, p proposal, decided []*request) (
 		}
 		return again
 	}
-	out, lost, err := r.commitBatch(ctx, decided[0].deadline, p)
+	out, lost, err := r.commit(ctx, decided[0].deadline, p)
+	if err == nil && p.whole && !out.Committed[0] {
+		r.contested = time.Now()
+	}
 	r.metrics.batchSize.Observe(float64(len(decided)))
 	for _, req := range decided {
 		req.uncertain = req.uncertain || lost && writes(req)
 		switch {
 		case errors.Is(err, store.ErrTooLarge):
 			r.fail(req, err)
-		case err == nil && out.Committed[req.decision.Part]:
+		case err == nil && p.holds(out, req.decision):
 			r.finish(req)
 		default:
 			again = append(again, req)
@@ -182,27 +206,6 @@ func (r *Registry) confirm(ctx context.Context, decided []*request) (again []*re
 		return nil
 	}
 	return again
-}
-
-// commitBatch takes a short cut where it can. If nobody has committed since
-// the batch was decided, all its guards hold, and etcd need check just that
-// one fact. A server that finds others at work does not try again for a while.
-func (r *Registry) commitBatch(ctx context.Context, deadline time.Time, p proposal) (store.Outcome, bool, error) {
-	const contestedFor = 100 * time.Millisecond
-	if time.Since(r.contested) < contestedFor {
-		return r.commit(ctx, deadline, p)
-	}
-	var all ledger.Txn
-	for _, part := range p.parts {
-		all.Writes = append(all.Writes, part.Writes...)
-	}
-	out, lost, err := r.commit(ctx, deadline, proposal{guards: []ledger.Guard{store.Unchanged(p.revision)}, parts: []ledger.Txn{all}})
-	if err == nil {
-		if out.Committed = slices.Repeat(out.Committed, len(p.parts)); !out.Committed[0] {
-			r.contested = time.Now()
-		}
-	}
-	return out, lost, err
 }
 
 // commit sends a proposal until the store answers or the deadline passes, and
