@@ -216,3 +216,22 @@ func TestStaleServersCannotBothWin(t *testing.T) {
 		})
 	}
 }
+
+func TestAWholeBatchOutdatesDecisionsOnItsNodes(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	stale, alone := w.reloaded().NewBatch(w.now), w.state.NewBatch(w.now)
+	w.must(stale.Claim(admin(), w.request("b", "x"), "stale").Err)
+	w.must(alone.Claim(admin(), w.request("a", "x"), w.uid()).Err)
+	w.must(alone.Claim(admin(), w.request("c", "x", `{"node":"n2"}`), w.uid()).Err)
+	if writes := alone.Whole().Writes; len(writes) != 3 {
+		t.Errorf("two claims and one guard took the writes %v", writes)
+	}
+	w.commit(nil, alone.Whole())
+	if w.commit(stale.Guards(), stale.Parts()...)[0] {
+		t.Error("the stale decision was committed")
+	}
+	w.claim("101", "b", "x")
+	if nodes := w.state.Nodes(); len(nodes) != 2 {
+		t.Errorf("the guard of all nodes is listed among them: %v", nodes)
+	}
+}

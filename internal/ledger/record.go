@@ -26,7 +26,7 @@ type Kind string
 // The kinds of record. A claim and a release are packed; the others are JSON.
 const (
 	KindClaim       Kind = "claims"
-	KindGuard       Kind = "guards" // by node; rewritten with each change to its numbers, and never deleted
+	KindGuard       Kind = "guards" // by node, and one for all; rewritten with each change to its numbers, and never deleted
 	KindMeta        Kind = "meta"
 	KindNode        Kind = "nodes"
 	KindRange       Kind = "ranges"

@@ -96,14 +96,19 @@ type proposal struct {
 	whole bool
 }
 
+// How long a server keeps off the short cut.
+const (
+	// afterOwnLoss follows a short cut that failed.
+	afterOwnLoss = 100 * time.Millisecond
+	// afterOthersLoss follows a commit in which every part failed. Short cuts may
+	// have caused that, and would otherwise shut a slower server out for good.
+	afterOthersLoss = 10 * time.Second
+)
+
 // propose takes a short cut where it can. If nobody has committed since the
-// batch was decided, all its guards hold, and etcd need check just that one
-// fact. A server that finds others at work does not try again for a while.
-// They cannot be shut out by its short cuts, since even a commit whose parts
-// all fail ends them.
+// batch was decided, all its guards hold, and etcd need check just that one fact.
 func (r *Registry) propose(batch *ledger.Batch) proposal {
-	const contestedFor = 100 * time.Millisecond
-	if time.Since(r.contested) < contestedFor {
+	if time.Since(r.ownLoss) < afterOwnLoss || time.Since(r.othersLoss) < afterOthersLoss {
 		return proposal{guards: batch.Guards(), parts: batch.Parts()}
 	}
 	return proposal{guards: []ledger.Guard{store.Unchanged(r.revision)}, parts: []ledger.Txn{batch.Whole()}, whole: true}
@@ -166,7 +171,7 @@ func (r *Registry) settle(ctx context.Context, p proposal, decided []*request) (
 	}
 	out, lost, err := r.commit(ctx, decided[0].deadline, p)
 	if err == nil && p.whole && !out.Committed[0] {
-		r.contested = time.Now()
+		r.ownLoss = time.Now()
 	}
 	r.metrics.batchSize.Observe(float64(len(decided)))
 	for _, req := range decided {

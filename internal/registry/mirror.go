@@ -132,6 +132,9 @@ func (r *Registry) apply(commit []ledger.Record) error {
 		}
 	}
 	r.revision = d.revision
+	if store.WroteNothing(commit) {
+		r.othersLoss = time.Now()
+	}
 	d.flush()
 	r.mu.Unlock()
 

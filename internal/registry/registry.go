@@ -62,6 +62,8 @@ type Registry struct {
 	revision int64 // of the latest commit in state
 	watchers watcherSet
 	hooks    map[*changeHook]struct{}
+	// othersLoss is when the mirror last saw a commit that wrote nothing.
+	othersLoss time.Time
 
 	progress progress
 	health   health
@@ -71,8 +73,8 @@ type Registry struct {
 
 	queue  chan *request
 	queued atomic.Int64
-	// contested is when a batch last found that the store had moved on. Only the commit loop uses it.
-	contested time.Time
+	// ownLoss is when a short cut last found that the store had moved on. Only the commit loop uses it.
+	ownLoss time.Time
 	// interrupt makes the mirror start a new watch; with true, load anew.
 	interrupt chan bool
 	stopped   chan struct{}

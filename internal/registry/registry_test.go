@@ -125,6 +125,25 @@ func TestAStaleMirrorGivesNoAnswerOfItsOwn(t *testing.T) {
 	mustClaim(t, stale, claimOn("n1", "b")) // and now it says "full"
 }
 
+func TestABusyServerDoesNotShutOutASlowOne(t *testing.T) {
+	slow, h := start(t, "7000-7099", registry.Config{})
+	busy := servertest.StartWith(t, servertest.Options{Store: h.Store})
+	busy.AddNode(t, "n2", "10.0.0.2")
+	// The busy server commits between each decision of the slow one and its commit.
+	var turns atomic.Int64
+	h.hook(func(commit func() (store.Outcome, error)) (store.Outcome, error) {
+		err := busy.Registry.Sync(t.Context())
+		if err == nil {
+			_, _, err = busy.Registry.PutClaim(t.Context(), admin(), claimOn("n2", fmt.Sprint("busy", turns.Add(1))))
+		}
+		if err != nil {
+			return store.Outcome{}, err
+		}
+		return commit()
+	})
+	mustClaim(t, slow, claimOn("n1", "slow"))
+}
+
 func TestAShrinkUnderRacingClaimsLeavesNoneOutside(t *testing.T) {
 	a, h := start(t, "7000-7019", registry.Config{})
 	b := servertest.StartWith(t, servertest.Options{Store: h.Store})

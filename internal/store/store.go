@@ -44,6 +44,9 @@ func headKey() ledger.Key { return ledger.Key{Kind: ledger.KindMeta, Name: "head
 // Unchanged is a guard that holds if nobody has committed since a revision.
 func Unchanged(revision int64) ledger.Guard { return ledger.Guard{Key: headKey(), Revision: revision} }
 
+// WroteNothing reports whether a watched commit had no part that went in.
+func WroteNothing(commit []ledger.Record) bool { return len(commit) == 1 && commit[0].Key == headKey() }
+
 // Store is a connection to etcd. It is safe for concurrent use.
 type Store struct {
 	etcd     *clientv3.Client
