@@ -51,13 +51,13 @@ func isAlphanumeric(r rune) bool {
 
 // EnvName returns the form that a port or service name takes in an
 // environment variable: upper case, with '_' for every other character.
-func EnvName(name string) string {
-	return strings.Map(func(r rune) rune {
-		if isAlphanumeric(r) {
-			return unicode.ToUpper(r)
-		}
-		return '_'
-	}, name)
+func EnvName(name string) string { return strings.Map(envRune, name) }
+
+func envRune(r rune) rune {
+	if isAlphanumeric(r) {
+		return unicode.ToUpper(r)
+	}
+	return '_'
 }
 
 // Labels are free key-value pairs on a node or claim.

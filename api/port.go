@@ -212,7 +212,7 @@ func NormalizePorts(ports []Port) ([]Port, error) {
 		return nil, invalid("ports", "there are %d named ports; the limit is %d (use count for a block)", len(ports), MaxClaimPorts)
 	}
 	out := make([]Port, len(ports))
-	seen := make(map[string]string, len(ports))
+	seen := make(map[[MaxShortName]byte]string, len(ports)) // an array, unlike a string, costs no allocation
 	for i, p := range ports {
 		if p.Name == "" {
 			p.Name = fmt.Sprintf("port%d", i)
@@ -221,14 +221,17 @@ func NormalizePorts(ports []Port) ([]Port, error) {
 		if out[i], err = p.Normalize(); err != nil {
 			return nil, within(err, fmt.Sprintf("ports[%d]", i), "")
 		}
-		for _, name := range p.Names() {
-			env := EnvName(name)
+		for _, name := range append(append(make([]string, 0, 4), p.Name), p.Aliases...) {
+			var env [MaxShortName]byte
+			for j := range len(name) {
+				env[j] = byte(envRune(rune(name[j])))
+			}
 			if other, taken := seen[env]; taken {
 				field := fmt.Sprintf("ports[%d].name", i)
 				if other == name {
 					return nil, invalid(field, "port name %q is used twice; rename one", name)
 				}
-				return nil, invalid(field, "port names %q and %q would both be BERTH_PORT_%s; rename one", other, name, env)
+				return nil, invalid(field, "port names %q and %q would both be BERTH_PORT_%s; rename one", other, name, EnvName(name))
 			}
 			seen[env] = name
 		}

@@ -77,7 +77,9 @@ func (s Spans) checked() (Spans, error) {
 }
 
 func (s Spans) sorted() Spans {
-	return slices.SortedFunc(slices.Values(s), func(a, b Span) int { return cmp.Compare(a.First, b.First) })
+	s = slices.Clone(s)
+	slices.SortFunc(s, func(a, b Span) int { return cmp.Compare(a.First, b.First) })
+	return s
 }
 
 // MergeSpans returns the union of the spans, ascending, with neighbours joined.

@@ -27,6 +27,10 @@ type Batch struct {
 	byKey map[string]*part // by node
 	names map[string]bool  // claims that the batch has decided on
 	bytes int
+	// taken holds the numbers that one part grants. The parts take turns with it,
+	// since a bitmap for each would be most of what a batch allocates.
+	taken   alloc.Space
+	takenBy *part
 }
 
 // part is the batch's transaction for one node.
@@ -34,8 +38,7 @@ type part struct {
 	Txn
 	index int
 	node  string
-	// taken holds the numbers that this part grants, and granted the claims.
-	taken   alloc.Space
+	// granted holds the new claims.
 	granted []api.Claim
 	// latest is the time of this part's newest release.
 	latest int64
@@ -139,6 +142,24 @@ func (b *Batch) claimPart(name, nodeIfNew string) (*part, *entry) {
 		p.guard(Key{KindClaim, name}, e.revisionOrZero())
 	}
 	return p, e
+}
+
+// takenIn returns the numbers that the part has granted, until the next call.
+func (b *Batch) takenIn(p *part) *alloc.Space {
+	if b.takenBy != p {
+		b.takenBy.eachGrant(b.taken.Remove)
+		p.eachGrant(b.taken.Add)
+		b.takenBy = p
+	}
+	return &b.taken
+}
+
+func (p *part) eachGrant(do func(api.Protocol, api.Span)) {
+	for i := 0; p != nil && i < len(p.granted); i++ {
+		for port := range numbered(p.granted[i].Ports) {
+			do(port.Protocol, port.Span())
+		}
+	}
 }
 
 func (b *Batch) put(p *part, key Key, value []byte) {

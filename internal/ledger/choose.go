@@ -10,11 +10,12 @@ import (
 )
 
 // chooser gives numbers to the ports of one claim, all or none. It writes
-// them into the claim's ports, and marks them as taken in the part.
+// them into the claim's ports, and adds them to what the part has taken.
 type chooser struct {
 	state *State
 	node  *node
 	part  *part
+	taken *alloc.Space
 	claim api.Claim
 }
 
@@ -47,7 +48,7 @@ func (c *chooser) observe() error {
 		}
 	}
 	for p := range numbered(c.claim.Ports) {
-		c.part.taken.Add(p.Protocol, p.Span())
+		c.taken.Add(p.Protocol, p.Span())
 	}
 	return nil
 }
@@ -73,14 +74,14 @@ func (c *chooser) takeFixed() error {
 			c.undoUpTo(i)
 			return err
 		}
-		c.part.taken.Add(p.Protocol, p.Span())
+		c.taken.Add(p.Protocol, p.Span())
 	}
 	return nil
 }
 
 // busy appends the sets of numbers that cannot be granted in the protocol.
 func (c *chooser) busy(u alloc.Union, protocol api.Protocol) alloc.Union {
-	u = c.part.taken.AppendTo(c.node.held.AppendTo(u, protocol), protocol)
+	u = c.taken.AppendTo(c.node.held.AppendTo(u, protocol), protocol)
 	if len(c.state.reservations) > 0 {
 		u = append(u, &c.state.reserved)
 	}
@@ -140,7 +141,7 @@ func (c *chooser) takeBack(dynamic []int) {
 		}
 		if _, taken := c.busy(nil, p.Protocol).First(old.Span()); !taken {
 			p.HostPort = old.HostPort
-			c.part.taken.Add(p.Protocol, p.Span())
+			c.taken.Add(p.Protocol, p.Span())
 		}
 	}
 }
@@ -164,7 +165,7 @@ func (c *chooser) takeDynamic(dynamic []int, mindCooldown bool) error {
 			return c.exhaustedError(i, *p, spans, busy)
 		}
 		p.HostPort = number
-		c.part.taken.Add(p.Protocol, p.Span())
+		c.taken.Add(p.Protocol, p.Span())
 	}
 	return nil
 }
@@ -173,7 +174,7 @@ func (c *chooser) takeDynamic(dynamic []int, mindCooldown bool) error {
 func (c *chooser) undo(dynamic []int) {
 	for _, i := range dynamic {
 		if p := &c.claim.Ports[i]; p.HostPort != 0 {
-			c.part.taken.Remove(p.Protocol, p.Span())
+			c.taken.Remove(p.Protocol, p.Span())
 			p.HostPort = 0
 		}
 	}
@@ -182,7 +183,7 @@ func (c *chooser) undo(dynamic []int) {
 // undoUpTo gives back the numbers of the first ports.
 func (c *chooser) undoUpTo(end int) {
 	for p := range numbered(c.claim.Ports[:end]) {
-		c.part.taken.Remove(p.Protocol, p.Span())
+		c.taken.Remove(p.Protocol, p.Span())
 	}
 }
 

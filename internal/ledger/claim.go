@@ -45,7 +45,7 @@ func (b *Batch) grant(p *part, caller api.Token, c api.Claim, uid string) (api.C
 	if err := permitOnNode(caller, n, c); err != nil {
 		return api.Claim{}, err
 	}
-	if err := (&chooser{state: b.state, node: n, part: p, claim: c}).choose(); err != nil {
+	if err := (&chooser{state: b.state, node: n, part: p, taken: b.takenIn(p), claim: c}).choose(); err != nil {
 		return api.Claim{}, err
 	}
 	c.UID, c.Owner, c.Created, c.Expires, c.Avoid, c.Overlaps = uid, caller.Name, b.now, b.expiry(c), nil, nil

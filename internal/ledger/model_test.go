@@ -138,7 +138,7 @@ func TestTheLedgerAgreesWithANaiveModel(t *testing.T) {
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"claim": func(t *rapid.T) {
-				requests := rapid.SliceOfN(rapid.Custom(request), 1, 3).Draw(t, "batch")
+				requests := rapid.SliceOfN(rapid.Custom(request), 1, 5).Draw(t, "batch")
 				b := w.state.NewBatch(w.now)
 				for i, req := range requests {
 					d := b.Claim(admin(), req, w.uid())
@@ -148,7 +148,11 @@ func TestTheLedgerAgreesWithANaiveModel(t *testing.T) {
 						t.Fatalf("a repeat gave %+v for %+v", d.Claim, old)
 					}
 				}
-				w.commit(b.Guards(), b.Parts()...)
+				if rapid.Bool().Draw(t, "whole") {
+					w.commit(nil, b.Whole())
+				} else {
+					w.commit(b.Guards(), b.Parts()...)
+				}
 			},
 			"release": func(t *rapid.T) {
 				name := names.Draw(t, "name")

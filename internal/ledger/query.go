@@ -126,8 +126,8 @@ func overlaps(n *node, pending []api.Claim, c api.Claim) []string {
 // lets a caller give up its lock on the State between steps.
 type Cursor struct {
 	state *State
-	tree  *btree.BTreeG[*entry] // either this
-	list  []*entry              // or this
+	tree  *btree.BTreeG[named] // either this
+	list  []*entry             // or this
 	after string
 }
 
@@ -169,7 +169,7 @@ func (c *Cursor) Next(limit int, f api.ClaimFilter) (claims []api.Claim, more bo
 		return true
 	}
 	if c.tree != nil {
-		c.tree.AscendGreaterOrEqual(&entry{name: c.after + "\x00"}, visit)
+		c.tree.AscendGreaterOrEqual(named{name: c.after + "\x00"}, func(n named) bool { return visit(n.entry) })
 	}
 	for len(c.list) > 0 && visit(c.list[0]) {
 		c.list = c.list[1:]

@@ -30,7 +30,7 @@ type State struct {
 	reserved     alloc.Set
 
 	nodes    map[string]*node
-	claims   *btree.BTreeG[*entry]
+	claims   *btree.BTreeG[named]
 	services map[string]entrySet
 	expiring map[*entry]time.Time
 	releases map[string]*release // by uid
@@ -55,6 +55,13 @@ type entry struct {
 	data     string // packed
 	node     *node
 	revision int64
+}
+
+// named repeats an entry's name, so that a search of the tree need not visit
+// every entry on its way.
+type named struct {
+	name  string
+	entry *entry
 }
 
 type entrySet map[*entry]struct{}
@@ -86,7 +93,7 @@ func NewState() *State {
 		secrets:      map[string][]byte{},
 		reservations: map[string]reservation{},
 		nodes:        map[string]*node{},
-		claims:       btree.NewG(32, func(a, b *entry) bool { return a.name < b.name }),
+		claims:       btree.NewG(32, func(a, b named) bool { return a.name < b.name }),
 		services:     map[string]entrySet{},
 		expiring:     map[*entry]time.Time{},
 		releases:     map[string]*release{},
@@ -179,8 +186,8 @@ func (s *State) applyRange(r Record) error {
 
 func (s *State) applyClaim(r Record) error {
 	if r.Deleted {
-		if old, ok := s.claims.Delete(&entry{name: r.Name}); ok {
-			s.unindex(old)
+		if old, ok := s.claims.Delete(named{name: r.Name}); ok {
+			s.unindex(old.entry)
 		}
 		return nil
 	}
@@ -191,8 +198,8 @@ func (s *State) applyClaim(r Record) error {
 	}
 	s.scratch = c.Ports
 	e := &entry{name: c.Name, service: c.Service, data: data, node: s.nodeOrPlaceholder(c.Node), revision: r.Revision}
-	if old, ok := s.claims.ReplaceOrInsert(e); ok {
-		s.unindex(old)
+	if old, ok := s.claims.ReplaceOrInsert(named{e.name, e}); ok {
+		s.unindex(old.entry)
 	}
 	e.node.hold(e, c.Ports)
 	if c.Service != "" {
@@ -219,8 +226,8 @@ func (s *State) unindex(e *entry) {
 
 // entry returns the live claim of this name, or nil.
 func (s *State) entry(name string) *entry {
-	e, _ := s.claims.Get(&entry{name: name})
-	return e
+	found, _ := s.claims.Get(named{name: name})
+	return found.entry
 }
 
 // Epoch returns the epoch. Its ID is empty if the store holds no data yet.

@@ -167,9 +167,15 @@ func (s *Store) Commit(ctx context.Context, shared []ledger.Guard, parts ...ledg
 			return Outcome{}, err
 		}
 	}
-	ops := make([]clientv3.Op, 0, len(parts)+1)
-	for _, part := range parts {
-		ops = append(ops, clientv3.OpTxn(s.compares(part.Guards), s.writes(part.Writes), nil))
+	var ops []clientv3.Op
+	flat := len(parts) == 1 && len(parts[0].Guards) == 0 // etcd checks a nested write once for each level
+	if flat {
+		ops = s.writes(parts[0].Writes)
+	} else {
+		ops = make([]clientv3.Op, 0, len(parts)+1)
+		for _, part := range parts {
+			ops = append(ops, clientv3.OpTxn(s.compares(part.Guards), s.writes(part.Writes), nil))
+		}
 	}
 	head := s.path(headKey())
 	resp, err := s.etcd.Txn(ctx).If(s.compares(shared)...).Then(append(ops, clientv3.OpPut(head, ""))...).Else(clientv3.OpGet(head)).Commit()
@@ -185,7 +191,7 @@ func (s *Store) Commit(ctx context.Context, shared []ledger.Guard, parts ...ledg
 	}
 	out.Head = resp.Header.Revision
 	for i := range parts {
-		out.Committed[i] = resp.Responses[i].GetResponseTxn().GetSucceeded()
+		out.Committed[i] = flat || resp.Responses[i].GetResponseTxn().GetSucceeded()
 	}
 	return out, nil
 }
@@ -200,10 +206,10 @@ func (s *Store) compares(guards []ledger.Guard) []clientv3.Cmp {
 
 // chunk is how many writes go in one nested transaction. etcd allows 128
 // operations along any path, so two levels of these hold thousands.
-const chunk = 60
+const chunk = 61
 
 func (s *Store) writes(records []ledger.Record) []clientv3.Op {
-	ops := make([]clientv3.Op, 0, min(len(records), chunk))
+	ops := make([]clientv3.Op, 0, min(len(records), chunk)+1) // Commit may add one
 	if len(records) > chunk {
 		for part := range slices.Chunk(records, chunk) {
 			ops = append(ops, clientv3.OpTxn(nil, s.writes(part), nil))
