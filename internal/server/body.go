@@ -5,6 +5,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/netip"
 	"reflect"
@@ -15,6 +16,7 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wire"
 )
 
 // replyOptions keep a reply valid even if it quotes a caller's broken text.
@@ -29,22 +31,32 @@ func readJSON(c *call, into any, limit int64) error {
 	if c.r.ContentLength > limit {
 		return tooLarge()
 	}
-	var body bytes.Buffer
-	body.Grow(int(min(max(c.r.ContentLength, 0), 64<<10)) + bytes.MinRead)
-	if _, err := body.ReadFrom(http.MaxBytesReader(c.w, c.r.Body, limit)); err != nil {
+	body, err := readBody(c, limit)
+	if err != nil {
 		if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
 			return tooLarge()
 		}
 		return api.Errorf(api.CodeInvalid, "reading the request: %v", err)
 	}
-	data := bytes.TrimSpace(bytes.TrimPrefix(body.Bytes(), []byte("\ufeff")))
+	data := bytes.TrimSpace(bytes.TrimPrefix(body, []byte("\ufeff")))
 	if len(data) == 0 {
 		return api.Errorf(api.CodeInvalid, "the request has no body; send a JSON object")
 	}
-	if err := json.Unmarshal(data, into, json.RejectUnknownMembers(true)); err != nil {
+	if err := wire.Unmarshal(data, into, json.RejectUnknownMembers(true)); err != nil {
 		return explainJSON(err)
 	}
 	return nil
+}
+
+// readBody believes a small Content-Length. A large one gets its memory only as
+// the bytes arrive.
+func readBody(c *call, limit int64) ([]byte, error) {
+	if size := c.r.ContentLength; size >= 0 && size <= 64<<10 {
+		body := make([]byte, size)
+		_, err := io.ReadFull(c.r.Body, body)
+		return body, err
+	}
+	return io.ReadAll(http.MaxBytesReader(c.w, c.r.Body, limit))
 }
 
 func explainJSON(err error) error {
