@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 )
 
 // Backup writes a consistent copy of the cluster's state to w. It holds the
@@ -13,7 +12,7 @@ import (
 func (c *Client) Backup(ctx context.Context, w io.Writer) error {
 	for attempt := 1; ; attempt++ {
 		server := c.current.Load()
-		resp, err := c.send(ctx, c.servers[server], http.MethodGet, "/v1/backup", nil)
+		body, err := c.stream(ctx, c.servers[server].url, "/v1/backup")
 		if f, retry := errors.AsType[*failure](err); retry {
 			if c.passOver(server); attempt < len(c.servers) {
 				continue
@@ -22,8 +21,8 @@ func (c *Client) Backup(ctx context.Context, w io.Writer) error {
 		} else if err != nil {
 			return err
 		}
-		_, err = io.Copy(w, resp.Body)
-		if err = errors.Join(err, resp.Body.Close()); err != nil {
+		_, err = io.Copy(w, body)
+		if err = errors.Join(err, body.Close()); err != nil {
 			return fmt.Errorf("the backup is incomplete: %w", err)
 		}
 		return nil

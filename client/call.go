@@ -17,6 +17,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wire"
 )
 
 // request is one API call. Out, unless nil, receives the JSON reply.
@@ -42,7 +43,7 @@ func (c *Client) do(ctx context.Context, r request) (int, error) {
 	var body []byte
 	if r.in != nil {
 		var err error
-		if body, err = json.Marshal(r.in); err != nil {
+		if body, err = wire.Marshal(r.in); err != nil {
 			return 0, api.Errorf(api.CodeInvalid, "cannot encode the request: %v", err)
 		}
 	}
@@ -88,31 +89,51 @@ func giveUp(last *failure, uncertain bool) error {
 	return api.Errorf(api.CodeUnavailable, "%v", last.err)
 }
 
-func (c *Client) attempt(ctx context.Context, server string, r request, body []byte) (int, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.timeout)
-	defer cancel()
-	resp, err := c.send(ctx, server, r.method, r.path, body)
-	if err != nil {
-		return 0, err
+func (c *Client) attempt(ctx context.Context, to server, r request, body []byte) (int, error) {
+	answer, err := c.exchange(ctx, to, r, body)
+	switch {
+	case err != nil:
+		return 0, transportFailure(to.url, err)
+	case !succeeded(answer.status):
+		return 0, refusal(to.url, answer)
+	case r.out != nil && answer.status != http.StatusNoContent:
+		if err := wire.Unmarshal(answer.body, r.out); err != nil {
+			return 0, &failure{err: fmt.Errorf("reading the reply of %s: %w", to.url, err), uncertain: true}
+		}
 	}
-	defer func() { _ = resp.Body.Close() }()
-	if r.out == nil || resp.StatusCode == http.StatusNoContent {
-		_, _ = io.Copy(io.Discard, resp.Body)
-		return resp.StatusCode, nil
-	}
-	reply := bytes.NewBuffer(make([]byte, 0, min(max(resp.ContentLength, 0), api.MaxRequestBytes)+bytes.MinRead))
-	if _, err = reply.ReadFrom(resp.Body); err == nil {
-		err = json.Unmarshal(reply.Bytes(), r.out)
-	}
-	if err != nil {
-		return 0, &failure{err: fmt.Errorf("reading the reply of %s: %w", server, err), uncertain: true}
-	}
-	return resp.StatusCode, nil
+	return answer.status, nil
 }
 
-// send returns a successful response with its body open, or else an error.
-func (c *Client) send(ctx context.Context, server, method, path string, body []byte) (*http.Response, error) {
-	req, err := http.NewRequestWithContext(ctx, method, server+path, bytes.NewReader(body))
+func (c *Client) exchange(ctx context.Context, to server, r request, body []byte) (reply, error) {
+	if to.direct.takes(r, body) {
+		return to.direct.call(ctx, c.timeout, r, body)
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.timeout)
+	defer cancel()
+	resp, err := c.roundTrip(ctx, r.method, to.url+r.path, body)
+	if err != nil {
+		return reply{}, err
+	}
+	defer func() { _ = resp.Body.Close() }()
+	return readReply(resp)
+}
+
+// stream returns the open body of a successful GET, or else an error.
+func (c *Client) stream(ctx context.Context, server, path string) (io.ReadCloser, error) {
+	resp, err := c.roundTrip(ctx, http.MethodGet, server+path, nil)
+	if err != nil {
+		return nil, transportFailure(server, err)
+	}
+	if succeeded(resp.StatusCode) {
+		return resp.Body, nil
+	}
+	defer func() { _ = resp.Body.Close() }()
+	answer, _ := readReply(resp) // the status says enough
+	return nil, refusal(server, answer)
+}
+
+func (c *Client) roundTrip(ctx context.Context, method, url string, body []byte) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -122,15 +143,7 @@ func (c *Client) send(ctx context.Context, server, method, path string, body []b
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
-	resp, err := c.transport.RoundTrip(req)
-	if err != nil {
-		return nil, transportFailure(server, err)
-	}
-	if resp.StatusCode/100 == 2 {
-		return resp, nil
-	}
-	defer func() { _ = resp.Body.Close() }()
-	return nil, refusal(server, resp)
+	return c.transport.RoundTrip(req)
 }
 
 func transportFailure(server string, err error) *failure {
@@ -141,20 +154,19 @@ func transportFailure(server string, err error) *failure {
 	return &failure{err: fmt.Errorf("cannot reach a Berth server at %s: %w", server, err), uncertain: !ok || op.Op != "dial"}
 }
 
-func refusal(server string, resp *http.Response) error {
-	text, _ := io.ReadAll(io.LimitReader(resp.Body, api.MaxRequestBytes))
+func refusal(server string, answer reply) error {
 	problem := &api.Error{}
-	if json.Unmarshal(text, problem) != nil || problem.Code == "" {
-		err := fmt.Errorf("%s answered %s, which is not Berth's way: %.200s", server, resp.Status, strings.TrimSpace(string(text)))
-		if resp.StatusCode >= http.StatusInternalServerError {
+	if json.Unmarshal(answer.body, problem) != nil || problem.Code == "" {
+		err := fmt.Errorf("%s answered %d %s, which is not Berth's way: %.200s", server, answer.status, http.StatusText(answer.status), strings.TrimSpace(string(answer.body)))
+		if answer.status >= http.StatusInternalServerError {
 			return &failure{err: err, uncertain: true}
 		}
 		return err
 	}
-	if resp.StatusCode != http.StatusServiceUnavailable {
+	if answer.status != http.StatusServiceUnavailable {
 		return problem
 	}
-	seconds, _ := strconv.Atoi(resp.Header.Get("Retry-After"))
+	seconds, _ := strconv.Atoi(answer.retryAfter)
 	return &failure{err: problem, uncertain: problem.Code == api.CodeOutcomeUnknown, retryAfter: time.Duration(seconds) * time.Second}
 }
 

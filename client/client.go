@@ -42,7 +42,7 @@ type Config struct {
 
 // Client is safe for concurrent use.
 type Client struct {
-	servers  []string
+	servers  []server
 	token    string
 	retryFor time.Duration
 	timeout  time.Duration
@@ -52,6 +52,20 @@ type Client struct {
 	current   atomic.Int32 // index of the server to try first
 }
 
+type server struct {
+	url string
+	// direct is nil if all calls to this server go through the transport.
+	direct *direct
+}
+
+const (
+	handshakeTimeout = 5 * time.Second
+	maxIdle          = 128 // connections to one server
+	idleTimeout      = time.Minute
+)
+
+func dialer() *net.Dialer { return &net.Dialer{Timeout: 3 * time.Second, KeepAlive: 15 * time.Second} }
+
 // New checks the configuration. It does not connect.
 func New(cfg Config) (*Client, error) {
 	c := &Client{
@@ -59,7 +73,7 @@ func New(cfg Config) (*Client, error) {
 		retryFor: cmp.Or(cfg.RetryFor, 15*time.Second),
 		timeout:  cmp.Or(cfg.Timeout, 12*time.Second),
 	}
-	if strings.ContainsFunc(c.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+	if !plain(c.token) {
 		return nil, errors.New("the token contains a space or a character that no token has")
 	}
 	servers := cfg.Servers
@@ -71,15 +85,19 @@ func New(cfg Config) (*Client, error) {
 		if err != nil {
 			return nil, err
 		}
-		c.servers = append(c.servers, base)
+		to := server{url: base.String()}
+		if cfg.Transport == nil && canTellQuiet {
+			to.direct = newDirect(base, c.token, cfg.TLS)
+		}
+		c.servers = append(c.servers, to)
 	}
 	if c.transport = cfg.Transport; c.transport == nil {
 		c.transport = &http.Transport{
-			DialContext:         (&net.Dialer{Timeout: 3 * time.Second, KeepAlive: 15 * time.Second}).DialContext,
+			DialContext:         dialer().DialContext,
 			TLSClientConfig:     cfg.TLS,
-			TLSHandshakeTimeout: 5 * time.Second,
-			MaxIdleConnsPerHost: 128,
-			IdleConnTimeout:     time.Minute,
+			TLSHandshakeTimeout: handshakeTimeout,
+			MaxIdleConnsPerHost: maxIdle,
+			IdleConnTimeout:     idleTimeout,
 			DisableCompression:  true,
 		}
 	}
@@ -87,19 +105,32 @@ func New(cfg Config) (*Client, error) {
 }
 
 // Servers returns the base URLs of the servers.
-func (c *Client) Servers() []string { return append([]string(nil), c.servers...) }
+func (c *Client) Servers() []string {
+	urls := make([]string, len(c.servers))
+	for i, s := range c.servers {
+		urls[i] = s.url
+	}
+	return urls
+}
 
 // Close closes idle connections. The client stays usable.
-func (c *Client) Close() { (&http.Client{Transport: c.transport}).CloseIdleConnections() }
+func (c *Client) Close() {
+	(&http.Client{Transport: c.transport}).CloseIdleConnections()
+	for _, s := range c.servers {
+		if s.direct != nil {
+			s.direct.closeIdle(time.Now())
+		}
+	}
+}
 
-func baseURL(server string, hasToken bool) (string, error) {
+func baseURL(server string, hasToken bool) (*url.URL, error) {
 	bare := !strings.Contains(server, "://")
 	if bare {
 		server = "https://" + server
 	}
 	u, err := url.Parse(server)
 	if err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https") || u.User != nil || u.RawQuery != "" {
-		return "", fmt.Errorf("a server must be a URL such as %s, without a user or a query", DefaultServer)
+		return nil, fmt.Errorf("a server must be a URL such as %s, without a user or a query", DefaultServer)
 	}
 	addr, _ := netip.ParseAddr(u.Hostname())
 	local := addr.IsLoopback() || strings.EqualFold(u.Hostname(), "localhost")
@@ -107,7 +138,7 @@ func baseURL(server string, hasToken bool) (string, error) {
 		u.Scheme = "http"
 	}
 	if u.Scheme == "http" && hasToken && !local {
-		return "", fmt.Errorf("server %s: refusing to send a token without TLS; use https", u)
+		return nil, fmt.Errorf("server %s: refusing to send a token without TLS; use https", u)
 	}
-	return strings.TrimRight(u.String(), "/"), nil
+	return url.Parse(strings.TrimRight(u.String(), "/"))
 }

@@ -150,7 +150,7 @@ func (c *Client) Claim(ctx context.Context, name string) (api.Claim, error) {
 // PutClaim makes a claim, or repeats one. To update a claim, change the reply
 // and put it again: its UID keeps the call from hitting a successor.
 func (c *Client) PutClaim(ctx context.Context, claim api.Claim) (api.Claim, error) {
-	return named[api.Claim](ctx, c, http.MethodPut, "claim", claim.Name, "", claim)
+	return named[api.Claim](ctx, c, http.MethodPut, "claim", claim.Name, "", &claim)
 }
 
 // Release frees the claim with this name and uid. A missing one is no error.

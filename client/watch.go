@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -36,7 +35,7 @@ func (c *Client) Watch(ctx context.Context, opts WatchOptions, handle func(api.E
 	for failures := 1; ; failures++ {
 		server := c.current.Load()
 		var handleErr error
-		err := c.watchOnce(ctx, c.servers[server], path, func(e api.Event) error {
+		err := c.watchOnce(ctx, c.servers[server].url, path, func(e api.Event) error {
 			if e.Type != api.EventSnapshot {
 				failures = 1
 			}
@@ -67,23 +66,23 @@ func (c *Client) watchOnce(ctx context.Context, server, path string, handle func
 	const patience = 3 * api.PingInterval
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	quiet := time.AfterFunc(patience, func() { cancel(fmt.Errorf("nothing came for %s", patience)) })
-	defer quiet.Stop()
+	silence := time.AfterFunc(patience, func() { cancel(fmt.Errorf("nothing came for %s", patience)) })
+	defer silence.Stop()
 
-	resp, err := c.send(ctx, server, http.MethodGet, path, nil)
+	body, err := c.stream(ctx, server, path)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = resp.Body.Close() }()
-	lines := jsontext.NewDecoder(resp.Body)
+	defer func() { _ = body.Close() }()
+	lines := jsontext.NewDecoder(body)
 	var parts api.Objects
 	for {
 		var e api.Event
-		quiet.Reset(patience)
+		silence.Reset(patience)
 		if err := json.UnmarshalDecode(lines, &e); err != nil {
 			return &failure{err: fmt.Errorf("the watch on %s ended: %w", server, err)}
 		}
-		quiet.Stop() // a slow handler is not a silent server
+		silence.Stop() // a slow handler is not a silent server
 		if e.Type == api.EventSnapshot {
 			if parts.Append(e.Objects); e.More {
 				continue
