@@ -6,6 +6,7 @@ package bench_test
 import (
 	"context"
 	"fmt"
+	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -114,19 +115,29 @@ func (s server) claims(prefix string) func(context.Context, int) error {
 
 func freeURL(b *testing.B) string { return "http://" + lab.FreeAddress(b).String() }
 
-// BenchmarkTargetDurableClaims compares claims of four ports through HTTP,
-// from 64 clients over 1,000 nodes, with one-key guarded transactions of 200
-// bytes on a bare etcd 3.7 over gRPC. Both sync to the same disk. The target
-// is a ratio of at least 0.8, and the goal 1.2.
+// BenchmarkTargetDurableClaims compares claims of four ports through HTTP, one
+// to a request, from 64 clients over 1,000 nodes, with one-key guarded
+// transactions of 200 bytes on a bare etcd 3.7 over gRPC. Each has its own Go
+// client, and both sync to the same disk. The target is a ratio of at least 1.2.
+// The second run puts an ordinary http.Transport under Berth's client, to show
+// what other callers can expect. Its target is 0.8.
 func BenchmarkTargetDurableClaims(b *testing.B) {
+	b.Run("client", func(b *testing.B) { againstBareEtcd(b, nil) })
+	b.Run("transport", func(b *testing.B) { againstBareEtcd(b, &http.Transport{MaxIdleConnsPerHost: clients}) })
+}
+
+func againstBareEtcd(b *testing.B, transport http.RoundTripper) {
 	for b.Loop() {
 		url := freeURL(b)
 		lab.Start(b, exec.Command(lab.Build(b, "./test/peers/etcd"), "--data-dir", b.TempDir(), "--log-level", "error",
 			"--listen-client-urls", url, "--advertise-client-urls", url, "--listen-peer-urls", freeURL(b)))
 		etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{url}, Logger: zap.NewNop()})
 		must(b, err)
+		s := newServer(b, b.TempDir(), 1000)
+		s.Client, err = client.New(client.Config{Servers: s.Servers(), Transport: transport})
+		must(b, err)
 		value := strings.Repeat("x", 200)
-		berth, bare := rates(b, newServer(b, b.TempDir(), 1000).claims("arena-"), func(ctx context.Context, i int) error {
+		berth, bare := rates(b, s.claims("arena-"), func(ctx context.Context, i int) error {
 			key := "/bare/arena-" + strconv.Itoa(i)
 			_, err := etcd.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).Then(clientv3.OpPut(key, value)).Commit()
 			return err
