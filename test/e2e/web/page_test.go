@@ -3,7 +3,9 @@
 package web_test
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"strconv"
 	"testing"
@@ -12,7 +14,13 @@ import (
 	"github.com/chromedp/cdproto/emulation"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
+	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
+	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
+	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/berth/berth/api"
 )
@@ -40,6 +48,20 @@ func arena(i, node int) api.Claim {
 func (s *site) put(c api.Claim) {
 	_, err := s.berth.PutClaim(s.t.Context(), c)
 	must(s.t, err)
+}
+
+// openStreams subscribes to xDS as n proxies would.
+func (s *site) openStreams(n int) (hangUp func()) {
+	conn, err := grpc.NewClient("passthrough:///127.0.0.1:4781", grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return s.host.Dial(ctx, "tcp", address) }))
+	must(s.t, err)
+	ctx := metadata.AppendToOutgoingContext(s.t.Context(), "authorization", "Bearer "+adminSecret)
+	for i := range n {
+		stream, err := discoveryv3.NewAggregatedDiscoveryServiceClient(conn).StreamAggregatedResources(ctx)
+		must(s.t, err)
+		must(s.t, stream.Send(&discoveryv3.DiscoveryRequest{Node: &corev3.Node{Id: fmt.Sprint("proxy-", i)}, TypeUrl: resource.ClusterType}))
+	}
+	return func() { must(s.t, conn.Close()) }
 }
 
 func (s *site) prefer(scheme string) {
@@ -78,6 +100,10 @@ func TestThePage(t *testing.T) {
 	s.shows("draining")
 	s.open("#/servers")
 	s.shows("xDS streams", "127.0.0.1:4780")
+	hangUp := s.openStreams(3)
+	s.await(`"streams: " + document.querySelector("tbody td:last-child").innerText.trim()`, "streams: 3")
+	hangUp()
+	s.await(`"streams: " + document.querySelector("tbody td:last-child").innerText.trim()`, "streams: 0")
 
 	t.Log("the keyboard leads from a port to its holder, and survives a redraw")
 	s.open("#/nodes/edge-1")
