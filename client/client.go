@@ -11,11 +11,12 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/berth/berth/internal/loopback"
 )
 
 // DefaultServer is where "berth up" and "berth server" listen by default.
@@ -132,8 +133,7 @@ func baseURL(server string, hasToken bool) (*url.URL, error) {
 	if err != nil || u.Host == "" || (u.Scheme != "http" && u.Scheme != "https") || u.User != nil || u.RawQuery != "" {
 		return nil, fmt.Errorf("a server must be a URL such as %s, without a user or a query", DefaultServer)
 	}
-	addr, _ := netip.ParseAddr(u.Hostname())
-	local := addr.IsLoopback() || strings.EqualFold(u.Hostname(), "localhost")
+	local := loopback.Is(u.Hostname())
 	if bare && local {
 		u.Scheme = "http"
 	}

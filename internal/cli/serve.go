@@ -20,6 +20,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/loopback"
 	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/registry"
 	"github.com/berth/berth/internal/server"
@@ -164,7 +165,7 @@ func (s *serving) listen(flag, address string) (net.Listener, error) {
 	if err != nil {
 		return nil, usagef("%s %s: write HOST:PORT, such as 127.0.0.1:4780", flag, address)
 	}
-	if !server.IsLoopback(host) {
+	if !loopback.Is(host) {
 		if !s.hasToken {
 			return nil, usagef("%s %s is not loopback, and without a token anyone could change the firewall; add --token-file, --tls-cert and --tls-key", flag, address)
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/discovery/dns"
 	"github.com/berth/berth/internal/discovery/xds"
-	"github.com/berth/berth/internal/server"
+	"github.com/berth/berth/internal/loopback"
 )
 
 // xdsDrain is the longest that a stopping server takes to hand its streams on.
@@ -62,7 +62,7 @@ func (f *discoveryFlags) listen(s *serving) (xdsAddress string, err error) {
 		return "", fmt.Errorf("%w; stop what listens there, or give another --dns-listen", err)
 	}
 	s.stops = append(s.stops, func() { _ = f.dns.Close() }) // its server may have closed it
-	if !server.IsLoopback(host) {
+	if !loopback.Is(host) {
 		s.log.Warn("DNS needs no token, so whoever reaches it can look up any service's endpoints", "address", f.dns.Addr().String())
 	}
 	return xdsAddress, nil

@@ -5,13 +5,14 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/berth/berth/internal/loopback"
 )
 
 // Address is where a server or the relay listens.
@@ -65,10 +66,7 @@ func (a Address) String() string {
 }
 
 // local reports whether the address can only be on this host.
-func (a Address) local() bool {
-	ip, _ := netip.ParseAddr(a.Host)
-	return a.Path != "" || ip.IsLoopback() || strings.EqualFold(a.Host, "localhost")
-}
+func (a Address) local() bool { return a.Path != "" || loopback.Is(a.Host) }
 
 // CheckListen refuses an address on which the relay must not listen.
 func (a Address) CheckListen() error {

@@ -4,12 +4,12 @@ import (
 	"context"
 	"crypto/subtle"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/loopback"
 )
 
 // Authenticate returns the token that has this secret. On a server without an
@@ -75,7 +75,7 @@ func (c *call) maySee(claim api.Claim) bool {
 // a browser call loopback, directly or by pointing its own name there, but it
 // cannot hide its Origin or choose another Host.
 func checkLocal(r *http.Request) error {
-	if !IsLoopback((&url.URL{Host: r.Host}).Hostname()) {
+	if !loopback.Is((&url.URL{Host: r.Host}).Hostname()) {
 		return api.Errorf(api.CodeForbidden, "this server has no token, so it answers only as localhost or a loopback address, not as %.100q; to serve others, give it --token-file", r.Host)
 	}
 	if origin := r.Header.Get("Origin"); origin != "" {
@@ -84,10 +84,4 @@ func checkLocal(r *http.Request) error {
 		}
 	}
 	return nil
-}
-
-// IsLoopback reports whether a host name or address can only mean this host.
-func IsLoopback(host string) bool {
-	addr, _ := netip.ParseAddr(host)
-	return addr.IsLoopback() || strings.EqualFold(host, "localhost")
 }

@@ -21,6 +21,8 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/berth/berth/internal/loopback"
 )
 
 // Bootstrap tells an xDS client how to reach a server.
@@ -54,7 +56,7 @@ func (b Bootstrap) address() (host string, address *corev3.Address, err error) {
 	if err != nil || host == "" || port == 0 {
 		return "", nil, fmt.Errorf("xDS server %q is not HOST:PORT or unix:///PATH", b.Server)
 	}
-	if ip, _ := netip.ParseAddr(host); b.CAFile == "" && !ip.IsLoopback() && host != "localhost" {
+	if b.CAFile == "" && !loopback.Is(host) {
 		return "", nil, fmt.Errorf("a server off loopback, such as %s, speaks TLS only; give the file with the CA that signed its certificate", b.Server)
 	}
 	return host, socket(host, uint16(port)), nil
