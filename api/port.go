@@ -221,7 +221,7 @@ func NormalizePorts(ports []Port) ([]Port, error) {
 		if out[i], err = p.Normalize(); err != nil {
 			return nil, within(err, fmt.Sprintf("ports[%d]", i), "")
 		}
-		for _, name := range append(append(make([]string, 0, 4), p.Name), p.Aliases...) {
+		for _, name := range p.Names() {
 			var env [MaxShortName]byte
 			for j := range len(name) {
 				env[j] = byte(envRune(rune(name[j])))

@@ -20,8 +20,8 @@ import (
 const maxDirectBody = 8 << 10
 
 // direct makes small calls to one server, each on the caller's own goroutine.
-// An http.Transport passes a call through two more goroutines, which costs more
-// than all the rest of a claim. It still carries streams and large bodies.
+// An http.Transport passes a call through two more goroutines, which takes about
+// a third of the caller's time. It still carries streams and large bodies.
 type direct struct {
 	address string
 	tls     *tls.Config // nil without TLS
