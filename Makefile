@@ -9,9 +9,12 @@ build:
 test:
 	go test ./...
 
+# golangci-lint finds cached results by a package's content, but they name files
+# by their full path. So checkouts cannot share a cache: one would be judged by
+# the nolint comments of another, which may be gone.
 lint:
 	go vet -tags e2e ./...
-	PATH="$(BERTH_PEERS)/bin:$$PATH" golangci-lint run ./...
+	PATH="$(BERTH_PEERS)/bin:$$PATH" GOLANGCI_LINT_CACHE="$(CURDIR)/.cache/lint" golangci-lint run ./...
 
 # Needs root, Debian or Ubuntu, and micromamba.
 peers:
@@ -29,4 +32,4 @@ dist:
 	scripts/dist
 
 clean:
-	rm -rf bin dist
+	rm -rf bin dist .cache
