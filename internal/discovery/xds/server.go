@@ -31,9 +31,6 @@ import (
 	"github.com/berth/berth/internal/discovery"
 )
 
-// firstRequestWithin is how long a stream may stay open without saying who it is.
-const firstRequestWithin = 30 * time.Second
-
 // Config says what a Server serves, and to whom.
 type Config struct {
 	Source discovery.Source
@@ -219,37 +216,6 @@ func (s *Server) untrack(st *stream) {
 	delete(s.streams, st)
 }
 
-// replayed is a stream whose first request has been read, and is read again.
-type replayed[Request, Response any] struct {
-	grpc.BidiStreamingServer[Request, Response]
-	first *Request
-}
-
-func (r *replayed[Request, Response]) Recv() (*Request, error) {
-	if first := r.first; first != nil {
-		r.first = nil
-		return first, nil
-	}
-	return r.BidiStreamingServer.Recv()
-}
-
-// peek waits for the first request, which alone says who the client is.
-func peek[Request, Response any](raw grpc.BidiStreamingServer[Request, Response]) (*replayed[Request, Response], error) {
-	r := &replayed[Request, Response]{BidiStreamingServer: raw}
-	received := make(chan error, 1)
-	go func() {
-		var err error
-		r.first, err = raw.Recv() // the handler's return ends this
-		received <- err
-	}()
-	select {
-	case err := <-received:
-		return r, err
-	case <-time.After(firstRequestWithin):
-		return nil, status.Errorf(codes.DeadlineExceeded, "no request came within %s", firstRequestWithin)
-	}
-}
-
 // namedOnly turns off the old rule that an empty list means "all" for the
 // types that are only ever asked for by name.
 func namedOnly() config.XDSOption {
@@ -258,7 +224,7 @@ func namedOnly() config.XDSOption {
 
 // StreamAggregatedResources serves a state-of-the-world stream.
 func (s *Server) StreamAggregatedResources(raw discoveryv3.AggregatedDiscoveryService_StreamAggregatedResourcesServer) error {
-	st, err := peek[discoveryv3.DiscoveryRequest, discoveryv3.DiscoveryResponse](raw)
+	st, err := peek(s, raw)
 	if err != nil {
 		return err
 	}
@@ -269,7 +235,7 @@ func (s *Server) StreamAggregatedResources(raw discoveryv3.AggregatedDiscoverySe
 
 // DeltaAggregatedResources serves a delta stream.
 func (s *Server) DeltaAggregatedResources(raw discoveryv3.AggregatedDiscoveryService_DeltaAggregatedResourcesServer) error {
-	st, err := peek[discoveryv3.DeltaDiscoveryRequest, discoveryv3.DeltaDiscoveryResponse](raw)
+	st, err := peek(s, raw)
 	if err != nil {
 		return err
 	}
