@@ -40,6 +40,23 @@ func address(name, agonesName string) string {
 	return ""
 }
 
+type tool struct {
+	name, address string
+	handler       http.Handler
+}
+
+// tools returns those that were given a port. Where one's name is an alias of
+// another's port, the first has it.
+func tools(g *game) (given []tool) {
+	taken := map[string]bool{}
+	for i, t := range []tool{{name: "status", handler: g.status()}, {name: "metrics", handler: g.metrics()}, {name: "admin", handler: g.admin()}} {
+		if t.address = address(t.name, fmt.Sprint("tool", i+1)); t.address != "" && !taken[t.address] {
+			given, taken[t.address] = append(given, t), true
+		}
+	}
+	return given
+}
+
 func run(ctx context.Context) error {
 	gameAddress := address("game", "default")
 	if gameAddress == "" {
@@ -53,20 +70,13 @@ func run(ctx context.Context) error {
 	failed := make(chan error, 4)
 	go func() { failed <- g.serve(players) }()
 	open := []string{"game on udp " + gameAddress}
-	for i, tool := range []struct {
-		name    string
-		handler http.Handler
-	}{{"status", g.status()}, {"metrics", g.metrics()}, {"admin", g.admin()}} {
-		at := address(tool.name, fmt.Sprint("tool", i+1))
-		if at == "" {
-			continue
-		}
-		l, err := net.Listen("tcp", at)
+	for _, tool := range tools(g) {
+		l, err := net.Listen("tcp", tool.address)
 		if err != nil {
 			return err
 		}
 		go func() { failed <- (&http.Server{Handler: tool.handler, ReadHeaderTimeout: 10 * time.Second}).Serve(l) }()
-		open = append(open, tool.name+" on http "+at)
+		open = append(open, tool.name+" on http "+tool.address)
 	}
 	log.Print("listening: ", strings.Join(open, ", "))
 	select {
