@@ -155,7 +155,11 @@ func (c *cluster) leader() (leader *machine, revision int64) {
 	return leader, revision
 }
 
-// etcdVersions are the oldest and the newest that Berth supports.
+// etcdVersions are the oldest and the newest that Berth supports, unless
+// $BERTH_TEST_ETCD names a program to take the place of both.
 func etcdVersions(t *testing.T) map[string]string {
+	if other := os.Getenv("BERTH_TEST_ETCD"); other != "" {
+		return map[string]string{"3.4": other, "3.7": other}
+	}
 	return map[string]string{"3.4": lab.Peer(t, "etcd"), "3.7": lab.Build(t, "./test/peers/etcd")}
 }
