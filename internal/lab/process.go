@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"regexp"
 	"syscall"
@@ -40,6 +41,7 @@ func start(t testing.TB, where string, cmd *exec.Cmd, launch func() error) *Proc
 		cmd.Stderr = log
 	}
 	cmd.WaitDelay = time.Second // a surviving grandchild must not hold Wait up
+	stopPassingOnIgnoredSignals()
 	must(t, launch())
 	go func() {
 		_ = cmd.Wait() // the status is in cmd.ProcessState
@@ -54,6 +56,17 @@ func start(t testing.TB, where string, cmd *exec.Cmd, launch func() error) *Proc
 		}
 	})
 	return p
+}
+
+// stopPassingOnIgnoredSignals lets tests signal their programs under nohup, or in
+// a script's background. A child inherits that a signal is ignored, but not
+// that it is caught and dropped.
+func stopPassingOnIgnoredSignals() {
+	for _, sig := range []os.Signal{syscall.SIGHUP, syscall.SIGINT} {
+		if signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
+	}
 }
 
 // PID returns the process's id.
