@@ -2,6 +2,7 @@
 # that nothing of this machine changes. Arguments: the directory with their
 # configuration, then the kubelet's command line.
 set -eu
+umask 022 # or containers that are not root cannot enter their mount points
 dir=$1
 shift
 [ $$ = 1 ] || { echo "run this under unshare -m -p -f" >&2; exit 1; }
