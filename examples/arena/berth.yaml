@@ -1,7 +1,7 @@
 # Two game servers, each with a public UDP port and three debug ports that only
 # the office may reach. From the repository's root:
 #
-#   go run ./cmd/berth up -f examples/arena/berth.yaml
+#   go run ./cmd/berth up --firewall=false -f examples/arena/berth.yaml
 ranges:
   - name: game
     ports: 7000-7099

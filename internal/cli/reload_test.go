@@ -49,7 +49,7 @@ func (h upHost) start(args ...string) *lab.Process {
 }
 
 func (h upHost) up() *lab.Process {
-	return h.start("up", "-f", "berth.yaml", "--data", "state", "--address", "127.0.0.1", "--listen", "127.0.0.1:0", "--xds-listen", "off", "--dns-listen", "off")
+	return h.start("up", "--firewall=false", "-f", "berth.yaml", "--data", "state", "--address", "127.0.0.1", "--listen", "127.0.0.1:0", "--xds-listen", "off", "--dns-listen", "off")
 }
 
 func (h upHost) expect(p *lab.Process, status int, pattern string) {

@@ -44,7 +44,7 @@ func newRoot() *cobra.Command {
 		Short: "Host ports from named ranges, with a firewall and discovery",
 		Long: `Berth gives workloads host ports from named ranges, opens each port only to
 the sources that its range allows, and tells proxies where to connect.`,
-		Example: `  berth up -f berth.yaml
+		Example: `  sudo berth up -f berth.yaml
   berth run --port game,range=game,protocol=udp -- ./arena
   berth plan job.nomad.hcl`,
 		Version:       version.String(),

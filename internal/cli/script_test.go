@@ -15,6 +15,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	giveUpTheFirewall()
 	testscript.Main(m, map[string]func(){"berth": func() { os.Exit(cli.Main()) }})
 }
 

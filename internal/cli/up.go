@@ -3,14 +3,11 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"log/slog"
 	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -51,10 +48,12 @@ same ports, and stops them all on Ctrl-C. To change the file while it runs, use
 berth reload.
 
 The file's ranges replace those that are stored. With no file and nothing
-stored, it creates the ranges default and sidecar. It touches the firewall only
-with --firewall.`,
-		Example: `  berth up -f examples/arena/berth.yaml
-  sudo berth up -f berth.yaml --firewall --data /var/lib/berth`,
+stored, it creates the ranges default and sidecar.
+
+It opens each port only to its range's sources, which needs Linux and root.
+Where it cannot, it starts nothing, unless it is given --firewall=false.`,
+		Example: `  sudo berth up -f berth.yaml --data /var/lib/berth
+  berth up --firewall=false -f examples/arena/berth.yaml`,
 		Args: cobra.NoArgs,
 		RunE: f.run,
 	}
@@ -69,7 +68,7 @@ with --firewall.`,
 	flags.TextVar(&f.agent.SecondAddress, "second-address", netip.Addr{}, "a dual-stack host's `IP` in the other family")
 	flags.TextVar(&f.agent.PublicAddress, "public-address", netip.Addr{}, "the `IP` at which a host behind NAT is reached from outside")
 	flags.Var((*labelsFlag)(&f.agent.Labels), "label", "a label of the node; repeatable")
-	flags.BoolVar(&f.agent.Firewall, "firewall", false, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
+	flags.BoolVar(&f.agent.Firewall, "firewall", true, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close a new or widened range even if another program, such as sshd, listens in it")
 	return cmd
 }
@@ -87,11 +86,8 @@ func defaultDataDir() (string, error) {
 
 // complete fills in the defaults, and checks all that can be before anything starts.
 func (f *upFlags) complete() (err error) {
-	if f.agent.Firewall && runtime.GOOS != "linux" {
-		return usagef("--firewall needs Linux; leave it out")
-	}
 	if f.agent.GuardStrangers && !f.agent.Firewall {
-		return usagef("--guard-strangers goes with --firewall")
+		return usagef("--guard-strangers needs the firewall; leave it out, or --firewall=false")
 	}
 	if f.data == "" {
 		if f.data, err = defaultDataDir(); err != nil {
@@ -137,6 +133,11 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 	if err != nil {
 		return err
 	}
+	if f.agent.Firewall {
+		if err := up.CheckFirewall(); err != nil {
+			return err
+		}
+	}
 	if f.server.tokenFile == "" && plan.ChangesUser() {
 		r.Log.Warn("without --token-file every user of this host is an admin of Berth's, also those that the workloads run as")
 	}
@@ -172,9 +173,6 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 			Path: f.file, Plan: plan, Companions: f.sidecars(s), KeepGoing: f.keepGoing, DataDir: f.data,
 			Runner: r, Agent: f.agent, Out: report.out, Ready: ready, Claimed: report.print,
 		}.Run(ctx)
-	}
-	if errors.Is(err, os.ErrPermission) && f.agent.Firewall && !f.hosting.Load() && os.Geteuid() != 0 {
-		err = fmt.Errorf("%w; run berth up as root, or without --firewall", err)
 	}
 	if signalled.Err() != nil {
 		return nil

@@ -20,7 +20,7 @@ type upReport struct {
 }
 
 func (r *upReport) print(claims []api.Claim) {
-	fmt.Fprintf(r.out, "Berth is up on node %s (%s). The API is at %s.\n\n", r.node.Name, r.node.Address, r.url)
+	fmt.Fprintf(r.out, "Berth is up on node %s (%s). The web page and the API are at %s\n\n", r.node.Name, r.node.Address, r.url)
 	t := newTable(r.out)
 	if len(claims) == 0 {
 		r.fillRanges(t)
@@ -31,9 +31,9 @@ func (r *upReport) print(claims []api.Claim) {
 	if r.firewall {
 		fmt.Fprint(r.out, "\nThe firewall is on. Its rules stay after Berth stops, until: berth firewall remove\n")
 	} else if left, _ := firewall.Show(); left.Installed { // only root can tell
-		fmt.Fprint(r.out, "\nThe firewall is OFF, but the rules of another run are in force, and may keep these ports closed.\nGive --firewall to keep them up to date, or run: berth firewall remove\n")
+		fmt.Fprint(r.out, "\nThe firewall is OFF, but the rules of another run are in force, and may keep these ports closed.\nLeave out --firewall=false to keep them up to date, or run: berth firewall remove\n")
 	} else {
-		fmt.Fprint(r.out, "\nThe firewall is OFF, so ALLOWED is not enforced: whoever reaches this host reaches every port.\nOn Linux, run as root with --firewall to enforce it.\n")
+		fmt.Fprint(r.out, "\nThe firewall is OFF, so ALLOWED is not enforced: whoever reaches this host reaches every port.\nTo enforce it, run berth up with sudo and without --firewall=false, on Linux.\n")
 	}
 	fmt.Fprint(r.out, "Press Ctrl-C to stop.\n\n")
 }

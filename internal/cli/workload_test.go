@@ -110,9 +110,9 @@ workloads:
 		if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		p := lab.Start(t, berthCommand(t, "", "up", "-f", file, "--data", filepath.Join(dir, "state"), "--address", "127.0.0.1",
+		p := lab.Start(t, berthCommand(t, "", "up", "--firewall=false", "-f", file, "--data", filepath.Join(dir, "state"), "--address", "127.0.0.1",
 			"--listen", "127.0.0.1:0", "--xds-listen", "127.0.0.1:0", "--dns-listen", "127.0.0.1:0"))
-		berth, err := client.New(client.Config{Servers: []string{p.Await(`The API is at (\S+)\.`)[1]}})
+		berth, err := client.New(client.Config{Servers: []string{p.Await(`the API are at (\S+)`)[1]}})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -162,7 +162,7 @@ func (a *agent) checkForwarding(claims []api.Claim) {
 			continue
 		}
 		if a.kernel == nil {
-			a.warn("claims with a targetAddress are not forwarded", errors.New("the firewall is off; start Berth with --firewall"))
+			a.warn("claims with a targetAddress are not forwarded", errors.New("the firewall is off; start Berth without --firewall=false"))
 			return
 		}
 		if err := a.rules.Unforwarded(c); err != nil {

@@ -75,7 +75,7 @@ func enforcement(n api.Node) []Finding {
 		f.Severity, f.Fix = Warning, "run berth agent --node "+n.Name+" on it"
 		f.Message += fmt.Sprintf(", so nothing guards the numbers that its claims hold in ranges (%d in all)", n.Status.InRanges)
 	case api.CauseFirewallOff:
-		f.Severity, f.Fix = Warning, "run its agent, or berth up, as root with --firewall"
+		f.Severity, f.Fix = Warning, "run its agent, or berth up, as root and without --firewall=false"
 		f.Message += ", so its ranges' sources are not enforced"
 	case api.CauseSilent:
 		f.Fix = readAgentLog + "; if the node is gone: berth nodes remove " + n.Name

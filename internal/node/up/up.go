@@ -179,7 +179,7 @@ func startAgent(ctx context.Context, cfg agent.Config) (stop func(), err error) 
 		return stop, nil
 	case err = <-failed:
 	case err = <-refused:
-		err = fmt.Errorf("the kernel keeps refusing the firewall rules: %w", err)
+		err = cannotEnforce(fmt.Errorf("the kernel keeps refusing the firewall rules: %w", err))
 	case <-ctx.Done():
 		err = ctx.Err()
 	}

@@ -57,7 +57,7 @@ func newSite(t testing.TB) *site {
 }
 
 func (s *site) startBerth() {
-	s.up = s.Start(s.program, "up", "--data", filepath.Join(s.dir, "state"), "--node", "edge", "--address", "10.0.0.10", "--token-file", filepath.Join(s.dir, "token"))
+	s.up = s.Start(s.program, "up", "--firewall=false", "--data", filepath.Join(s.dir, "state"), "--node", "edge", "--address", "10.0.0.10", "--token-file", filepath.Join(s.dir, "token"))
 	s.up.Await("Berth is up")
 }
 

@@ -87,8 +87,8 @@ func TestUpFailsWhenTheKernelKeepsRefusing(t *testing.T) {
 		_, err := d.node.Output(lab.Peer(t, "nft"), "list table inet berth")
 		return err
 	})
-	up := d.node.Start(d.berth, "up", "--firewall", "--data", d.dir)
-	up.Await("berth: .*keeps refusing.*another program owns")
+	up := d.node.Start(d.berth, "up", "--data", d.dir)
+	up.Await("(?s)berth: .*keeps refusing.*another program owns.*--firewall=false")
 	if status := up.Wait(); status != 1 {
 		t.Errorf("up ended with status %d", status)
 	}

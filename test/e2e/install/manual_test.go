@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/berth/berth/internal/testkit/lab"
@@ -37,6 +38,7 @@ type outcome struct {
 func outcomes() []outcome {
 	return []outcome{
 		{prefix: "go run ./cmd/berth up", stays: true, prints: `(?s)Berth is up.*arena-1 +game +\S+:7000 +udp +game +anyone`},
+		{prefix: `env "PATH=$PATH" berth up`, stays: true, prints: `(?s)arena-1 +game +\S+:7000 +udp +game +anyone.*The firewall is on`},
 		{prefix: "go install ./cmd/berth", check: "berth version", prints: "^berth "},
 		{prefix: "berth services arena", prints: `:7001 +arena-2`},
 		{prefix: "berth claims", prints: `arena-1 .*7000/udp`},
@@ -60,20 +62,31 @@ func TestTheManualsCommands(t *testing.T) {
 			if len(lines) < 2 {
 				t.Fatalf("found only %q", lines)
 			}
+			var up *lab.Process
 			for _, line := range lines {
-				follow(t, h, line)
+				line = strings.TrimPrefix(line, "sudo ") // the test is root
+				if !strings.Contains(line, "berth up") {
+					follow(t, h, line)
+					continue
+				}
+				if up != nil {
+					must(t, syscall.Kill(-up.PID(), syscall.SIGINT)) // as Ctrl-C does, since go run passes nothing on
+					up.Wait()
+				}
+				up = follow(t, h, line)
 			}
 		})
 	}
 }
 
-func follow(t *testing.T, h *lab.Host, line string) {
+// follow runs a command, and returns its process if it awaited the output of one that stays.
+func follow(t *testing.T, h *lab.Host, line string) *lab.Process {
 	if strings.HasPrefix(line, "go test") || strings.HasPrefix(line, "make e2e") {
 		// This test is itself part of these, so it is enough that CI runs them.
 		if !strings.Contains(read(t, lab.Root(t), ".ci/run"), line+"\n") {
 			t.Errorf("CI does not run %q", line)
 		}
-		return
+		return nil
 	}
 	shell := func(line string) []string { return []string{"-c", fmt.Sprintf("cd %q && exec %s", lab.Root(t), line)} }
 	for _, o := range outcomes() {
@@ -82,8 +95,11 @@ func follow(t *testing.T, h *lab.Host, line string) {
 		}
 		switch {
 		case o.stays && o.check == "":
-			h.Start("bash", shell(line)...).Await(o.prints)
-			return
+			cmd := h.Command("bash", shell(line)...)
+			cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+			p := h.StartCmd(cmd)
+			p.Await(o.prints)
+			return p
 		case o.stays:
 			h.Start("bash", shell(line)...)
 		case o.check != "":
@@ -97,7 +113,8 @@ func follow(t *testing.T, h *lab.Host, line string) {
 			}
 			return nil
 		})
-		return
+		return nil
 	}
 	t.Errorf("add to this test what %q must lead to", line)
+	return nil
 }

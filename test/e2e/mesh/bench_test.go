@@ -54,7 +54,7 @@ func number(pattern, text string) float64 {
 func BenchmarkTargetSidecarHops(b *testing.B) {
 	h, dir, berth := lab.NewHost(b, "bench"), newFolder(b), lab.Build(b, "./cmd/berth")
 	haproxy, wrk, iperf := lab.Peer(b, "haproxy"), lab.Peer(b, "wrk"), lab.Peer(b, "iperf3")
-	h.Start(berth, "up", "--data", dir.path("data"), "--address", "127.0.0.1").Await("Berth is up")
+	h.Start(berth, "up", "--firewall=false", "--data", dir.path("data"), "--address", "127.0.0.1").Await("Berth is up")
 	run := func(service, port string, rest ...string) {
 		h.Start(berth, append([]string{"run", "--service", service, "--port", port, "--sidecar"}, rest...)...).Await("claimed")
 	}

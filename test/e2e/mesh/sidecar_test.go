@@ -231,7 +231,7 @@ workloads:
   - {name: counting, count: 2, command: [%[1]q, counting], ports: [{name: http}], checks: [{type: tcp}], sidecar: true}
   - {name: dashboard, command: [sleep, "600"], ports: [{name: http}], sidecar: {port: 21111, upstreams: ["counting:5000"]}}
 `, must(os.Executable())))
-	up := host.Start(lab.Build(t, "./cmd/berth"), "up", "-f", file, "--data", dir.path("data"), "--xds-listen", "off")
+	up := host.Start(lab.Build(t, "./cmd/berth"), "up", "--firewall=false", "-f", file, "--data", dir.path("data"), "--xds-listen", "off")
 	up.Await(`connect-proxy-dashboard +127.0.0.1:21111`)
 	(&site{T: t}).awaitCount(host, "127.0.0.1:5000")
 	if status := up.Stop(); status != 0 {
