@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/berth/berth/internal/node/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 )
 
@@ -20,7 +21,7 @@ func someoneIn(network netip.Prefix) netip.Addr {
 
 // callers returns an address of each source in an IP family that the host has,
 // and more if it takes them to be in every zone of firewalld's that the sources are in.
-func callers(g firewall.Guard, z firewall.Zoning, own []netip.Addr) (all []netip.Addr) {
+func callers(g firewall.Guard, z foreign.Zoning, own []netip.Addr) (all []netip.Addr) {
 	parts := slices.Concat(z.Networks, z.ShutOut)
 	for _, source := range g.Sources {
 		sameFamily := func(a netip.Addr) bool { return a.Is4() == source.Addr().Is4() }

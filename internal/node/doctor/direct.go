@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/doctor/foreign"
 )
 
 // dockerBridge matches the names that Docker gives its own interfaces.
@@ -25,7 +25,7 @@ type outsider struct {
 
 // outsiders returns one for each port of a container and each network of the host.
 func (h Host) outsiders() (all []outsider) {
-	attached := slices.DeleteFunc(firewall.Attachments(), func(a firewall.Attachment) bool { return dockerBridge.MatchString(a.Link) })
+	attached := slices.DeleteFunc(foreign.Attachments(), func(a foreign.Attachment) bool { return dockerBridge.MatchString(a.Link) })
 	for _, r := range h.Ranges {
 		guard := h.guardOf(r)
 		held := slices.DeleteFunc(h.heldIn(r), func(p heldPort) bool { return !p.ofDocker() })
@@ -51,11 +51,11 @@ func (h Host) directRoutes() (findings []Finding, skipped error) {
 	if legacyHas("nat") {
 		return nil, errors.New("iptables-legacy may have Docker's rules, and Berth cannot read it; see docs/docker.md for the DOCKER-USER rule")
 	}
-	var flows []firewall.Flow
+	var flows []foreign.Flow
 	for _, o := range outsiders {
 		flows = append(flows, o.Flow)
 	}
-	translations, err := firewall.Translations(flows)
+	translations, err := foreign.Translations(flows)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,7 @@ func (h Host) directRoutes() (findings []Finding, skipped error) {
 			skipped = unread
 		}
 	}
-	culprits, err := firewall.DroppedBy(flows)
+	culprits, err := foreign.DroppedBy(flows)
 	if err != nil {
 		return nil, err
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 )
@@ -23,7 +24,7 @@ const (
 // dropSearch looks for what Berth lets in and another firewall drops.
 type dropSearch struct {
 	others    others
-	zoning    firewall.Zoning
+	zoning    foreign.Zoning
 	own       []netip.Addr
 	listeners []sockets.Listener
 	// hiddenNAT is set if Docker may translate with rules that cannot be read.
@@ -39,7 +40,7 @@ func (s *dropSearch) skip(format string, args ...any) {
 
 func (h Host) otherFirewalls() (_ []Finding, err error) {
 	s := &dropSearch{own: h.ownAddresses(), hiddenNAT: legacyHas("nat")}
-	if s.zoning, err = firewall.ReadZoning(); err != nil {
+	if s.zoning, err = foreign.ReadZoning(); err != nil {
 		return nil, err
 	}
 	if s.others, err = findOthers(); err != nil {
@@ -147,7 +148,7 @@ func (s *dropSearch) try(subject string, g firewall.Guard, held []heldPort) {
 // withoutTranslated keeps a probe of a container's port only if it ends at a
 // listener of the host: Docker's proxy, or a container on the host's network.
 func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []probe, _ error) {
-	translations, err := firewall.Translations(flowsOf(probes))
+	translations, err := foreign.Translations(flowsOf(probes))
 	if err != nil {
 		return nil, err
 	}
@@ -171,12 +172,12 @@ func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []p
 // drop is a probe that another firewall drops.
 type drop struct {
 	probe
-	firewall.Culprit
+	foreign.Culprit
 }
 
 // dropsOf returns a drop for each caller that is kept out. A caller's probes lie side by side.
 func dropsOf(probes []probe) (drops []drop, err error) {
-	rest, err := firewall.DroppedBy(flowsOf(probes))
+	rest, err := foreign.DroppedBy(flowsOf(probes))
 	if err != nil {
 		return nil, err
 	}
@@ -186,8 +187,8 @@ func dropsOf(probes []probe) (drops []drop, err error) {
 			n++
 		}
 		// Opening a range for one protocol only is no mistake until a claim needs the other.
-		i := slices.IndexFunc(rest[:n], func(c firewall.Culprit) bool { return c.Chain != "" })
-		if i >= 0 && (probes[i].port.claimed() || !slices.Contains(rest[:n], firewall.Culprit{})) {
+		i := slices.IndexFunc(rest[:n], func(c foreign.Culprit) bool { return c.Chain != "" })
+		if i >= 0 && (probes[i].port.claimed() || !slices.Contains(rest[:n], foreign.Culprit{})) {
 			drops = append(drops, drop{probes[i], rest[i]})
 		}
 		probes, rest = probes[n:], rest[n:]

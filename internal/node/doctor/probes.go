@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 )
@@ -45,14 +46,14 @@ func standIns(r api.Range) (held []heldPort) {
 
 // probe is a flow to a port that Berth opens.
 type probe struct {
-	firewall.Flow
+	foreign.Flow
 	port heldPort
 }
 
 // ownAddresses returns the host's addresses, the registered ones first.
 func (h Host) ownAddresses() []netip.Addr {
 	own := []netip.Addr{h.Node.Address, h.Node.SecondAddress}
-	for _, a := range firewall.Attachments() {
+	for _, a := range foreign.Attachments() {
 		own = append(own, a.Network.Addr())
 	}
 	return slices.DeleteFunc(own, func(a netip.Addr) bool { return !a.IsValid() })
@@ -77,7 +78,7 @@ func probesFrom(caller netip.Addr, held []heldPort, g firewall.Guard, own []neti
 			continue
 		}
 		for _, protocol := range p.Protocol.Each() {
-			probes = append(probes, probe{firewall.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded()}, p})
+			probes = append(probes, probe{foreign.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded()}, p})
 		}
 	}
 	return probes
@@ -89,7 +90,7 @@ func (p probe) heardBy(l sockets.Listener) bool {
 	return l.Protocol == p.Protocol && l.Port == p.port.HostPort && (l.Address.Is4() == p.Source.Is4() || dualStack)
 }
 
-func flowsOf(probes []probe) (flows []firewall.Flow) {
+func flowsOf(probes []probe) (flows []foreign.Flow) {
 	for _, p := range probes {
 		flows = append(flows, p.Flow)
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/berth/berth/internal/node/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 )
 
@@ -25,7 +26,7 @@ func TestCallersComeFromEveryZone(t *testing.T) {
 		{"parts that leave no rest", "10.1.0.0/24", "10.1.0.0/25 10.1.0.128/25", "", "[10.1.0.0 10.1.0.2 10.1.0.130]"},
 		{"a part that is shut out", "10.1.0.0/24", "10.1.0.0/28", "10.1.0.0/25", "[10.1.0.128]"},
 	} {
-		got := callers(firewall.Guard{Sources: prefixes(c.sources)}, firewall.Zoning{Networks: prefixes(c.networks), ShutOut: prefixes(c.shutOut)}, own)
+		got := callers(firewall.Guard{Sources: prefixes(c.sources)}, foreign.Zoning{Networks: prefixes(c.networks), ShutOut: prefixes(c.shutOut)}, own)
 		if fmt.Sprint(got) != c.want {
 			t.Errorf("%s: got %v, want %s", c.name, got, c.want)
 		}

@@ -184,7 +184,7 @@ func (tx *transaction) deleteAccess(rangeName string) {
 func (l *link) listAccess() ([]ListedAccess, error) {
 	sets, err := l.conn.GetSets(table())
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	var all []ListedAccess
 	for _, set := range sets {
@@ -194,7 +194,7 @@ func (l *link) listAccess() ([]ListedAccess, error) {
 		}
 		els, err := l.elements(set.Name)
 		if err != nil {
-			return nil, explain(err)
+			return nil, Explain(err)
 		}
 		for _, el := range els {
 			all = append(all, listedAccess(class, el))

@@ -57,7 +57,7 @@ func ShowDrops() (RecentDrops, error) {
 		for _, f := range families() {
 			els, err := l.elements(droppedSet(f, cause))
 			if err != nil {
-				return recent, fmt.Errorf("the table has no record of drops; if an older agent made it, upgrade that: %w", explain(err))
+				return recent, fmt.Errorf("the table has no record of drops; if an older agent made it, upgrade that: %w", Explain(err))
 			}
 			recent.Full = recent.Full || len(els) >= MaxDrops
 			for _, el := range els {

@@ -245,7 +245,7 @@ func (k *Kernel) Drops() (map[string]uint64, error) {
 func (l *link) drops() (map[string]uint64, error) {
 	objects, err := l.conn.GetObjects(table())
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	drops := map[string]uint64{}
 	for _, o := range objects {

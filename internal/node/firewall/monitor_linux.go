@@ -16,7 +16,7 @@ import (
 func (k *Kernel) startMonitor() (stop func(), err error) {
 	socket, err := netlink.Dial(unix.NETLINK_NETFILTER, nil)
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	if err := errors.Join(ignoreSender(socket, k.writer.socket), growBuffers(socket, 16<<20), socket.JoinGroup(unix.NFNLGRP_NFTABLES)); err != nil {
 		_ = socket.Close()

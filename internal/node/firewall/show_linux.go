@@ -36,7 +36,7 @@ func Show() (Listing, error) {
 func (l *link) checkIntact() error {
 	rules, err := l.conn.GetRules(table(), &nftables.Chain{Name: guardChain})
 	if err != nil {
-		return explain(err)
+		return Explain(err)
 	}
 	if len(rules) != len(guardRules()) {
 		return errors.New("the table has been altered, and may filter nothing; an agent repairs it when it starts. To see it as it is: nft list table inet " + TableName)
@@ -61,7 +61,7 @@ func (l *link) list() (Listing, error) {
 func (l *link) listRanges() ([]ListedRange, error) {
 	els, err := l.elements(setRanges)
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	drops, err := l.drops()
 	if err != nil {
@@ -97,7 +97,7 @@ func (l *link) listSources(name string) ([]netip.Prefix, error) {
 	for _, f := range families() {
 		els, err := l.elements(allowSet(f, name))
 		if err != nil {
-			return nil, explain(err)
+			return nil, Explain(err)
 		}
 		for _, i := range intervalsOf(els) {
 			sources = append(sources, i.networks()...)
@@ -110,7 +110,7 @@ func (l *link) listPorts(ranges []ListedRange) ([]ListedPort, error) {
 	actions := map[Kind]string{KindOpen: actionOpen, KindShut: actionShut, KindTwin: actionTwin, KindForward: actionForward, KindGuardedTarget: actionGuardTarget}
 	present, err := l.conn.GetSets(table())
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	var ports []ListedPort
 	for _, set := range entrySets() {
@@ -120,7 +120,7 @@ func (l *link) listPorts(ranges []ListedRange) ([]ListedPort, error) {
 		}
 		els, err := l.elements(set.name())
 		if err != nil {
-			return nil, explain(err)
+			return nil, Explain(err)
 		}
 		for _, el := range els {
 			p := listedPort(set, el, ranges)

@@ -32,7 +32,7 @@ func dial() (*link, error) {
 		return growBuffers(socket, 512<<20)
 	}))
 	if err != nil {
-		return nil, explain(err)
+		return nil, Explain(err)
 	}
 	return l, nil
 }
@@ -68,7 +68,7 @@ func control(socket syscall.Conn, f func(fd int) error) error {
 func (l *link) installed() (bool, error) {
 	tables, err := l.conn.ListTablesOfFamily(nftables.TableFamilyINet)
 	if err != nil {
-		return false, explain(err)
+		return false, Explain(err)
 	}
 	return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == TableName }), nil
 }
@@ -77,9 +77,9 @@ func (l *link) elements(set string) ([]nftables.SetElement, error) {
 	return l.conn.GetSetElements(&nftables.Set{Table: table(), Name: set})
 }
 
-// explain adds the way out to an error, and keeps only the first line of the
+// Explain adds the way out to an error, and keeps only the first line of the
 // thousands that a refused transaction can bring.
-func explain(err error) error {
+func Explain(err error) error {
 	cause, _, _ := strings.Cut(err.Error(), "\n")
 	switch {
 	case errors.Is(err, os.ErrPermission), strings.Contains(cause, unix.EPERM.Error()):
@@ -121,7 +121,7 @@ func (l *link) exchange(size int, send func() error) error {
 			}
 		}
 	})
-	if err = explain(err); errors.Is(err, os.ErrPermission) {
+	if err = Explain(err); errors.Is(err, os.ErrPermission) {
 		// Reading takes the same privilege, so what is missing is the right to this table.
 		if installed, _ := l.installed(); installed {
 			return errors.New("another program owns the table inet " + TableName + "; stop it. To see which: nft list table inet " + TableName)

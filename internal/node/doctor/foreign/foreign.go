@@ -1,4 +1,5 @@
-package firewall
+// Package foreign reads the other firewalls of a host, and works out what they do with a packet.
+package foreign
 
 import (
 	"net/netip"

@@ -1,4 +1,4 @@
-package firewall
+package foreign
 
 import (
 	"net"

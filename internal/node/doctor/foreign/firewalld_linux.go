@@ -1,4 +1,4 @@
-package firewall
+package foreign
 
 import (
 	"math/bits"
@@ -7,6 +7,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 const firewalldTable = "firewalld"
@@ -22,14 +24,14 @@ func zoneOf(table *nftables.Table, chain string) string {
 
 // ReadZoning reads firewalld's table. Without one, the answer is empty.
 func ReadZoning() (z Zoning, err error) {
-	l, err := dial()
+	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return z, err
 	}
-	defer l.close()
-	chains, err := l.conn.ListChains()
+	defer func() { _ = conn.CloseLasting() }()
+	chains, err := conn.ListChains()
 	if err != nil {
-		return z, explain(err)
+		return z, firewall.Explain(err)
 	}
 	found := false
 	for _, chain := range chains {
@@ -37,9 +39,9 @@ func ReadZoning() (z Zoning, err error) {
 			continue
 		}
 		found = true
-		rules, err := l.conn.GetRules(chain.Table, chain)
+		rules, err := conn.GetRules(chain.Table, chain)
 		if err != nil {
-			return z, explain(err)
+			return z, firewall.Explain(err)
 		}
 		for _, rule := range rules {
 			source, next := sourceBinding(rule.Exprs)

@@ -1,4 +1,4 @@
-package firewall
+package foreign
 
 import (
 	"cmp"
@@ -6,6 +6,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // DroppedBy names, for each flow, a chain of another nftables table that would
@@ -24,16 +26,16 @@ func DroppedBy(flows []Flow) ([]Culprit, error) {
 
 // walkAll calls visit for each flow and each base chain that it passes, with a walker that has its packet.
 func walkAll(flows []Flow, visit func(flow int, chain *nftables.Chain, w *walker)) error {
-	l, err := dial()
+	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return err
 	}
-	defer l.close()
-	chains, err := l.conn.ListChains()
+	defer func() { _ = conn.CloseLasting() }()
+	chains, err := conn.ListChains()
 	if err != nil {
-		return explain(err)
+		return firewall.Explain(err)
 	}
-	w, attached := &walker{conn: l.conn, rules: map[string][]*nftables.Rule{}, sets: map[string]readSet{}}, readAttachments()
+	w, attached := &walker{conn: conn, rules: map[string][]*nftables.Rule{}, sets: map[string]readSet{}}, readAttachments()
 	for i, flow := range flows {
 		w.packet = newSample(flow, attached)
 		for _, chain := range chains {
@@ -43,7 +45,7 @@ func walkAll(flows []Flow, visit func(flow int, chain *nftables.Chain, w *walker
 		}
 	}
 	if w.err != nil {
-		return explain(w.err)
+		return firewall.Explain(w.err)
 	}
 	return nil
 }
@@ -61,7 +63,7 @@ func sees(chain *nftables.Chain, flow Flow) bool {
 	if flow.Forwarded {
 		hook = *nftables.ChainHookForward
 	}
-	return chain.Hooknum != nil && chain.Table.Name != TableName && (chain.Table.Family == family || chain.Table.Family == nftables.TableFamilyINet) &&
+	return chain.Hooknum != nil && chain.Table.Name != firewall.TableName && (chain.Table.Family == family || chain.Table.Family == nftables.TableFamilyINet) &&
 		(*chain.Hooknum == hook || *chain.Hooknum == *nftables.ChainHookPrerouting && !flow.translated())
 }
 
