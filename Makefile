@@ -26,7 +26,7 @@ peers:
 
 # Two packages at a time: each starts real clusters, and spends much of its time waiting.
 e2e: peers
-	go test -tags e2e -p 2 -count 1 -timeout 15m ./test/e2e/... ./internal/node/firewall
+	go test -tags e2e -p 2 -count 1 -timeout 15m ./test/e2e/... ./internal/node/firewall/nft
 
 # BENCH narrows it, as in: make bench BENCH=DurableClaims
 bench: peers

@@ -12,7 +12,7 @@ import (
 
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/agent"
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 func agentCommand() *cobra.Command {
@@ -41,7 +41,7 @@ the node's description stays as it is registered.`,
 	flags.Var((*labelsFlag)(&cfg.Labels), "label", "label that ranges can select; repeatable")
 	flags.StringSliceVar(&forwardTo, "forward-to", nil, "a network, as a `CIDR`, into which workload tokens may forward; repeatable")
 	flags.StringVar(&cfg.DataDir, "data", "", "`DIR` for the last state (default /var/lib/berth/agent/NAME for root, else in the user's cache)")
-	flags.BoolVar(&cfg.Firewall, "firewall", firewall.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
+	flags.BoolVar(&cfg.Firewall, "firewall", nft.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close a new or widened range even if another program, such as sshd, listens in it")
 	flags.StringVar(&cfg.CNIResults, "cni-results", "", "`DIR` of the container runtime's CNI results, such as /var/lib/cni/results; the ports of a Pod or a Nomad allocation are then forwarded only while it has its address")
 	flags.StringVar(&relayListen, "relay-listen", "", "`ADDR` of the xDS relay: unix:///PATH, a loopback HOST:PORT, or off (default xds.sock in /run/berth for root)")
@@ -69,7 +69,7 @@ the node's description stays as it is registered.`,
 			return err
 		}
 
-		if left, _ := firewall.Show(); left.Installed && !cfg.Firewall { // only root can tell
+		if left, _ := nft.Show(); left.Installed && !cfg.Firewall { // only root can tell
 			cfg.Log.Warn("the firewall is off, but the rules of another run are in force, and may keep ports closed; remove them with: berth firewall remove")
 		}
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 const noRules = "This host has no rules of Berth's."
@@ -37,7 +38,7 @@ func firewallShowCommand() *cobra.Command {
 	}
 	out := addOutput(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		listing, err := firewall.Show()
+		listing, err := nft.Show()
 		if err != nil {
 			return err
 		}
@@ -140,7 +141,7 @@ no longer filtered or forwarded. Stop the agent first.`,
 		Example: "  sudo berth firewall remove",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			removed, err := firewall.Remove()
+			removed, err := nft.Remove()
 			if err != nil {
 				return err
 			}

@@ -11,6 +11,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/explain"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 func firewallDropsCommand() *cobra.Command {
@@ -30,7 +31,7 @@ names come from a server, if one answers.`,
 		if _, err := api.Source(*from).Prefixes(); err != nil {
 			return usagef("--from: %v", err)
 		}
-		recent, err := firewall.ShowDrops()
+		recent, err := nft.ShowDrops()
 		if err != nil {
 			return err
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/datapath"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -71,7 +72,7 @@ func (c Config) Validate() error {
 	return err
 }
 
-// kernel is what the agent needs of a [firewall.Kernel].
+// kernel is what the agent needs of a [nft.Kernel].
 type kernel interface {
 	Install(*firewall.Rules) error
 	Update(removed, put []api.Claim) error
@@ -140,7 +141,7 @@ func Run(ctx context.Context, cfg Config) error {
 	}
 	a := newAgent(cfg)
 	if cfg.Firewall {
-		k, err := firewall.Open(a.Log)
+		k, err := nft.Open(a.Log)
 		if err != nil {
 			return err
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -173,7 +174,7 @@ func (a *agent) checkForwarding(claims []api.Claim) {
 			if target.Is4() {
 				topic = "other hosts cannot reach ports that are forwarded over IPv4"
 			}
-			a.warn(topic, firewall.CheckRouting(target))
+			a.warn(topic, nft.CheckRouting(target))
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/node/sockets"
 )
 
@@ -36,7 +37,7 @@ func (l *lockout) guard(numbers api.Spans) {
 
 // learnFromKernel keeps the loss of the agent's files from opening a range.
 func (l *lockout) learnFromKernel() {
-	listing, _ := firewall.Show() // an unreadable table guards nothing
+	listing, _ := nft.Show() // an unreadable table guards nothing
 	for _, r := range listing.Ranges {
 		if r.Mode != firewall.ModeHeldBack {
 			l.guard(r.Ports)

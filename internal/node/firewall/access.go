@@ -23,31 +23,31 @@ type HeldGrant struct {
 	Holder api.Claim
 }
 
-// accessClass is one of the kernel's sets of grants or bans. A hash set matches
+// AccessClass is one of the kernel's sets of grants or bans. A hash set matches
 // only whole keys, so each length of prefix has its own, and a packet's source
 // is masked for each. In an interval set, a change would cost more as it fills.
-type accessClass struct {
-	grant bool
-	// rangeName is empty for a ban from all ranges.
-	rangeName string
-	is4       bool
-	bits      uint8
+type AccessClass struct {
+	Grant bool
+	// RangeName is empty for a ban from all ranges.
+	RangeName string
+	Is4       bool
+	Bits      uint8
 	// For a grant: the width of its tiles, and whether they hold at one address only.
-	width Width
-	at    bool
+	Width Width
+	At    bool
 }
 
-// accessKey is an element of such a set.
-type accessKey struct {
-	accessClass
-	network netip.Addr
+// AccessKey is an element of such a set.
+type AccessKey struct {
+	AccessClass
+	Network netip.Addr
 	// These are for a grant.
 	udp     bool
-	port    uint16
-	address netip.Addr
+	Port    uint16
+	Address netip.Addr
 }
 
-func (key accessKey) protocol() api.Protocol {
+func (key AccessKey) Protocol() api.Protocol {
 	if key.udp {
 		return api.UDP
 	}
@@ -63,29 +63,29 @@ type accessName struct {
 // terms are what a grant or ban asks of each of its keys.
 type terms struct {
 	accessName
-	// expires is by the servers' clock. It is zero for a ban with no end.
-	expires time.Time
-	// note says who made it and why, for whoever reads the table.
-	note string
+	// Expires is by the servers' clock. It is zero for a ban with no end.
+	Expires time.Time
+	// Note says who made it and why, for whoever reads the table.
+	Note string
 }
 
 func (t *terms) outlasts(o *terms) bool {
-	return o == nil || !o.expires.IsZero() && (t.expires.IsZero() || t.expires.After(o.expires))
+	return o == nil || !o.Expires.IsZero() && (t.Expires.IsZero() || t.Expires.After(o.Expires))
 }
 
 func (t *terms) equal(o *terms) bool {
-	return t == o || t != nil && o != nil && t.expires.Equal(o.expires) && t.note == o.note
+	return t == o || t != nil && o != nil && t.Expires.Equal(o.Expires) && t.Note == o.Note
 }
 
 // accessRules are a node's grants and bans.
 type accessRules struct {
-	keys    map[accessName][]accessKey
-	wanted  map[accessKey][]*terms
-	classes map[accessClass]int // how many keys each has
+	keys    map[accessName][]AccessKey
+	wanted  map[AccessKey][]*terms
+	classes map[AccessClass]int // how many keys each has
 }
 
 // longest returns the terms that decide a key, or nil.
-func (a *accessRules) longest(key accessKey) (best *terms) {
+func (a *accessRules) longest(key AccessKey) (best *terms) {
 	for _, t := range a.wanted[key] {
 		if t.outlasts(best) {
 			best = t
@@ -94,12 +94,12 @@ func (a *accessRules) longest(key accessKey) (best *terms) {
 	return best
 }
 
-// accessEdits has the keys whose terms may have changed, with the terms that they had.
-type accessEdits map[accessKey]*terms
+// AccessEdits has the keys whose terms may have changed, with the terms that they had.
+type AccessEdits map[AccessKey]*terms
 
-func (a *accessRules) replace(name accessName, t *terms, keys []accessKey, edits accessEdits) {
+func (a *accessRules) replace(name accessName, t *terms, keys []AccessKey, edits AccessEdits) {
 	if a.keys == nil {
-		a.keys, a.wanted, a.classes = map[accessName][]accessKey{}, map[accessKey][]*terms{}, map[accessClass]int{}
+		a.keys, a.wanted, a.classes = map[accessName][]AccessKey{}, map[AccessKey][]*terms{}, map[AccessClass]int{}
 	}
 	for _, key := range slices.Concat(a.keys[name], keys) {
 		if _, noted := edits[key]; !noted && edits != nil {
@@ -111,11 +111,11 @@ func (a *accessRules) replace(name accessName, t *terms, keys []accessKey, edits
 		if len(a.wanted[key]) == 0 {
 			delete(a.wanted, key)
 		}
-		a.classes[key.accessClass]--
+		a.classes[key.AccessClass]--
 	}
 	for _, key := range keys {
 		a.wanted[key] = append(a.wanted[key], t)
-		a.classes[key.accessClass]++
+		a.classes[key.AccessClass]++
 	}
 	a.keys[name] = keys
 	if len(keys) == 0 {
@@ -124,9 +124,10 @@ func (a *accessRules) replace(name accessName, t *terms, keys []accessKey, edits
 }
 
 // UpdateAccess changes the grants and bans. Its cost depends on those in the change alone.
-func (r *Rules) UpdateAccess(change Access) { r.updateAccess(change, nil) }
+func (r *Rules) UpdateAccess(change Access) { r.EditAccess(change, nil) }
 
-func (r *Rules) updateAccess(change Access, edits accessEdits) {
+// EditAccess is UpdateAccess that also notes its edits.
+func (r *Rules) EditAccess(change Access, edits AccessEdits) {
 	for _, name := range change.RemovedGrants {
 		r.access.replace(accessName{true, name}, nil, nil, edits)
 	}
@@ -143,9 +144,9 @@ func (r *Rules) updateAccess(change Access, edits accessEdits) {
 	}
 }
 
-// diffAccess returns the edits that lead from the grants and bans of r to those of next.
-func (r *Rules) diffAccess(next *Rules) accessEdits {
-	edits := accessEdits{}
+// DiffAccess returns the edits that lead from the grants and bans of r to those of next.
+func (r *Rules) DiffAccess(next *Rules) AccessEdits {
+	edits := AccessEdits{}
 	for _, rules := range []*Rules{r, next} {
 		for key := range rules.access.wanted {
 			if was := r.access.longest(key); !was.equal(next.access.longest(key)) {
@@ -166,18 +167,18 @@ func noteOf(name, owner, reason string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(note[:min(len(note), longest)], `"`, "'"), "")
 }
 
-func (r *Rules) banKeys(b api.Ban) (keys []accessKey) {
-	if b.Range != "" && r.guardNamed(b.Range) == nil {
+func (r *Rules) banKeys(b api.Ban) (keys []AccessKey) {
+	if b.Range != "" && r.GuardNamed(b.Range) == nil {
 		return nil
 	}
 	for _, p := range api.Networks(b.From) {
-		keys = append(keys, accessKey{accessClass: accessClass{rangeName: b.Range, is4: p.Addr().Is4(), bits: uint8(p.Bits())}, network: p.Addr()})
+		keys = append(keys, AccessKey{AccessClass: AccessClass{RangeName: b.Range, Is4: p.Addr().Is4(), Bits: uint8(p.Bits())}, Network: p.Addr()})
 	}
 	return keys
 }
 
 // grantKeys covers the granted ports where the claim has them open, and their guarded targets.
-func (r *Rules) grantKeys(g HeldGrant) (keys []accessKey) {
+func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 	granted := g.Holder
 	granted.Ports = g.Ports(g.Holder)
 	networks := api.Networks(g.From)
@@ -186,14 +187,14 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []accessKey) {
 		for _, h := range r.holdings(d) {
 			rangeName := h.Range
 			if h.Kind == KindOpen {
-				rangeName = r.guardOf(api.HostPort(h.Port)).Name
+				rangeName = r.GuardOf(api.HostPort(h.Port)).Name
 			} else if h.Kind != KindGuardedTarget || rangeName == "" {
 				continue
 			}
 			for _, p := range networks {
 				if p.Addr().Is4() == h.Address.Is4() {
-					class := accessClass{true, rangeName, p.Addr().Is4(), uint8(p.Bits()), h.Width, !h.Address.IsUnspecified()}
-					keys = append(keys, accessKey{class, p.Addr(), h.Protocol == api.UDP, h.Port, h.Address})
+					class := AccessClass{true, rangeName, p.Addr().Is4(), uint8(p.Bits()), h.Width, !h.Address.IsUnspecified()}
+					keys = append(keys, AccessKey{class, p.Addr(), h.Protocol == api.UDP, h.Port, h.Address})
 				}
 			}
 		}
@@ -206,19 +207,19 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []accessKey) {
 func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string, network netip.Prefix) {
 	var best *terms
 	for class, count := range r.access.classes {
-		applies := class.rangeName == rangeName || class.rangeName == ""
-		if count == 0 || class.grant != grant || class.is4 != p.Source.Is4() || !applies {
+		applies := class.RangeName == rangeName || class.RangeName == ""
+		if count == 0 || class.Grant != grant || class.Is4 != p.Source.Is4() || !applies {
 			continue
 		}
-		masked := netip.PrefixFrom(p.Source, int(class.bits)).Masked()
-		key := accessKey{accessClass: class, network: masked.Addr()}
+		masked := netip.PrefixFrom(p.Source, int(class.Bits)).Masked()
+		key := AccessKey{AccessClass: class, Network: masked.Addr()}
 		if grant {
-			key.udp, key.port, key.address = p.Protocol == api.UDP, class.width.tileOf(uint16(p.Port)), p.Destination
+			key.udp, key.Port, key.Address = p.Protocol == api.UDP, class.Width.TileOf(uint16(p.Port)), p.Destination
 		}
-		if grant && !class.at && !r.PassesThrough(p) {
-			key.address = everyAddress(p.Source)
+		if grant && !class.At && !r.PassesThrough(p) {
+			key.Address = everyAddress(p.Source)
 		}
-		if t := r.access.longest(key); t != nil && t.outlasts(best) && (t.expires.IsZero() || t.expires.After(r.Now())) {
+		if t := r.access.longest(key); t != nil && t.outlasts(best) && (t.Expires.IsZero() || t.Expires.After(r.Now())) {
 			best, name, network = t, t.name, masked
 		}
 	}
@@ -236,3 +237,9 @@ func (r *Rules) admit(guard *Guard, p Packet, v *Verdict) bool {
 	}
 	return v.Source.IsValid()
 }
+
+// TermsOf returns the terms that decide a key, or nil.
+func (r *Rules) TermsOf(key AccessKey) *terms { return r.access.longest(key) }
+
+// AccessKeys counts the keys of all grants and bans.
+func (r *Rules) AccessKeys() int { return len(r.access.wanted) }

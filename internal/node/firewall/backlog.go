@@ -3,17 +3,19 @@ package firewall
 import (
 	"maps"
 	"slices"
+
+	"github.com/berth/berth/api"
 )
 
 // Weights of edits, in entries. One entry takes a few microseconds to write.
 const (
-	lightWeight = 64   // an ordinary claim, which never waits
-	sliceWeight = 1024 // the most that one transaction takes
+	LightWeight = 64   // an ordinary claim, which never waits
+	SliceWeight = 1024 // the most that one transaction takes
 )
 
-// backlog holds the changes that are too large to write at once. They are
+// Backlog holds the changes that are too large to write at once. They are
 // written a slice at a time, so that no claim keeps another's change waiting.
-type backlog struct {
+type Backlog struct {
 	// unplanned has the latest state of heavy claims whose edits have not been
 	// worked out. One that changes again before its turn costs next to nothing.
 	unplanned demandsByClaim
@@ -22,10 +24,10 @@ type backlog struct {
 	turns []string
 }
 
-func (b *backlog) empty() bool { return len(b.turns)+len(b.unplanned) == 0 }
+func (b *Backlog) Empty() bool { return len(b.turns)+len(b.unplanned) == 0 }
 
 // changed drops the claims that ask for what they asked for last.
-func (b *backlog) changed(r *Rules, claims demandsByClaim) demandsByClaim {
+func (b *Backlog) changed(r *Rules, claims demandsByClaim) demandsByClaim {
 	maps.DeleteFunc(claims, func(name string, demands []demand) bool {
 		last, waiting := b.unplanned[name]
 		if !waiting {
@@ -38,7 +40,7 @@ func (b *backlog) changed(r *Rules, claims demandsByClaim) demandsByClaim {
 
 // admit takes changes to claims, and returns the edits to write now: whole
 // claims, lightest first, up to a weight of limit. It keeps the rest.
-func (b *backlog) admit(r *Rules, claims demandsByClaim, limit int) edits {
+func (b *Backlog) admit(r *Rules, claims demandsByClaim, limit int) edits {
 	weights := b.enqueue(r.plan(b.setAside(r, claims, limit)))
 	now := edits{}
 	for _, claim := range slices.SortedFunc(maps.Keys(weights), func(x, y string) int { return weights[x] - weights[y] }) {
@@ -57,7 +59,7 @@ func (b *backlog) admit(r *Rules, claims demandsByClaim, limit int) edits {
 
 // setAside keeps the claims that outweigh limit for later, and returns those to
 // plan now. Where one of those takes over numbers of a claim that waits, that is all.
-func (b *backlog) setAside(r *Rules, claims demandsByClaim, limit int) demandsByClaim {
+func (b *Backlog) setAside(r *Rules, claims demandsByClaim, limit int) demandsByClaim {
 	if b.unplanned == nil {
 		b.unplanned = demandsByClaim{}
 	}
@@ -83,7 +85,7 @@ func (b *backlog) setAside(r *Rules, claims demandsByClaim, limit int) demandsBy
 }
 
 // enqueue adds edits, and returns their weight by claim.
-func (b *backlog) enqueue(planned edits) map[string]int {
+func (b *Backlog) enqueue(planned edits) map[string]int {
 	weights := map[string]int{}
 	for d, times := range planned {
 		b.editsOf(d.claim).add(d, times)
@@ -92,7 +94,7 @@ func (b *backlog) enqueue(planned edits) map[string]int {
 	return weights
 }
 
-func (b *backlog) editsOf(claim string) edits {
+func (b *Backlog) editsOf(claim string) edits {
 	if b.byClaim == nil {
 		b.byClaim = map[string]edits{}
 	}
@@ -106,7 +108,7 @@ func (b *backlog) editsOf(claim string) edits {
 // neededBy returns a claim's edits, and the withdrawals that must not come
 // later: a former holder's translation would get the new one's packets. It
 // stops once the weight is past limit.
-func (b *backlog) neededBy(claim string, limit int) (needed []demand, weight int) {
+func (b *Backlog) neededBy(claim string, limit int) (needed []demand, weight int) {
 	var added []demand
 	for d, times := range b.byClaim[claim] {
 		weight += d.weight()
@@ -157,7 +159,7 @@ func stageOf(d demand, times int) stage {
 
 // next returns edits of about the weight limit. Whatever closes goes first,
 // then all other withdrawals. Within that, the claims take turns.
-func (b *backlog) next(r *Rules, limit int) edits {
+func (b *Backlog) next(r *Rules, limit int) edits {
 	b.enqueue(r.plan(b.unplanned))
 	b.unplanned = nil
 	slice := edits{}
@@ -177,7 +179,7 @@ func (b *backlog) next(r *Rules, limit int) edits {
 }
 
 // fill moves a claim's edits of one stage to a slice, and returns the room that is left.
-func (b *backlog) fill(slice edits, claim string, s stage, room int) int {
+func (b *Backlog) fill(slice edits, claim string, s stage, room int) int {
 	for d, times := range b.byClaim[claim] {
 		if room <= 0 {
 			break
@@ -190,13 +192,32 @@ func (b *backlog) fill(slice edits, claim string, s stage, room int) int {
 	return room
 }
 
-func (b *backlog) move(d demand, to edits) {
+func (b *Backlog) move(d demand, to edits) {
 	to.add(d, b.byClaim[d.claim][d])
 	delete(b.byClaim[d.claim], d)
 }
 
 // tidy forgets the claims that have nothing waiting.
-func (b *backlog) tidy() {
+func (b *Backlog) tidy() {
 	maps.DeleteFunc(b.byClaim, func(_ string, waiting edits) bool { return len(waiting) == 0 })
 	b.turns = slices.DeleteFunc(b.turns, func(claim string) bool { return b.byClaim[claim] == nil })
+}
+
+// Take accepts a change of claims. It applies to the rules as much as limit
+// allows, and returns that with its weight. Changed is false if no claim asks for anything new.
+func (b *Backlog) Take(r *Rules, removed, put []api.Claim, limit int) (change Change, weight int, changed bool) {
+	claims := b.changed(r, demandsAfter(removed, put))
+	if len(claims) == 0 {
+		return Change{}, 0, false
+	}
+	now := b.admit(r, claims, limit)
+	return r.apply(now), now.weight(), true
+}
+
+// Slice applies waiting edits of about the weight limit to the rules, and returns what that changes.
+func (b *Backlog) Slice(r *Rules, limit int) Change { return r.apply(b.next(r, limit)) }
+
+// Claims returns the claims that have edits waiting.
+func (b *Backlog) Claims() []string {
+	return slices.AppendSeq(slices.Clone(b.turns), maps.Keys(b.unplanned))
 }

@@ -50,29 +50,29 @@ func TestARenewalIsNoChange(t *testing.T) {
 	r := mediaRules(c)
 	c.Labels, c.Ready = api.Labels{"round": "2"}, new(false)
 	numberless := api.Claim{Name: "b", Ports: []api.Port{{Policy: api.PolicyNone, TargetPort: 80}}}
-	if changed := new(backlog).changed(r, demandsAfter(nil, []api.Claim{c, numberless})); len(changed) > 0 {
+	if changed := new(Backlog).changed(r, demandsAfter(nil, []api.Claim{c, numberless})); len(changed) > 0 {
 		t.Errorf("these count as changed: %v", changed)
 	}
 }
 
 func TestAReleaseOvertakesALargeClaim(t *testing.T) {
 	small, large := block("small", "", 7000, 1, 0), block("large", "10.244.0.2", 10000, 20000, 30001)
-	r, b := mediaRules(small), new(backlog)
-	r.apply(b.admit(r, demandsAfter(nil, []api.Claim{large}), sliceWeight))
-	if n := len(r.apply(b.next(r, sliceWeight)).Add); n == 0 || n > 2*sliceWeight {
+	r, b := mediaRules(small), new(Backlog)
+	r.apply(b.admit(r, demandsAfter(nil, []api.Claim{large}), SliceWeight))
+	if n := len(r.apply(b.next(r, SliceWeight)).Add); n == 0 || n > 2*SliceWeight {
 		t.Errorf("a slice has %d entries", n)
 	}
-	r.apply(b.admit(r, demandsAfter([]api.Claim{small}, nil), lightWeight))
-	if v := verdictAt(r, 7000); v.Allowed || b.empty() {
-		t.Errorf("the released port is %s, and the backlog's emptiness is %v", v, b.empty())
+	r.apply(b.admit(r, demandsAfter([]api.Claim{small}, nil), LightWeight))
+	if v := verdictAt(r, 7000); v.Allowed || b.Empty() {
+		t.Errorf("the released port is %s, and the backlog's emptiness is %v", v, b.Empty())
 	}
 }
 
 func TestALargeBlockClosesInItsFirstSlice(t *testing.T) {
 	large := block("large", "10.244.0.2", 10000, 20000, 30001)
-	r, b := mediaRules(large), new(backlog)
-	r.apply(b.admit(r, demandsAfter([]api.Claim{large}, []api.Claim{block("other", "10.244.0.3", 40000, 5000, 1)}), lightWeight))
-	r.apply(b.next(r, sliceWeight))
+	r, b := mediaRules(large), new(Backlog)
+	r.apply(b.admit(r, demandsAfter([]api.Claim{large}, []api.Claim{block("other", "10.244.0.3", 40000, 5000, 1)}), LightWeight))
+	r.apply(b.next(r, SliceWeight))
 	for port := range numbers(large.Ports[0].Span()) {
 		if v := verdictAt(r, api.HostPort(port)); v.Allowed {
 			t.Fatalf("port %d is %s", port, v)
@@ -84,7 +84,7 @@ func TestALargeBlockClosesInItsFirstSlice(t *testing.T) {
 func TestQueuedChangesNeverLeadToTheWrongHolder(t *testing.T) {
 	targets := map[string]string{"a": "10.244.0.2", "b": "10.244.0.3", "c": ""}
 	rapid.Check(t, func(t *rapid.T) {
-		r, b := mediaRules(), new(backlog)
+		r, b := mediaRules(), new(Backlog)
 		var holder []api.Claim
 		write := func(e edits) {
 			r.apply(e)
@@ -99,16 +99,16 @@ func TestQueuedChangesNeverLeadToTheWrongHolder(t *testing.T) {
 			name := rapid.SampledFrom([]string{"a", "b", "c"}).Draw(t, "name")
 			next := []api.Claim{block(name, targets[name], api.HostPort(rapid.IntRange(1000, 1100).Draw(t, "first")),
 				rapid.SampledFrom([]int{1, 10, 300}).Draw(t, "count"), rapid.SampledFrom([]api.TargetPort{0, 80}).Draw(t, "target port"))}
-			write(b.admit(r, b.changed(r, demandsAfter(holder, next)), rapid.SampledFrom([]int{lightWeight, sliceWeight}).Draw(t, "limit")))
+			write(b.admit(r, b.changed(r, demandsAfter(holder, next)), rapid.SampledFrom([]int{LightWeight, SliceWeight}).Draw(t, "limit")))
 			holder = next
 			for range rapid.IntRange(0, 4).Draw(t, "slices") {
 				write(b.next(r, 100))
 			}
 		}
-		for !b.empty() {
+		for !b.Empty() {
 			write(b.next(r, 100))
 		}
-		if change := r.Diff(mediaRules(holder...)); !change.empty() || !slices.Equal(slices.Collect(maps.Keys(r.claims)), []string{holder[0].Name}) {
+		if change := r.Diff(mediaRules(holder...)); !change.Empty() || !slices.Equal(slices.Collect(maps.Keys(r.claims)), []string{holder[0].Name}) {
 			t.Fatalf("the end differs from a fresh start by %+v, with claims %v", change, r.claims)
 		}
 	})

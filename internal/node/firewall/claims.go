@@ -24,7 +24,7 @@ func (r *Rules) holdings(d demand) []holding {
 		if inRange.span.First != d.span.First {
 			inRange.twin = 0 // it goes with the first number
 		}
-		entries = append(entries, r.entries(inRange, s.guard)...)
+		entries = append(entries, r.entries(inRange, s.Guard)...)
 	}
 	all := make([]holding, len(entries))
 	for i, e := range entries {
@@ -90,7 +90,7 @@ func targetEntries(d demand, guard *Guard, at netip.Addr) []Entry {
 // tiled covers the demand's host ports, or its target ports, with entries of one kind.
 func (d demand) tiled(kind Kind, address netip.Addr, rangeName string) (entries []Entry) {
 	span := d.span
-	if kind.atTarget() {
+	if kind.AtTarget() {
 		span = api.Span{First: span.First + d.shift, Last: span.Last + d.shift}
 	}
 	for port, width := range tiles(span) {
@@ -167,7 +167,7 @@ func (r *Rules) Unforwarded(c api.Claim) error {
 		if !c.Forwarded() || p.HostPort == 0 {
 			continue
 		}
-		guard := r.guardOf(p.HostPort)
+		guard := r.GuardOf(p.HostPort)
 		if guard == nil {
 			return fmt.Errorf("port %q: %d lies in no range of this node; check the ranges' node labels", p.Name, p.HostPort)
 		}

@@ -20,8 +20,8 @@ const (
 	DropRate      DropCause = "rate"
 )
 
-// dropCauses gives each in words.
-func dropCauses() map[DropCause]string {
+// DropCauses gives each in words.
+func DropCauses() map[DropCause]string {
 	return map[DropCause]string{
 		DropSource: "the range does not allow this source", DropUnclaimed: "no claim holds the port", DropShut: "the port is closed to other hosts",
 		DropBanned: "the source is banned", DropFlows: "the source has too many flows", DropRate: "the source sends too fast",
@@ -29,7 +29,7 @@ func dropCauses() map[DropCause]string {
 }
 
 // Words says what the cause means.
-func (c DropCause) Words() string { return dropCauses()[c] }
+func (c DropCause) Words() string { return DropCauses()[c] }
 
 const (
 	// DropsKept is how long a source is remembered after its last drop.

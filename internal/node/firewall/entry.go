@@ -23,7 +23,7 @@ const (
 	KindSender                    // what the port sends first leaves from To
 )
 
-func (k Kind) atTarget() bool { return k >= KindTarget }
+func (k Kind) AtTarget() bool { return k >= KindTarget }
 
 // Key is the place of an entry.
 type Key struct {
@@ -37,8 +37,8 @@ type Key struct {
 	Width Width
 }
 
-func (k Key) span() api.Span {
-	return api.Span{First: api.HostPort(k.Port), Last: api.HostPort(int(k.Port) + k.Width.size() - 1)}
+func (k Key) Span() api.Span {
+	return api.Span{First: api.HostPort(k.Port), Last: api.HostPort(int(k.Port) + k.Width.Size() - 1)}
 }
 
 // Entry is what claims contribute to the rules: one element of a kernel set.
@@ -53,7 +53,7 @@ type Entry struct {
 // Change leads from one set of entries to another. Remove comes first.
 type Change struct{ Remove, Add []Entry }
 
-func (c *Change) empty() bool { return len(c.Remove)+len(c.Add) == 0 }
+func (c *Change) Empty() bool { return len(c.Remove)+len(c.Add) == 0 }
 
 func (c *Change) note(was, now Entry) {
 	if was == now {
@@ -74,28 +74,28 @@ func (c *Change) note(was, now Entry) {
 // In the kernel's interval sets it does not.
 type Width uint8
 
-// widths returns the widths in use, narrowest first.
-func widths() [3]Width { return [...]Width{0, 5, 10} }
+// Widths returns the widths in use, narrowest first.
+func Widths() [3]Width { return [...]Width{0, 5, 10} }
 
-func (w Width) size() int { return 1 << w }
+func (w Width) Size() int { return 1 << w }
 
-// tileOf returns the first number of the tile that holds a port.
-func (w Width) tileOf(port uint16) uint16 { return port >> w << w }
+// TileOf returns the first number of the tile that holds a port.
+func (w Width) TileOf(port uint16) uint16 { return port >> w << w }
 
 // tiles covers a span with the fewest tiles, and yields the first number and width of each.
 func tiles(span api.Span) iter.Seq2[uint16, Width] {
 	return func(yield func(uint16, Width) bool) {
 		for next := int(span.First); next <= int(span.Last); {
 			var widest Width
-			for _, w := range widths() {
-				if next%w.size() == 0 && next+w.size()-1 <= int(span.Last) {
+			for _, w := range Widths() {
+				if next%w.Size() == 0 && next+w.Size()-1 <= int(span.Last) {
 					widest = w
 				}
 			}
 			if !yield(uint16(next), widest) {
 				return
 			}
-			next += widest.size()
+			next += widest.Size()
 		}
 	}
 }

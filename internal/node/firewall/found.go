@@ -36,8 +36,8 @@ func (f Found) Rules() *Rules {
 	return r
 }
 
-// foundIn works back from a listing to ranges and claims that would give it.
-func foundIn(listing Listing) Found {
+// FoundIn works back from a listing to ranges and claims that would give it.
+func FoundIn(listing Listing) Found {
 	var f Found
 	for _, r := range listing.Ranges {
 		f.addRange(r.Guard)
@@ -46,13 +46,13 @@ func foundIn(listing Listing) Found {
 	opened := openedPorts(listing.Ports)
 	for _, p := range listing.Ports {
 		switch p.Action {
-		case actionOpen:
+		case ActionOpen:
 			f.addOpen(p)
-		case actionShut:
+		case ActionShut:
 			f.addClaim(p.port(p.Ports[0]), netip.Addr{}, true)
-		case actionTwin:
+		case ActionTwin:
 			f.addTwins(p)
-		case actionForward:
+		case ActionForward:
 			f.addForward(p, opened[place{p.Protocol, p.Address}])
 		}
 	}
@@ -106,7 +106,7 @@ type place struct {
 func openedPorts(ports []ListedPort) map[place]api.Spans {
 	opened := map[place]api.Spans{}
 	for _, p := range ports {
-		if p.Action != actionOpen {
+		if p.Action != ActionOpen {
 			continue
 		}
 		for _, address := range addressesOf(p.Address) {

@@ -33,11 +33,11 @@ type ListedRange struct {
 
 // The values of [ListedPort.Action].
 const (
-	actionOpen        = "open"
-	actionShut        = "shut"
-	actionTwin        = "twin"
-	actionGuardTarget = "guardTarget"
-	actionForward     = "forward"
+	ActionOpen        = "open"
+	ActionShut        = "shut"
+	ActionTwin        = "twin"
+	ActionGuardTarget = "guardTarget"
+	ActionForward     = "forward"
 )
 
 // ListedPort is a run of numbers that the kernel treats alike.
@@ -58,13 +58,13 @@ type ListedPort struct {
 
 // The values of [ListedAccess.Action].
 const (
-	actionGrant = "grant"
+	ActionGrant = "grant"
 	actionBan   = "ban"
 )
 
-func actionOf(grant bool) string {
+func ActionOf(grant bool) string {
 	if grant {
-		return actionGrant
+		return ActionGrant
 	}
 	return actionBan
 }
@@ -86,6 +86,6 @@ type ListedAccess struct {
 	Note string `json:"note"`
 }
 
-func compareListed(a, b ListedAccess) int {
+func CompareListed(a, b ListedAccess) int {
 	return cmp.Or(-cmp.Compare(a.Action, b.Action), cmp.Compare(a.Note, b.Note), a.Source.Compare(b.Source), cmp.Compare(a.Ports.String(), b.Ports.String()))
 }

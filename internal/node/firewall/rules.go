@@ -1,6 +1,5 @@
-// Package firewall turns a node's ranges and claims into packet rules, and
-// keeps those rules in the kernel. [Rules] is pure and works on every system;
-// [Kernel] needs Linux.
+// Package firewall turns a node's ranges and claims into packet rules, and says
+// what they do with a packet. It is pure: package nft puts the rules in the kernel.
 package firewall
 
 import (
@@ -39,7 +38,7 @@ type Guard struct {
 	heldBack api.Spans
 }
 
-func (g *Guard) modeOf(port api.HostPort) Mode {
+func (g *Guard) ModeOf(port api.HostPort) Mode {
 	if g.heldBack.Contains(port) {
 		return ModeHeldBack
 	}
@@ -86,16 +85,16 @@ type Rules struct {
 	access  accessRules
 	address netip.Addr
 	guards  []Guard // by name
-	spans   []guardedSpan
+	spans   []GuardedSpan
 	// claims has what each claim asks for, if that is anything.
 	claims demandsByClaim
 	// held lists who wants each key. Where claims disagree, the first decides.
 	held map[Key][]counted
 }
 
-type guardedSpan struct {
+type GuardedSpan struct {
 	api.Span
-	guard *Guard
+	Guard *Guard
 }
 
 // NewRules makes the rules of a node that has no claims yet. It passes over
@@ -124,10 +123,10 @@ func NewRules(node api.Node, ranges []api.Range, heldBack []string, only ...api.
 	for i := range r.guards {
 		g := &r.guards[i]
 		for _, span := range slices.Concat(g.Ports.Without(g.heldBack), g.heldBack) {
-			r.spans = append(r.spans, guardedSpan{span, g})
+			r.spans = append(r.spans, GuardedSpan{span, g})
 		}
 	}
-	slices.SortFunc(r.spans, func(a, b guardedSpan) int { return cmp.Compare(a.First, b.First) })
+	slices.SortFunc(r.spans, func(a, b GuardedSpan) int { return cmp.Compare(a.First, b.First) })
 	return r
 }
 
@@ -158,21 +157,21 @@ func (r *Rules) Entries() []Entry {
 }
 
 // spansFrom returns the guarded spans that end at or after a port.
-func (r *Rules) spansFrom(port api.HostPort) []guardedSpan {
-	i, _ := slices.BinarySearchFunc(r.spans, port, func(s guardedSpan, p api.HostPort) int { return cmp.Compare(s.Last, p) })
+func (r *Rules) spansFrom(port api.HostPort) []GuardedSpan {
+	i, _ := slices.BinarySearchFunc(r.spans, port, func(s GuardedSpan, p api.HostPort) int { return cmp.Compare(s.Last, p) })
 	return r.spans[i:]
 }
 
-func (r *Rules) guardOf(port api.HostPort) *Guard {
+func (r *Rules) GuardOf(port api.HostPort) *Guard {
 	spans := r.spansFrom(port)
 	if len(spans) == 0 || !spans[0].Contains(port) {
 		return nil
 	}
-	return spans[0].guard
+	return spans[0].Guard
 }
 
-// guardNamed returns nil if the node has no such range.
-func (r *Rules) guardNamed(name string) *Guard {
+// GuardNamed returns nil if the node has no such range.
+func (r *Rules) GuardNamed(name string) *Guard {
 	i, found := slices.BinarySearchFunc(r.guards, name, func(g Guard, name string) int { return cmp.Compare(g.Name, name) })
 	if !found {
 		return nil
@@ -190,8 +189,8 @@ func (r *Rules) at(key Key) (holding, bool) {
 
 // find returns the holding of the narrowest tile that has a port.
 func (r *Rules) find(kind Kind, protocol api.Protocol, address netip.Addr, port uint16) (holding, bool) {
-	for _, width := range widths() {
-		if h, ok := r.at(Key{kind, protocol, address, width.tileOf(port), width}); ok {
+	for _, width := range Widths() {
+		if h, ok := r.at(Key{kind, protocol, address, width.TileOf(port), width}); ok {
 			return h, true
 		}
 	}
@@ -280,17 +279,31 @@ func (r *Rules) Diff(next *Rules) Change {
 	return change
 }
 
-// sameSpans reports whether both rules send each number to the same range, in the same way.
-func (r *Rules) sameSpans(next *Rules) bool {
-	return slices.EqualFunc(r.spans, next.spans, func(a, b guardedSpan) bool { return a.Span == b.Span && a.guard.sameButSources(b.guard) })
+// SameSpans reports whether both rules send each number to the same range, in the same way.
+func (r *Rules) SameSpans(next *Rules) bool {
+	return slices.EqualFunc(r.spans, next.spans, func(a, b GuardedSpan) bool { return a.Span == b.Span && a.Guard.SameButSources(b.Guard) })
 }
 
-// sameButSources compares all but the ranges' sources and numbers.
-func (g *Guard) sameButSources(o *Guard) bool {
+// SameButSources compares all but the ranges' sources and numbers.
+func (g *Guard) SameButSources(o *Guard) bool {
 	return g.Name == o.Name && g.Mode == o.Mode && g.Network == o.Network && g.GuardTarget == o.GuardTarget && g.PerSource == o.PerSource && slices.Equal(g.heldBack, o.heldBack)
 }
 
-// sameRanges reports whether the rules differ in their entries at most.
-func (r *Rules) sameRanges(next *Rules) bool {
-	return r.sameSpans(next) && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool { return slices.Equal(a.Sources, b.Sources) })
+// SameRanges reports whether the rules differ in their entries at most.
+func (r *Rules) SameRanges(next *Rules) bool {
+	return r.SameSpans(next) && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool { return slices.Equal(a.Sources, b.Sources) })
 }
+
+// Modes returns the modes that the range's numbers have.
+func (g *Guard) Modes() []Mode {
+	if len(g.heldBack) > 0 {
+		return []Mode{g.Mode, ModeHeldBack}
+	}
+	return []Mode{g.Mode}
+}
+
+// Address returns the node's address.
+func (r *Rules) Address() netip.Addr { return r.address }
+
+// Spans returns the numbers of the node's ranges, in order. The caller must not change them.
+func (r *Rules) Spans() []GuardedSpan { return r.spans }

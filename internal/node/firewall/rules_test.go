@@ -213,11 +213,11 @@ func TestEveryChangeOfARangeReachesTheKernel(t *testing.T) {
 		"held back":        rulesOf(office, []string{"tools"}),
 		"partly held back": rulesOf(office, []string{"tools"}, api.Span{First: 7005, Last: 7009}),
 	} {
-		if was.sameRanges(next) || next.sameRanges(was) {
+		if was.SameRanges(next) || next.SameRanges(was) {
 			t.Errorf("%s: the change is not seen", name)
 		}
 	}
-	if !was.sameRanges(changed(func(r *api.Range) { r.Cooldown = new(api.Duration) })) {
+	if !was.SameRanges(changed(func(r *api.Range) { r.Cooldown = new(api.Duration) })) {
 		t.Error("a cooldown is taken to bear on the rules")
 	}
 }

@@ -114,7 +114,7 @@ func (r *Rules) Verdict(p Packet) Verdict {
 	if !local {
 		v = r.filter(p).withAccess()
 	}
-	if h, ok := r.findAtHost(KindForward, p); ok && v.Allowed && (!p.Destination.IsLoopback() || p.Destination.Is4() && r.forwardsLoopback()) {
+	if h, ok := r.findAtHost(KindForward, p); ok && v.Allowed && (!p.Destination.IsLoopback() || p.Destination.Is4() && r.ForwardsLoopback()) {
 		v.Forward, v.Claim, v.Port = h.translate(uint16(p.Port)), h.claim, h.port
 	}
 	return v
@@ -130,9 +130,9 @@ func (v Verdict) withAccess() Verdict {
 	return v
 }
 
-// forwardsLoopback reports whether the node has an address that can stand in
+// ForwardsLoopback reports whether the node has an address that can stand in
 // for 127.0.0.1 on the way to a target.
-func (r *Rules) forwardsLoopback() bool { return r.address.Is4() && !r.address.IsLoopback() }
+func (r *Rules) ForwardsLoopback() bool { return r.address.Is4() && !r.address.IsLoopback() }
 
 // PassesThrough reports whether the packet is for a target, and not for the node.
 func (r *Rules) PassesThrough(p Packet) bool {
@@ -140,7 +140,7 @@ func (r *Rules) PassesThrough(p Packet) bool {
 	return isTarget && p.Destination.Unmap() != r.address
 }
 
-func (r *Rules) guardsTarget(p Packet) bool {
+func (r *Rules) GuardsTarget(p Packet) bool {
 	_, guarded := r.find(KindGuardedTarget, p.Protocol, p.Destination, uint16(p.Port))
 	return guarded
 }
@@ -149,8 +149,8 @@ func (r *Rules) guardsTarget(p Packet) bool {
 // target. As in the kernel, each width of tile has a say.
 func (r *Rules) filterTarget(p Packet) Verdict {
 	v := Verdict{Allowed: true, Reason: ReasonUnguarded}
-	for _, width := range widths() {
-		h, guarded := r.at(Key{KindGuardedTarget, p.Protocol, p.Destination, width.tileOf(uint16(p.Port)), width})
+	for _, width := range Widths() {
+		h, guarded := r.at(Key{KindGuardedTarget, p.Protocol, p.Destination, width.TileOf(uint16(p.Port)), width})
 		if !guarded {
 			continue
 		}
@@ -158,7 +158,7 @@ func (r *Rules) filterTarget(p Packet) Verdict {
 		if h.Range == "" {
 			return v
 		}
-		v.Allowed = r.admit(r.guardNamed(h.Range), p, &v)
+		v.Allowed = r.admit(r.GuardNamed(h.Range), p, &v)
 		if !v.Allowed {
 			v.Reason = ReasonGuardedTarget
 			return v
@@ -174,12 +174,12 @@ func (r *Rules) filter(p Packet) Verdict {
 		if twin.Range == "" {
 			return v
 		}
-		if !r.admit(r.guardNamed(twin.Range), p, &v) {
+		if !r.admit(r.GuardNamed(twin.Range), p, &v) {
 			v.Reason = ReasonTwin
 			return v
 		}
 	}
-	guard := r.guardOf(p.Port)
+	guard := r.GuardOf(p.Port)
 	if guard == nil || !guard.covers(p.Destination) {
 		return Verdict{Allowed: true, Reason: ReasonUnguarded}
 	}
@@ -189,7 +189,7 @@ func (r *Rules) filter(p Packet) Verdict {
 	holder, claimed := r.findAtHost(KindOpen, p)
 	v := Verdict{Range: guard.Name, Claim: holder.claim, Port: holder.port}
 	switch {
-	case !claimed && guard.modeOf(p.Port) == ModeHeldBack:
+	case !claimed && guard.ModeOf(p.Port) == ModeHeldBack:
 		v.Allowed, v.Reason = true, ReasonHeldBack
 	case !r.admit(guard, p, &v):
 		v.Reason = ReasonSource
@@ -209,4 +209,23 @@ func (r *Rules) findAtHost(kind Kind, p Packet) (holding, bool) {
 		return h, true
 	}
 	return r.find(kind, p.Protocol, everyAddress(p.Destination), uint16(p.Port))
+}
+
+// Admitted reports whether the ranges let a packet's source in to a program
+// that serves on its port. inUse says that one is known to serve there.
+func (r *Rules) Admitted(p Packet, inUse bool) bool {
+	guard := r.GuardOf(p.Port)
+	if guard == nil || !guard.covers(p.Destination) {
+		return inUse
+	}
+	if _, ok := guard.admits(p.Source); ok {
+		return inUse || guard.Mode == ModeAlways
+	}
+	return inUse && guard.ModeOf(p.Port) == ModeHeldBack
+}
+
+// SendsFrom returns the host port from which a target's UDP leaves, if it is forwarded.
+func (r *Rules) SendsFrom(target netip.AddrPort) (hostPort uint16, ok bool) {
+	sender, ok := r.find(KindSender, api.UDP, target.Addr(), target.Port())
+	return sender.translate(target.Port()).Port(), ok
 }

@@ -4,13 +4,13 @@ import (
 	"fmt"
 	"log/slog"
 
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 // CheckFirewall returns an error if this process could not keep the host's
 // rules. It lets berth up refuse before it has stored anything.
 func CheckFirewall() error {
-	kernel, err := firewall.Open(slog.New(slog.DiscardHandler))
+	kernel, err := nft.Open(slog.New(slog.DiscardHandler))
 	if err != nil {
 		return cannotEnforce(err)
 	}

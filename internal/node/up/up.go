@@ -16,6 +16,7 @@ import (
 	"github.com/berth/berth/internal/node/agent"
 	"github.com/berth/berth/internal/node/doctor"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/node/runner"
 	"github.com/berth/berth/internal/ports"
 )
@@ -62,7 +63,7 @@ func (h Host) Run(ctx context.Context) error {
 	}
 	var earlier firewall.Listing
 	if h.Agent.Firewall && h.Agent.GivesUpRanges {
-		earlier, _ = firewall.Show() // the agent reports a table that is out of reach, and mends a broken one
+		earlier, _ = nft.Show() // the agent reports a table that is out of reach, and mends a broken one
 	}
 	stopAgent, err := startAgent(ctx, h.Agent)
 	if err != nil {

@@ -266,9 +266,9 @@ func TestTheListingOfGrantsBansAndLimitsLoadsAgain(t *testing.T) {
 	must(t, k.UpdateAccess(firewall.Access{Grants: []firewall.HeldGrant{g}, Bans: []api.Ban{{Name: "b", Range: "game", From: []api.Source{"10.1.0.2", "fd01::/56"}}}}))
 	k.Close()
 	s.answers(s.outside, "node", "tcp "+node4+":7000")
-	nft := lab.Peer(t, "nft")
-	load := s.node.Command(nft, "-f", "-")
-	load.Stdin = strings.NewReader("flush ruleset\n" + s.node.Run(nft, "list ruleset"))
+	tool := lab.Peer(t, "nft")
+	load := s.node.Command(tool, "-f", "-")
+	load.Stdin = strings.NewReader("flush ruleset\n" + s.node.Run(tool, "list ruleset"))
 	_, err := s.node.OutputCmd(load)
 	must(t, err)
 	s.answers(s.outside, "node", "tcp "+node4+":7100", "tcp ["+node6+"]:7100")
@@ -276,7 +276,7 @@ func TestTheListingOfGrantsBansAndLimitsLoadsAgain(t *testing.T) {
 
 	// A table that is repaired from its own contents cannot trust their times.
 	k = s.open()
-	s.node.Run(nft, "flush ruleset")
+	s.node.Run(tool, "flush ruleset")
 	s.repair(k)
 	s.closed(s.outside, "tcp "+node4+":7100")
 	s.closed(s.office, "tcp "+node4+":7000")

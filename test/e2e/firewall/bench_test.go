@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -50,7 +50,7 @@ func forwardingSite(b *testing.B, ports int) func(connections int) float64 {
 }
 
 // forwardingSiteFor has a claim for each of so many ports from 10000, in a range with one source.
-func forwardingSiteFor(b *testing.B, ports int, allow api.Source) (s *site, k *firewall.Kernel, claims []api.Claim) {
+func forwardingSiteFor(b *testing.B, ports int, allow api.Source) (s *site, k *nft.Kernel, claims []api.Claim) {
 	s = newSite(b)
 	listener := s.container(2).Listen("tcp", ":80")
 	go func() {

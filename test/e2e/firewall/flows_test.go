@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -83,10 +83,10 @@ func (s *site) masqueradeContainers() {
 }
 
 // endings are the ways in which the outside world stops being allowed at the range "game".
-func endings() map[string]func(*firewall.Kernel, []api.Claim) error {
-	return map[string]func(*firewall.Kernel, []api.Claim) error{
-		"release": func(k *firewall.Kernel, claims []api.Claim) error { return k.Update(claims, nil) },
-		"narrowing": func(k *firewall.Kernel, claims []api.Claim) error {
+func endings() map[string]func(*nft.Kernel, []api.Claim) error {
+	return map[string]func(*nft.Kernel, []api.Claim) error{
+		"release": func(k *nft.Kernel, claims []api.Claim) error { return k.Update(claims, nil) },
+		"narrowing": func(k *nft.Kernel, claims []api.Claim) error {
 			return k.Install(rules([]api.Range{newRange("game", 7000, 7099, "10.1.0.0/24"), standardRanges()[1]}, nil, claims...))
 		},
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -44,14 +45,14 @@ func everyKindOfRule() *firewall.Rules {
 func (s *site) listing() (listing firewall.Listing) {
 	s.t.Helper()
 	must(s.t, s.node.Do(func() (err error) {
-		listing, err = firewall.Show()
+		listing, err = nft.Show()
 		return err
 	}))
 	return listing
 }
 
 // repair waits until the firewall has noticed a change, and then repairs it.
-func (s *site) repair(k *firewall.Kernel) {
+func (s *site) repair(k *nft.Kernel) {
 	s.t.Helper()
 	select {
 	case <-k.Altered():

@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -91,9 +92,9 @@ func TestKernelAgreesWithVerdict(t *testing.T) {
 		t.Errorf("the cases reach only these reasons: %v", reasons)
 	}
 	// What nft prints, it must be able to read again.
-	nft := lab.Peer(t, "nft")
-	check := s.office.Command(nft, "-c", "-f", "-")
-	check.Stdin = strings.NewReader(s.node.Run(nft, "list", "ruleset"))
+	tool := lab.Peer(t, "nft")
+	check := s.office.Command(tool, "-c", "-f", "-")
+	check.Stdin = strings.NewReader(s.node.Run(tool, "list", "ruleset"))
 	if _, err := s.office.OutputCmd(check); err != nil {
 		t.Error(err)
 	}
@@ -165,9 +166,9 @@ func TestForwardingFromEverySide(t *testing.T) {
 
 func TestReleaseAndNarrowingCutLiveFlows(t *testing.T) {
 	t.Parallel()
-	for name, end := range map[string]func(*firewall.Kernel, []api.Claim) error{
-		"release": func(k *firewall.Kernel, claims []api.Claim) error { return k.Update(claims, nil) },
-		"narrowing": func(k *firewall.Kernel, claims []api.Claim) error {
+	for name, end := range map[string]func(*nft.Kernel, []api.Claim) error{
+		"release": func(k *nft.Kernel, claims []api.Claim) error { return k.Update(claims, nil) },
+		"narrowing": func(k *nft.Kernel, claims []api.Claim) error {
 			return k.Install(rules([]api.Range{newRange("game", 7000, 7099, "198.51.100.0/24"), standardRanges()[1]}, nil, claims...))
 		},
 	} {
@@ -287,9 +288,9 @@ func TestARefusedChangeEndsInARebuild(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	serve(s.node, 7000, 7001, 7002)
-	var k *firewall.Kernel
+	var k *nft.Kernel
 	must(t, s.node.Do(func() (err error) {
-		k, err = firewall.Open(slog.New(slog.DiscardHandler))
+		k, err = nft.Open(slog.New(slog.DiscardHandler))
 		return err
 	}))
 	defer k.Close()
@@ -307,7 +308,7 @@ func TestOneKeeperForEachNamespace(t *testing.T) {
 	s := newSite(t)
 	k := s.firewall(standardRanges())
 	open := func() error {
-		second, err := firewall.Open(slog.Default())
+		second, err := nft.Open(slog.Default())
 		if err == nil {
 			second.Close()
 		}
@@ -348,7 +349,7 @@ func TestTheLargestConfigurationIsInstalledWhole(t *testing.T) {
 
 	var listing firewall.Listing
 	must(t, s.node.Do(func() (err error) {
-		listing, err = firewall.Show()
+		listing, err = nft.Show()
 		return err
 	}))
 	if n := len(listing.Ranges); n != api.MaxRanges || len(listing.Ranges[n-1].Sources) != api.MaxSources {

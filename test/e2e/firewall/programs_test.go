@@ -297,8 +297,8 @@ func TestAnAlteredTableIsRepaired(t *testing.T) {
 func TestShowAndRemove(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	nft := lab.Peer(t, "nft")
-	d.node.Run(nft, "add table inet other")
+	tool := lab.Peer(t, "nft")
+	d.node.Run(tool, "add table inet other")
 	_, agent := d.start(standardRanges())
 	serve(d.container(2), 80)
 	d.put(claim("direct", "", api.Port{HostPort: 7100, Count: 3}))
@@ -335,7 +335,7 @@ PORTS      PROTOCOL  AT        RANGE  RULE
 	if err := json.Unmarshal([]byte(d.node.Run(d.berth, "firewall", "show", "-o", "json")), &listing); err != nil || len(listing.Ports) != 3 || listing.Ports[1].To.Port() != 80 {
 		t.Errorf("show -o json gave %+v, %v", listing, err)
 	}
-	d.node.Run(nft, "flush table inet berth")
+	d.node.Run(tool, "flush table inet berth")
 	if _, err := d.node.Output(d.berth, "firewall", "show"); err == nil || !strings.Contains(err.Error(), "has been altered") {
 		t.Errorf("show on a flushed table: %v", err)
 	}
@@ -344,7 +344,7 @@ PORTS      PROTOCOL  AT        RANGE  RULE
 			t.Errorf("remove printed %q, want %q", got, want)
 		}
 	}
-	if got := d.node.Run(nft, "list tables"); got != "table inet other\n" {
+	if got := d.node.Run(tool, "list tables"); got != "table inet other\n" {
 		t.Errorf("the tables left are %q", got)
 	}
 }

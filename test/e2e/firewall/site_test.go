@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -65,7 +66,7 @@ func (s *site) container(n int) *lab.Host {
 }
 
 // firewall puts rules in force on the node, without an agent.
-func (s *site) firewall(ranges []api.Range, claims ...api.Claim) *firewall.Kernel {
+func (s *site) firewall(ranges []api.Range, claims ...api.Claim) *nft.Kernel {
 	s.t.Helper()
 	k := s.open()
 	must(s.t, k.Install(rules(ranges, nil, claims...)))
@@ -73,10 +74,10 @@ func (s *site) firewall(ranges []api.Range, claims ...api.Claim) *firewall.Kerne
 }
 
 // open takes charge of the node's table.
-func (s *site) open() (k *firewall.Kernel) {
+func (s *site) open() (k *nft.Kernel) {
 	s.t.Helper()
 	must(s.t, s.node.Do(func() (err error) {
-		k, err = firewall.Open(slog.New(slog.NewTextHandler(failOnWrite{s.t}, nil)))
+		k, err = nft.Open(slog.New(slog.NewTextHandler(failOnWrite{s.t}, nil)))
 		return err
 	}))
 	s.t.Cleanup(k.Close)

@@ -8,7 +8,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
-	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 const firewalldTable = "firewalld"
@@ -31,7 +31,7 @@ func ReadZoning() (z Zoning, err error) {
 	defer func() { _ = conn.CloseLasting() }()
 	chains, err := conn.ListChains()
 	if err != nil {
-		return z, firewall.Explain(err)
+		return z, nft.Explain(err)
 	}
 	found := false
 	for _, chain := range chains {
@@ -41,7 +41,7 @@ func ReadZoning() (z Zoning, err error) {
 		found = true
 		rules, err := conn.GetRules(chain.Table, chain)
 		if err != nil {
-			return z, firewall.Explain(err)
+			return z, nft.Explain(err)
 		}
 		for _, rule := range rules {
 			source, next := sourceBinding(rule.Exprs)

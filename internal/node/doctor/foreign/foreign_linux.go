@@ -8,6 +8,7 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
 // DroppedBy names, for each flow, a chain of another nftables table that would
@@ -33,7 +34,7 @@ func walkAll(flows []Flow, visit func(flow int, chain *nftables.Chain, w *walker
 	defer func() { _ = conn.CloseLasting() }()
 	chains, err := conn.ListChains()
 	if err != nil {
-		return firewall.Explain(err)
+		return nft.Explain(err)
 	}
 	w, attached := &walker{conn: conn, rules: map[string][]*nftables.Rule{}, sets: map[string]readSet{}}, readAttachments()
 	for i, flow := range flows {
@@ -45,7 +46,7 @@ func walkAll(flows []Flow, visit func(flow int, chain *nftables.Chain, w *walker
 		}
 	}
 	if w.err != nil {
-		return firewall.Explain(w.err)
+		return nft.Explain(w.err)
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"encoding/binary"
@@ -8,47 +8,36 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // In a concatenation every field is padded to four bytes.
 
 func portBytes(port uint16) []byte { return []byte{byte(port >> 8), byte(port), 0, 0} }
 
-func protocolBytes(p api.Protocol) []byte {
-	if p == api.UDP {
-		return []byte{unix.IPPROTO_UDP, 0, 0, 0}
-	}
-	return []byte{unix.IPPROTO_TCP, 0, 0, 0}
-}
+func protocolBytes(p api.Protocol) []byte { return []byte{flows.ProtocolNumber(p), 0, 0, 0} }
 
-func protocolOf(number uint8) (api.Protocol, bool) {
-	if number == unix.IPPROTO_UDP {
-		return api.UDP, true
-	}
-	return api.TCP, number == unix.IPPROTO_TCP
-}
-
-// set returns the set that holds an entry.
-func (e Entry) set() entrySet {
+// setOf returns the set that holds an entry.
+func setOf(e firewall.Entry) entrySet {
 	s := entrySet{kind: e.Kind, width: e.Width}
 	if e.Address.IsValid() {
 		s.family = familyOf(e.Address)
 	}
 	switch e.Kind {
-	case KindOpen, KindForward:
+	case firewall.KindOpen, firewall.KindForward:
 		s.at = !e.Address.IsUnspecified()
-	case KindSender:
+	case firewall.KindSender:
 		s.at = !e.To.Addr().IsUnspecified()
 	}
 	return s
 }
 
-// element returns an entry as its set holds it.
-func (e Entry) element() nftables.SetElement {
-	s := e.set()
+// elementOf returns an entry as its set holds it.
+func elementOf(e firewall.Entry) nftables.SetElement {
+	s := setOf(e)
 	el := nftables.SetElement{Key: slices.Concat(inKeyOrder(s, e.Address.AsSlice(), protocolBytes(e.Protocol), portBytes(e.Port))...)}
 	switch s.value() {
 	case valueEndpoint:
@@ -78,7 +67,7 @@ func slotOf(key []byte) (netip.Addr, api.Protocol, uint16) {
 		return netip.Addr{}, "", 0
 	}
 	address, _ := netip.AddrFromSlice(key[:len(key)-8])
-	protocol, _ := protocolOf(key[len(key)-8])
+	protocol, _ := flows.ProtocolOf(key[len(key)-8])
 	return address, protocol, binary.BigEndian.Uint16(key[len(key)-4:])
 }
 
@@ -90,23 +79,23 @@ const limitsComment = " limits="
 
 // spanElements sends each span to its range's chain. The comments let a
 // listing describe the ranges without reading rules.
-func spanElements(spans []guardedSpan) []nftables.SetElement {
+func spanElements(spans []firewall.GuardedSpan) []nftables.SetElement {
 	var els []nftables.SetElement
 	for _, s := range spans {
-		mode := s.guard.modeOf(s.First)
-		comment := fmt.Sprintf("%s %s", s.guard.Name, mode)
-		if s.guard.Network.IsValid() {
-			comment += " " + s.guard.Network.String()
+		mode := s.Guard.ModeOf(s.First)
+		comment := fmt.Sprintf("%s %s", s.Guard.Name, mode)
+		if s.Guard.Network.IsValid() {
+			comment += " " + s.Guard.Network.String()
 		}
-		if s.guard.GuardTarget {
-			comment += " " + actionGuardTarget
+		if s.Guard.GuardTarget {
+			comment += " " + firewall.ActionGuardTarget
 		}
-		if limits := s.guard.PerSource; limits != (api.PerSource{}) {
+		if limits := s.Guard.PerSource; limits != (api.PerSource{}) {
 			comment += fmt.Sprintf("%s%d/%d", limitsComment, limits.Flows, limits.PacketsPerSecond)
 		}
 		els = append(els, nftables.SetElement{
 			Key:         portBytes(uint16(s.First))[:2],
-			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.guard.Name, mode)},
+			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.Guard.Name, mode)},
 			Comment:     comment,
 		})
 		if s.Last < api.MaxPort {

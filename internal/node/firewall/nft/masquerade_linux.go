@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"encoding/binary"
@@ -7,6 +7,8 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // masqueradeChain has the rules that masquerade with a port from a map. The
@@ -18,7 +20,7 @@ const masqueradeChain = "from_host_port"
 func (l *link) fillMasqueradeChain() error {
 	var rules []netlink.Message
 	for _, f := range families() {
-		s := entrySet{kind: KindSender, family: f}
+		s := entrySet{kind: firewall.KindSender, family: f}
 		data, err := encodeMasqueradeRule(rule(f.only(), l4proto().is(unix.IPPROTO_UDP), fetch(s.name(), s.key()...)))
 		if err != nil {
 			return err
@@ -52,7 +54,7 @@ func batchMark(kind netlink.HeaderType) []netlink.Message {
 func encodeMasqueradeRule(steps step) ([]byte, error) {
 	attributes := netlink.NewAttributeEncoder()
 	attributes.ByteOrder = binary.BigEndian
-	attributes.String(unix.NFTA_RULE_TABLE, TableName)
+	attributes.String(unix.NFTA_RULE_TABLE, firewall.TableName)
 	attributes.String(unix.NFTA_RULE_CHAIN, masqueradeChain)
 	attributes.Nested(unix.NFTA_RULE_EXPRESSIONS, func(list *netlink.AttributeEncoder) error {
 		for _, e := range steps {

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"net/netip"
@@ -9,6 +9,8 @@ import (
 	"github.com/google/nftables"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // The sets and maps that hold no entries. The last two end in a family.
@@ -22,22 +24,22 @@ const (
 
 // entrySet is the set or map for one sort of entry.
 type entrySet struct {
-	kind   Kind
+	kind   firewall.Kind
 	family family // empty for a kind that holds at every address
 	at     bool   // the entries hold at one address of the host
-	width  Width
+	width  firewall.Width
 }
 
 // entrySets returns them all.
 func entrySets() []entrySet {
-	sets := []entrySet{{kind: KindTwin}}
-	for _, w := range widths() {
-		sets = append(sets, entrySet{kind: KindShut, width: w}, entrySet{kind: KindLoopback, width: w})
+	sets := []entrySet{{kind: firewall.KindTwin}}
+	for _, w := range firewall.Widths() {
+		sets = append(sets, entrySet{kind: firewall.KindShut, width: w}, entrySet{kind: firewall.KindLoopback, width: w})
 		for _, f := range families() {
-			for _, kind := range []Kind{KindOpen, KindForward, KindSender} {
+			for _, kind := range []firewall.Kind{firewall.KindOpen, firewall.KindForward, firewall.KindSender} {
 				sets = append(sets, entrySet{kind, f, false, w}, entrySet{kind, f, true, w})
 			}
-			sets = append(sets, entrySet{KindTarget, f, false, w}, entrySet{KindGuardedTarget, f, false, w})
+			sets = append(sets, entrySet{firewall.KindTarget, f, false, w}, entrySet{firewall.KindGuardedTarget, f, false, w})
 		}
 	}
 	return sets
@@ -46,25 +48,25 @@ func entrySets() []entrySet {
 // name is such as "open4", or "forward6_at_x32" for tiles of 32 numbers at one address.
 func (s entrySet) name() string {
 	name := [...]string{
-		KindOpen: "open", KindShut: "shut", KindTwin: "twins", KindForward: "forward", KindLoopback: "from_loopback",
-		KindTarget: "targets", KindGuardedTarget: "guarded_targets", KindSender: "senders",
+		firewall.KindOpen: "open", firewall.KindShut: "shut", firewall.KindTwin: "twins", firewall.KindForward: "forward", firewall.KindLoopback: "from_loopback",
+		firewall.KindTarget: "targets", firewall.KindGuardedTarget: "guarded_targets", firewall.KindSender: "senders",
 	}[s.kind] + string(s.family)
 	if s.at {
 		name += "_at"
 	}
 	if s.width > 0 {
-		name += "_x" + strconv.Itoa(s.width.size())
+		name += "_x" + strconv.Itoa(s.width.Size())
 	}
 	return name
 }
 
-func (s entrySet) keyedByAddress() bool { return s.at || s.kind.atTarget() }
+func (s entrySet) keyedByAddress() bool { return s.at || s.kind.AtTarget() }
 
 // key returns the fields by which a packet is looked up: those of its source
 // for a sender, and else those of its destination.
 func (s entrySet) key() []field {
 	address, port := s.family.daddr(), dport()
-	if s.kind == KindSender {
+	if s.kind == firewall.KindSender {
 		address, port = s.family.saddr(), sport()
 	}
 	return inKeyOrder(s, address, l4proto(), port.tile(s.width))
@@ -109,15 +111,15 @@ const (
 )
 
 func (s entrySet) value() value {
-	hasAddress := s.kind == KindForward || s.kind == KindSender && s.at
+	hasAddress := s.kind == firewall.KindForward || s.kind == firewall.KindSender && s.at
 	switch {
-	case s.kind == KindTwin || s.kind == KindGuardedTarget:
+	case s.kind == firewall.KindTwin || s.kind == firewall.KindGuardedTarget:
 		return valueVerdict
 	case hasAddress && s.width == 0:
 		return valueEndpoint
 	case hasAddress:
 		return valueAddress
-	case s.kind == KindSender && s.width == 0:
+	case s.kind == firewall.KindSender && s.width == 0:
 		return valuePort
 	}
 	return valueNone
@@ -140,15 +142,12 @@ func (tx *transaction) declareSets() {
 		tx.set(s.declaration())
 	}
 	learnt := func(name string, key nftables.SetDatatype, timeout time.Duration) {
-		tx.set(nftables.Set{Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout, Size: maxLearnt})
+		tx.set(nftables.Set{Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout, Size: flows.MaxCuts})
 	}
 	learnt(setSameLink, join(nftables.TypeIFIndex, nftables.TypeIFIndex), time.Minute)
 	for _, f := range families() {
 		address := f.datatype()
 		learnt(setSelf+string(f), join(address, address), time.Minute)
-		learnt(setCut+string(f), join(address, protocol, port, address, port), cutFor)
+		learnt(setCut+string(f), join(address, protocol, port, address, port), flows.CutFor)
 	}
 }
-
-// maxLearnt is the size of the sets whose elements expire.
-const maxLearnt = 1 << 18

@@ -1,11 +1,10 @@
-package firewall
+package nft
 
 import (
 	"context"
-	"maps"
-	"slices"
 	"time"
 
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -13,15 +12,15 @@ import (
 func (k *Kernel) Queued() []string {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return slices.AppendSeq(slices.Clone(k.backlog.turns), maps.Keys(k.backlog.unplanned))
+	return k.backlog.Claims()
 }
 
 // allowance returns the weight that may be written at once. The caller holds k.mu.
 func (k *Kernel) allowance(now time.Time) int {
-	if now.Before(k.restUntil) || !k.backlog.empty() {
-		return lightWeight
+	if now.Before(k.restUntil) || !k.backlog.Empty() {
+		return firewall.LightWeight
 	}
-	return sliceWeight
+	return firewall.SliceWeight
 }
 
 // rest keeps heavy edits to a third of the time, so that light ones find the
@@ -53,14 +52,13 @@ func (k *Kernel) writeSlice(hurry bool) (pause time.Duration, more bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	began := time.Now()
-	if !k.backlog.empty() && (hurry || !began.Before(k.restUntil)) {
-		slice := k.backlog.next(k.rules, sliceWeight)
-		if err := k.write(k.rules.apply(slice)); err != nil {
+	if !k.backlog.Empty() && (hurry || !began.Before(k.restUntil)) {
+		if err := k.write(k.backlog.Slice(k.rules, firewall.SliceWeight)); err != nil {
 			signal(k.altered) // the caller's Repair gets the error
 		}
 		k.rest(began)
 	}
-	if k.backlog.empty() {
+	if k.backlog.Empty() {
 		return 0, false
 	}
 	return time.Until(k.restUntil), true

@@ -1,4 +1,4 @@
-package firewall
+package flows
 
 import (
 	"encoding/binary"
@@ -10,6 +10,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"github.com/ti-mo/conntrack"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/api"
 )
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_tcp.h.
@@ -163,7 +165,7 @@ func parseEntry(data []byte) (entry trackerEntry, ok bool) {
 		switch kind {
 		case ctTupleOriginal:
 			entry.original = parseTuple(value)
-			entry.protocol, ok = protocolOf(uint8(bigEndian(attribute(attribute(value, ctTuplePorts), ctProtocolNumber))))
+			entry.protocol, ok = ProtocolOf(uint8(bigEndian(attribute(attribute(value, ctTuplePorts), ctProtocolNumber))))
 		case ctTupleReply:
 			entry.reply = parseTuple(value)
 		case ctProtocolInfo:
@@ -171,7 +173,7 @@ func parseEntry(data []byte) (entry trackerEntry, ok bool) {
 		case ctZone:
 			entry.zone = bigEndian(value)
 		case ctLabels:
-			entry.called, entry.served = labelCalled.in(value), labelServed.in(value)
+			entry.called, entry.served = LabelCalled.in(value), LabelServed.in(value)
 		}
 	}
 	return entry, ok
@@ -199,7 +201,7 @@ func (t *tracker) delete(e trackerEntry) error {
 	name := func(way tuple) conntrack.Tuple {
 		return conntrack.Tuple{
 			IP:    conntrack.IPTuple{SourceAddress: way.from.Addr(), DestinationAddress: way.to.Addr()},
-			Proto: conntrack.ProtoTuple{Protocol: protocolBytes(e.protocol)[0], SourcePort: way.from.Port(), DestinationPort: way.to.Port()},
+			Proto: conntrack.ProtoTuple{Protocol: ProtocolNumber(e.protocol), SourcePort: way.from.Port(), DestinationPort: way.to.Port()},
 		}
 	}
 	err := t.conn.Delete(conntrack.Flow{TupleOrig: name(e.original), TupleReply: name(e.reply), Zone: e.zone})
@@ -207,4 +209,18 @@ func (t *tracker) delete(e trackerEntry) error {
 		return nil
 	}
 	return err
+}
+
+func ProtocolOf(number uint8) (api.Protocol, bool) {
+	if number == unix.IPPROTO_UDP {
+		return api.UDP, true
+	}
+	return api.TCP, number == unix.IPPROTO_TCP
+}
+
+func ProtocolNumber(p api.Protocol) uint8 {
+	if p == api.UDP {
+		return unix.IPPROTO_UDP
+	}
+	return unix.IPPROTO_TCP
 }

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"fmt"
@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // Grants and bans are elements with a timeout, so the kernel ends them by
@@ -29,94 +30,94 @@ func bansChain(rangeName string) string {
 }
 
 // UpdateAccess changes grants and bans in one transaction. It follows an Install.
-func (k *Kernel) UpdateAccess(change Access) error {
+func (k *Kernel) UpdateAccess(change firewall.Access) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	edits := accessEdits{}
-	k.rules.updateAccess(change, edits)
+	edits := firewall.AccessEdits{}
+	k.rules.EditAccess(change, edits)
 	if len(edits) == 0 && !k.broken {
 		return nil
 	}
 	k.advanceStamp()
-	k.due.noteAccess(edits)
+	k.due.NoteAccess(edits)
 	return k.increment(func(tx *transaction) {
 		tx.removeAccess(edits)
 		tx.addAccess(k.rules, edits)
 	})
 }
 
-func (c accessClass) family() family {
-	if c.is4 {
+func accessFamily(c firewall.AccessClass) family {
+	if c.Is4 {
 		return ip4
 	}
 	return ip6
 }
 
-// name is such as "ban4_24", or "grant6_64_at_x32.media" for a range's.
-func (c accessClass) name() string {
-	name := fmt.Sprintf("%s%s_%d", actionOf(c.grant), c.family(), c.bits)
-	if c.at {
+// accessSet is such as "ban4_24", or "grant6_64_at_x32.media" for a range's.
+func accessSet(c firewall.AccessClass) string {
+	name := fmt.Sprintf("%s%s_%d", firewall.ActionOf(c.Grant), accessFamily(c), c.Bits)
+	if c.At {
 		name += "_at"
 	}
-	if c.width > 0 {
-		name += "_x" + strconv.Itoa(c.width.size())
+	if c.Width > 0 {
+		name += "_x" + strconv.Itoa(c.Width.Size())
 	}
-	if c.rangeName != "" {
-		name += "." + c.rangeName
+	if c.RangeName != "" {
+		name += "." + c.RangeName
 	}
 	return name
 }
 
 var accessSetName = regexp.MustCompile(`^(grant|ban)([46])_(\d+)(_at)?(?:_x(\d+))?(?:\.(.+))?$`)
 
-func parseAccessClass(name string) (accessClass, bool) {
+func parseAccessClass(name string) (firewall.AccessClass, bool) {
 	m := accessSetName.FindStringSubmatch(name)
 	if m == nil {
-		return accessClass{}, false
+		return firewall.AccessClass{}, false
 	}
 	bits, _ := strconv.ParseUint(m[3], 10, 8) // no longer one is written
-	c := accessClass{grant: m[1] == actionGrant, is4: m[2] == string(ip4), bits: uint8(bits), at: m[4] != "", rangeName: m[6]}
-	for _, w := range widths() {
-		if m[5] == strconv.Itoa(w.size()) {
-			c.width = w
+	c := firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", RangeName: m[6]}
+	for _, w := range firewall.Widths() {
+		if m[5] == strconv.Itoa(w.Size()) {
+			c.Width = w
 		}
 	}
 	return c, true
 }
 
 // inAccessOrder lines up the parts of a key.
-func inAccessOrder[T any](c accessClass, source, protocol, port, address T) []T {
+func inAccessOrder[T any](c firewall.AccessClass, source, protocol, port, address T) []T {
 	switch {
-	case !c.grant:
+	case !c.Grant:
 		return []T{source}
-	case c.at:
+	case c.At:
 		return []T{source, protocol, port, address}
 	}
 	return []T{source, protocol, port}
 }
 
 // declareAccess adds a class's set and its rule, unless the table has them.
-func (tx *transaction) declareAccess(c accessClass) {
+func (tx *transaction) declareAccess(c firewall.AccessClass) {
 	if tx.accessSets[c] {
 		return
 	}
 	tx.accessSets[c] = true
-	f := c.family()
+	f := accessFamily(c)
 	types := inAccessOrder(c, f.datatype(), nftables.TypeInetProto, nftables.TypeInetService, f.datatype())
-	set := nftables.Set{Name: c.name(), KeyType: types[0], HasTimeout: true}
-	if c.grant {
+	set := nftables.Set{Name: accessSet(c), KeyType: types[0], HasTimeout: true}
+	if c.Grant {
 		set.KeyType = nftables.MustConcatSetType(types...)
 	}
 	tx.set(set)
-	holds := rule(f.only(), in(set.Name, inAccessOrder(c, f.network(int(c.bits)), l4proto(), dport().tile(c.width), f.daddr())...))
+	holds := rule(f.only(), in(set.Name, inAccessOrder(c, f.network(int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
 	switch {
-	case !c.grant:
-		tx.insert(bansChain(c.rangeName), rule(holds, jump(dropChain(DropBanned))))
-	case c.at:
-		tx.insert(grantsChain(c.rangeName), rule(holds, leave()))
+	case !c.Grant:
+		tx.insert(bansChain(c.RangeName), rule(holds, jump(dropChain(firewall.DropBanned))))
+	case c.At:
+		tx.insert(grantsChain(c.RangeName), rule(holds, leave()))
 	default:
 		// Another claim's guarded target may listen on the same number.
-		tx.insert(grantsChain(c.rangeName), rule(holds, addressType(false).isNot(native(unix.RTN_UNICAST)...), leave()))
+		tx.insert(grantsChain(c.RangeName), rule(holds, addressType(false).isNot(native(unix.RTN_UNICAST)...), leave()))
 	}
 }
 
@@ -129,64 +130,64 @@ func (f family) network(bits int) field {
 	return source
 }
 
-func (key accessKey) element(timeout time.Duration, note string) nftables.SetElement {
-	parts := inAccessOrder(key.accessClass, key.network.AsSlice(), protocolBytes(key.protocol()), portBytes(key.port), key.address.AsSlice())
+func accessElement(key firewall.AccessKey, timeout time.Duration, note string) nftables.SetElement {
+	parts := inAccessOrder(key.AccessClass, key.Network.AsSlice(), protocolBytes(key.Protocol()), portBytes(key.Port), key.Address.AsSlice())
 	return nftables.SetElement{Key: slices.Concat(parts...), Timeout: timeout, Comment: note}
 }
 
 // removeAccess takes out the elements that the keys had.
-func (tx *transaction) removeAccess(edits accessEdits) {
-	sets := map[accessClass][]nftables.SetElement{}
+func (tx *transaction) removeAccess(edits firewall.AccessEdits) {
+	sets := map[firewall.AccessClass][]nftables.SetElement{}
 	for key, was := range edits {
-		if was != nil && tx.accessSets[key.accessClass] {
-			sets[key.accessClass] = append(sets[key.accessClass], key.element(time.Second, ""))
+		if was != nil && tx.accessSets[key.AccessClass] {
+			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, time.Second, ""))
 		}
 	}
 	for class, els := range sets {
-		tx.add(class.name(), els) // one may have expired
-		tx.remove(class.name(), els)
+		tx.add(accessSet(class), els) // one may have expired
+		tx.remove(accessSet(class), els)
 	}
 }
 
 // addAccess adds the elements that the keys have in the rules, with the time that each has left.
-func (tx *transaction) addAccess(r *Rules, edits accessEdits) {
+func (tx *transaction) addAccess(r *firewall.Rules, edits firewall.AccessEdits) {
 	// A timeout starts when the kernel gets the element, which in a large transaction is later.
 	const perElement = 10 * time.Microsecond
 	written := r.Now().Add(time.Duration(tx.size+len(edits)) * perElement)
-	sets := map[accessClass][]nftables.SetElement{}
+	sets := map[firewall.AccessClass][]nftables.SetElement{}
 	for key := range edits {
-		t := r.access.longest(key)
+		t := r.TermsOf(key)
 		if t == nil {
 			continue
 		}
-		if t.expires.IsZero() {
-			sets[key.accessClass] = append(sets[key.accessClass], key.element(0, t.note))
-		} else if left := t.expires.Sub(written); left >= 10*time.Millisecond { // less might round to zero, which is for ever
-			sets[key.accessClass] = append(sets[key.accessClass], key.element(left, t.note))
+		if t.Expires.IsZero() {
+			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, 0, t.Note))
+		} else if left := t.Expires.Sub(written); left >= 10*time.Millisecond { // less might round to zero, which is for ever
+			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, left, t.Note))
 		}
 	}
 	for class, els := range sets {
 		tx.declareAccess(class)
-		tx.add(class.name(), els)
+		tx.add(accessSet(class), els)
 	}
 }
 
 // deleteAccess removes the sets of a range whose chains are gone.
 func (tx *transaction) deleteAccess(rangeName string) {
 	for class := range tx.accessSets {
-		if class.rangeName == rangeName {
-			tx.deleteSet(class.name())
+		if class.RangeName == rangeName {
+			tx.deleteSet(accessSet(class))
 			delete(tx.accessSets, class)
 		}
 	}
 }
 
-func (l *link) listAccess() ([]ListedAccess, error) {
+func (l *link) listAccess() ([]firewall.ListedAccess, error) {
 	sets, err := l.conn.GetSets(table())
 	if err != nil {
 		return nil, Explain(err)
 	}
-	var all []ListedAccess
+	var all []firewall.ListedAccess
 	for _, set := range sets {
 		class, ok := parseAccessClass(set.Name)
 		if !ok {
@@ -200,20 +201,20 @@ func (l *link) listAccess() ([]ListedAccess, error) {
 			all = append(all, listedAccess(class, el))
 		}
 	}
-	slices.SortFunc(all, compareListed)
+	slices.SortFunc(all, firewall.CompareListed)
 	return all, nil
 }
 
-func listedAccess(c accessClass, el nftables.SetElement) ListedAccess {
-	size := min(int(c.family().size()), len(el.Key))
+func listedAccess(c firewall.AccessClass, el nftables.SetElement) firewall.ListedAccess {
+	size := min(int(accessFamily(c).size()), len(el.Key))
 	network, _ := netip.AddrFromSlice(el.Key[:size])
-	a := ListedAccess{Action: actionOf(c.grant), Source: netip.PrefixFrom(network, int(c.bits)), Range: c.rangeName, Note: el.Comment}
+	a := firewall.ListedAccess{Action: firewall.ActionOf(c.Grant), Source: netip.PrefixFrom(network, int(c.Bits)), Range: c.RangeName, Note: el.Comment}
 	if el.Timeout > 0 {
 		a.Left = api.Duration(max(el.Expires, time.Millisecond))
 	}
 	if rest := el.Key[size:]; len(rest) >= 8 {
 		_, protocol, port := slotOf(rest[:8])
-		a.Protocol, a.Ports = protocol, api.Spans{Key{Port: port, Width: c.width}.span()}
+		a.Protocol, a.Ports = protocol, api.Spans{firewall.Key{Port: port, Width: c.Width}.Span()}
 		a.Address, _ = netip.AddrFromSlice(rest[8:])
 	}
 	return a

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"encoding/binary"
@@ -7,6 +7,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // Stamp returns the stamp of the latest change to the rules, which the table
@@ -17,9 +19,9 @@ func (k *Kernel) Stamp() uint64 { return k.stamp.Load() }
 
 // Found returns what the table held at Open, if there was one. The caller
 // must not change it.
-func (k *Kernel) Found() (Found, bool) {
+func (k *Kernel) Found() (firewall.Found, bool) {
 	if k.found == nil {
-		return Found{}, false
+		return firewall.Found{}, false
 	}
 	return *k.found, true
 }
@@ -36,8 +38,8 @@ func (k *Kernel) adopt() {
 		k.log.Warn("cannot read the firewall table that is in place; it stays until there are rules to replace it", "error", err)
 		return
 	}
-	k.cuts.refresh(k.reader.readCuts(), time.Now())
-	found := foundIn(listing)
+	k.cuts.Refresh(k.reader.readCuts(), time.Now())
+	found := firewall.FoundIn(listing)
 	found.Stamp = k.reader.readStamp()
 	found.Node.Address = k.reader.readNodeAddress()
 

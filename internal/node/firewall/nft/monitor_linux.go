@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"encoding/binary"
@@ -9,6 +9,8 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // startMonitor listens for other programs' changes to the table. The library's
@@ -71,7 +73,7 @@ func concernsTable(m netlink.Message) bool {
 	attributes, err := netlink.NewAttributeDecoder(m.Data[4:])
 	for err == nil && attributes.Next() {
 		if attributes.Type() == unix.NFTA_TABLE_NAME {
-			return attributes.String() == TableName
+			return attributes.String() == firewall.TableName
 		}
 	}
 	return false

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // lockName is an abstract socket. Like the table, it belongs to the network
@@ -30,7 +32,7 @@ func lockNamespace() (unlock func(), err error) {
 			return nil, fmt.Errorf("locking the firewall: %w", err)
 		}
 		if holder, err := lockHolder(); err == nil && mayKeepRules(holder) {
-			return nil, fmt.Errorf("%w (process %d); stop it first", ErrBusy, holder.Pid)
+			return nil, fmt.Errorf("%w (process %d); stop it first", firewall.ErrBusy, holder.Pid)
 		}
 		time.Sleep(10 * time.Millisecond) // the holder may be on its way in or out
 	}

@@ -1,9 +1,12 @@
-package firewall
+package nft
 
 import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // The chains that other rules, or readers of the table, name.
@@ -15,16 +18,6 @@ const (
 	claimedChain  = "claimed"
 	admitChain    = "admit"
 	ownCallChain  = "own_call"
-)
-
-// Connection tracking takes whoever it hears first for a flow's caller. That
-// may be a server in mid-flow, so the direction alone lets no reply in.
-const (
-	// labelCalled marks a flow that was seen to begin: by its SYN, for TCP.
-	labelCalled label = 126
-	// labelServed marks a flow whose peer has been let in as an allowed source.
-	// It gets in for as long as it is one, whichever side began.
-	labelServed label = 127
 )
 
 const (
@@ -39,31 +32,31 @@ func isReply() step { return tracked(expr.CtKeyDIRECTION, 1).is(directionReply) 
 func isNew() step   { return tracked(expr.CtKeySTATE, 4).has(expr.CtStateBitNEW) }
 
 func table() *nftables.Table {
-	return &nftables.Table{Name: TableName, Family: nftables.TableFamilyINet}
+	return &nftables.Table{Name: firewall.TableName, Family: nftables.TableFamilyINet}
 }
 
 // buildTable replaces whatever the table held with the rules.
-func (tx *transaction) buildTable(r *Rules) {
+func (tx *transaction) buildTable(r *firewall.Rules) {
 	tx.deleteTable()
 	tx.conn.AddTable(table())
 	tx.declareSets()
-	tx.accessSets = map[accessClass]bool{}
+	tx.accessSets = map[firewall.AccessClass]bool{}
 
 	tx.buildSharedChains()
-	for _, g := range r.guards {
+	for _, g := range r.Guards() {
 		tx.addGuard(g)
 	}
-	tx.add(setRanges, spanElements(r.spans))
+	tx.add(setRanges, spanElements(r.Spans()))
 
 	// Before destination NAT, so that a container's published port is no way round.
 	tx.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, guardRules()...)
 	tx.buildLeaving()
 	tx.buildForwarding()
 	tx.buildSourceNAT()
-	if r.forwardsLoopback() {
-		tx.buildLoopback(r.address)
+	if r.ForwardsLoopback() {
+		tx.buildLoopback(r.Address())
 	}
-	tx.change(Change{Add: r.Entries()})
+	tx.change(firewall.Change{Add: r.Entries()})
 }
 
 // guardRules are six in every release, so that each can tell whether another's table is whole.
@@ -71,7 +64,7 @@ func guardRules() []step {
 	return []step{
 		rule(iif().is(native(loopbackIndex)...), accept()),
 		// Not "established": that would keep flows alive after a release.
-		rule(isReply(), l4proto().is(unix.IPPROTO_TCP), labelCalled.present(), accept()),
+		rule(isReply(), l4proto().is(unix.IPPROTO_TCP), labelled(flows.LabelCalled), accept()),
 		rule(l4proto().isNot(unix.IPPROTO_TCP), l4proto().isNot(unix.IPPROTO_UDP), accept()),
 		jump(targetsChain),
 		// Traffic that passes through. Not "!= local": that would let broadcasts in.
@@ -81,12 +74,12 @@ func guardRules() []step {
 }
 
 func (tx *transaction) buildSharedChains() {
-	tx.chain(admitChain, rule(isReply(), labelServed.set()), accept())
-	tx.chain(ownCallChain, rule(isReply(), labelCalled.present(), labelServed.absent(), accept()))
+	tx.chain(admitChain, rule(isReply(), setLabel(flows.LabelServed)), accept())
+	tx.chain(ownCallChain, rule(isReply(), labelled(flows.LabelCalled), unlabelled(flows.LabelServed), accept()))
 	tx.buildNotes()
-	tx.chain(sourcesChain(""), refusal(DropShut, nil)...)
-	tx.chain(dropChain(DropBanned), refusal(DropBanned, nil)...)
-	for _, cause := range []DropCause{DropRate, DropFlows} {
+	tx.chain(sourcesChain(""), refusal(firewall.DropShut, nil)...)
+	tx.chain(dropChain(firewall.DropBanned), refusal(firewall.DropBanned, nil)...)
+	for _, cause := range []firewall.DropCause{firewall.DropRate, firewall.DropFlows} {
 		tx.chain(dropChain(cause), jump(noteChain(cause)), drop())
 	}
 	tx.chain(bansChain(""))
@@ -97,12 +90,12 @@ func (tx *transaction) buildSharedChains() {
 	}
 	tx.chain(claimedChain, claimed...)
 	for _, s := range entrySets() {
-		if s.kind == KindGuardedTarget {
+		if s.kind == firewall.KindGuardedTarget {
 			targets = append(targets, rule(s.family.only(), dispatch(s.name(), s.key()...)))
 		}
 	}
 	tx.chain(targetsChain, targets...)
-	twins := entrySet{kind: KindTwin}
+	twins := entrySet{kind: firewall.KindTwin}
 	tx.chain(hostChain, dispatch(twins.name(), twins.key()...), dispatch(setRanges, dport()))
 }
 
@@ -110,7 +103,7 @@ func (tx *transaction) buildSharedChains() {
 func claimedMatches() []step {
 	var matches []step
 	for _, s := range entrySets() {
-		if s.kind == KindOpen {
+		if s.kind == firewall.KindOpen {
 			matches = append(matches, rule(s.family.only(), s.holds()))
 		}
 	}
@@ -128,8 +121,8 @@ func (tx *transaction) buildLeaving() {
 	}
 	isSYN := tcpFlags().masked([]byte{flagSYN | flagACK}, expr.CmpOpEq, []byte{flagSYN})
 	rules = append(rules,
-		rule(l4proto().is(unix.IPPROTO_UDP), labelCalled.set()),
-		rule(l4proto().is(unix.IPPROTO_TCP), isSYN, labelCalled.set()))
+		rule(l4proto().is(unix.IPPROTO_UDP), setLabel(flows.LabelCalled)),
+		rule(l4proto().is(unix.IPPROTO_TCP), isSYN, setLabel(flows.LabelCalled)))
 	tx.chain("new_flow", rules...)
 	tx.hook("leaving", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, 0, rule(isNew(), jump("new_flow")))
 }

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"cmp"
@@ -12,11 +12,12 @@ import (
 	"github.com/google/nftables"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // Show reads the table back from the kernel. It needs no agent and no server.
-func Show() (Listing, error) {
-	listing := Listing{Ranges: []ListedRange{}, Ports: []ListedPort{}}
+func Show() (firewall.Listing, error) {
+	listing := firewall.Listing{Ranges: []firewall.ListedRange{}, Ports: []firewall.ListedPort{}}
 	l, err := dial()
 	if err != nil {
 		return listing, err
@@ -39,26 +40,26 @@ func (l *link) checkIntact() error {
 		return Explain(err)
 	}
 	if len(rules) != len(guardRules()) {
-		return errors.New("the table has been altered, and may filter nothing; an agent repairs it when it starts. To see it as it is: nft list table inet " + TableName)
+		return errors.New("the table has been altered, and may filter nothing; an agent repairs it when it starts. To see it as it is: nft list table inet " + firewall.TableName)
 	}
 	return nil
 }
 
 // list reads the sets of a table that exists.
-func (l *link) list() (Listing, error) {
+func (l *link) list() (firewall.Listing, error) {
 	ranges, err := l.listRanges()
 	if err != nil {
-		return Listing{}, err
+		return firewall.Listing{}, err
 	}
 	ports, err := l.listPorts(ranges)
 	if err != nil {
-		return Listing{}, err
+		return firewall.Listing{}, err
 	}
 	access, err := l.listAccess()
-	return Listing{Installed: true, Ranges: ranges, Ports: ports, Access: access}, err
+	return firewall.Listing{Installed: true, Ranges: ranges, Ports: ports, Access: access}, err
 }
 
-func (l *link) listRanges() ([]ListedRange, error) {
+func (l *link) listRanges() ([]firewall.ListedRange, error) {
 	els, err := l.elements(setRanges)
 	if err != nil {
 		return nil, Explain(err)
@@ -67,21 +68,21 @@ func (l *link) listRanges() ([]ListedRange, error) {
 	if err != nil {
 		return nil, err
 	}
-	ranges := []ListedRange{}
+	ranges := []firewall.ListedRange{}
 	for _, span := range intervalsOf(els) {
 		comment, limits, _ := strings.Cut(span.Comment, limitsComment)
-		comment, guardTarget := strings.CutSuffix(comment, " "+actionGuardTarget)
+		comment, guardTarget := strings.CutSuffix(comment, " "+firewall.ActionGuardTarget)
 		name, rest, _ := strings.Cut(comment, " ")
 		mode, network, _ := strings.Cut(rest, " ")
-		i := slices.IndexFunc(ranges, func(r ListedRange) bool { return r.Name == name && r.Mode == Mode(mode) })
+		i := slices.IndexFunc(ranges, func(r firewall.ListedRange) bool { return r.Name == name && r.Mode == firewall.Mode(mode) })
 		if i < 0 {
-			g := Guard{Name: name, Mode: Mode(mode), GuardTarget: guardTarget}
+			g := firewall.Guard{Name: name, Mode: firewall.Mode(mode), GuardTarget: guardTarget}
 			g.Network, _ = netip.ParsePrefix(network)                                             // most have none
 			_, _ = fmt.Sscanf(limits, "%d/%d", &g.PerSource.Flows, &g.PerSource.PacketsPerSecond) // nor these
 			if g.Sources, err = l.listSources(name); err != nil {
 				return nil, err
 			}
-			i, ranges = len(ranges), append(ranges, ListedRange{g, drops[name]})
+			i, ranges = len(ranges), append(ranges, firewall.ListedRange{Guard: g, Drops: drops[name]})
 		}
 		ports := api.Span{First: api.HostPort(binary.BigEndian.Uint16(span.Key)), Last: api.MaxPort}
 		if span.after != nil {
@@ -106,13 +107,13 @@ func (l *link) listSources(name string) ([]netip.Prefix, error) {
 	return sources, nil
 }
 
-func (l *link) listPorts(ranges []ListedRange) ([]ListedPort, error) {
-	actions := map[Kind]string{KindOpen: actionOpen, KindShut: actionShut, KindTwin: actionTwin, KindForward: actionForward, KindGuardedTarget: actionGuardTarget}
+func (l *link) listPorts(ranges []firewall.ListedRange) ([]firewall.ListedPort, error) {
+	actions := map[firewall.Kind]string{firewall.KindOpen: firewall.ActionOpen, firewall.KindShut: firewall.ActionShut, firewall.KindTwin: firewall.ActionTwin, firewall.KindForward: firewall.ActionForward, firewall.KindGuardedTarget: firewall.ActionGuardTarget}
 	present, err := l.conn.GetSets(table())
 	if err != nil {
 		return nil, Explain(err)
 	}
-	var ports []ListedPort
+	var ports []firewall.ListedPort
 	for _, set := range entrySets() {
 		// The table of an earlier release lacks some sets.
 		if actions[set.kind] == "" || !slices.ContainsFunc(present, func(s *nftables.Set) bool { return s.Name == set.name() }) {
@@ -131,10 +132,10 @@ func (l *link) listPorts(ranges []ListedRange) ([]ListedPort, error) {
 	return condense(ports), nil
 }
 
-func listedPort(set entrySet, el nftables.SetElement, ranges []ListedRange) ListedPort {
+func listedPort(set entrySet, el nftables.SetElement, ranges []firewall.ListedRange) firewall.ListedPort {
 	address, protocol, number := set.parseKey(el.Key)
-	span := Key{Port: number, Width: set.width}.span()
-	p := ListedPort{Ports: api.Spans{span}, Protocol: protocol, Address: address}
+	span := firewall.Key{Port: number, Width: set.width}.Span()
+	p := firewall.ListedPort{Ports: api.Spans{span}, Protocol: protocol, Address: address}
 	if set.family != "" && !address.IsValid() {
 		p.Address = pick(set.family, netip.IPv4Unspecified(), netip.IPv6Unspecified())
 	}
@@ -148,29 +149,31 @@ func listedPort(set entrySet, el nftables.SetElement, ranges []ListedRange) List
 		target, _ := netip.AddrFromSlice(el.Val)
 		p.To = netip.AddrPortFrom(target, number)
 	}
-	if i := slices.IndexFunc(ranges, func(r ListedRange) bool { return r.Ports.Contains(span.First) }); i >= 0 {
+	if i := slices.IndexFunc(ranges, func(r firewall.ListedRange) bool { return r.Ports.Contains(span.First) }); i >= 0 {
 		p.Range = ranges[i].Name
 	}
 	return p
 }
 
 // condense joins tiles into runs, and the two families into one row.
-func condense(ports []ListedPort) []ListedPort {
-	byKind := func(a, b ListedPort) int {
+func condense(ports []firewall.ListedPort) []firewall.ListedPort {
+	byKind := func(a, b firewall.ListedPort) int {
 		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), -cmp.Compare(a.Action, b.Action), cmp.Compare(a.Range, b.Range))
 	}
-	byNumber := func(a, b ListedPort) int { return cmp.Compare(a.Ports[0].First, b.Ports[0].First) }
-	slices.SortFunc(ports, func(a, b ListedPort) int { return cmp.Or(byKind(a, b), a.Address.Compare(b.Address), byNumber(a, b)) })
-	runs := []ListedPort{}
+	byNumber := func(a, b firewall.ListedPort) int { return cmp.Compare(a.Ports[0].First, b.Ports[0].First) }
+	slices.SortFunc(ports, func(a, b firewall.ListedPort) int {
+		return cmp.Or(byKind(a, b), a.Address.Compare(b.Address), byNumber(a, b))
+	})
+	runs := []firewall.ListedPort{}
 	for _, p := range ports {
-		if n := len(runs) - 1; n >= 0 && byKind(runs[n], p) == 0 && runs[n].continuedBy(p) {
+		if n := len(runs) - 1; n >= 0 && byKind(runs[n], p) == 0 && continues(p, runs[n]) {
 			runs[n].Ports[0].Last = p.Ports[0].Last
 		} else {
 			runs = append(runs, p)
 		}
 	}
-	slices.SortStableFunc(runs, func(a, b ListedPort) int { return cmp.Or(byNumber(a, b), byKind(a, b)) })
-	rows := []ListedPort{}
+	slices.SortStableFunc(runs, func(a, b firewall.ListedPort) int { return cmp.Or(byNumber(a, b), byKind(a, b)) })
+	rows := []firewall.ListedPort{}
 	for _, p := range runs {
 		if n := len(rows) - 1; n >= 0 && byKind(rows[n], p) == 0 && !p.To.IsValid() &&
 			rows[n].Ports[0] == p.Ports[0] && rows[n].Address.IsUnspecified() && p.Address.IsUnspecified() {
@@ -182,7 +185,7 @@ func condense(ports []ListedPort) []ListedPort {
 	return rows
 }
 
-func (run ListedPort) continuedBy(p ListedPort) bool {
+func continues(p, run firewall.ListedPort) bool {
 	return run.Address == p.Address && run.Ports[0].Last+1 == p.Ports[0].First &&
 		run.To.Addr() == p.To.Addr() && (!p.To.IsValid() || int(run.To.Port())+run.Ports.Size() == int(p.To.Port()))
 }

@@ -1,6 +1,6 @@
 //go:build e2e
 
-package firewall
+package nft
 
 import (
 	"errors"

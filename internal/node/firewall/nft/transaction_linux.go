@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"errors"
@@ -12,6 +12,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // link is a lasting connection to nftables. Closing one makes the kernel wait
@@ -20,7 +22,7 @@ type link struct {
 	conn   *nftables.Conn
 	socket *netlink.Conn
 	// accessSets are the sets of grants and bans in the table that this link has built.
-	accessSets map[accessClass]bool
+	accessSets map[firewall.AccessClass]bool
 }
 
 func dial() (*link, error) {
@@ -70,7 +72,7 @@ func (l *link) installed() (bool, error) {
 	if err != nil {
 		return false, Explain(err)
 	}
-	return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == TableName }), nil
+	return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == firewall.TableName }), nil
 }
 
 func (l *link) elements(set string) ([]nftables.SetElement, error) {
@@ -124,7 +126,7 @@ func (l *link) exchange(size int, send func() error) error {
 	if err = Explain(err); errors.Is(err, os.ErrPermission) {
 		// Reading takes the same privilege, so what is missing is the right to this table.
 		if installed, _ := l.installed(); installed {
-			return errors.New("another program owns the table inet " + TableName + "; stop it. To see which: nft list table inet " + TableName)
+			return errors.New("another program owns the table inet " + firewall.TableName + "; stop it. To see which: nft list table inet " + firewall.TableName)
 		}
 	}
 	return err
@@ -199,7 +201,7 @@ func (tx *transaction) send(queue func(*nftables.Set, []nftables.SetElement) err
 	tx.size += len(els)
 }
 
-func (tx *transaction) change(c Change) {
+func (tx *transaction) change(c firewall.Change) {
 	for set, els := range bySet(c.Remove) {
 		tx.remove(set.name(), els)
 	}
@@ -208,10 +210,10 @@ func (tx *transaction) change(c Change) {
 	}
 }
 
-func bySet(entries []Entry) map[entrySet][]nftables.SetElement {
+func bySet(entries []firewall.Entry) map[entrySet][]nftables.SetElement {
 	sets := map[entrySet][]nftables.SetElement{}
 	for _, e := range entries {
-		sets[e.set()] = append(sets[e.set()], e.element())
+		sets[setOf(e)] = append(sets[setOf(e)], elementOf(e))
 	}
 	return sets
 }

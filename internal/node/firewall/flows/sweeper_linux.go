@@ -1,9 +1,10 @@
-package firewall
+package flows
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"slices"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -19,28 +21,43 @@ import (
 // would go on reaching a port's former owner. Reading the flows takes
 // milliseconds at best, so it happens beside the changes, for many at a time.
 type sweeper struct {
-	*Kernel
+	table   Table
+	cuts    *CutList
+	wake    chan struct{}
+	log     *slog.Logger
 	tracker *tracker
 	routes  *netlink.Handle
 }
 
-func (k *Kernel) startSweeper() (stop func(), err error) {
-	s := sweeper{Kernel: k}
+// Table is the kernel's table, as the sweeper needs it.
+type Table interface {
+	// TakeDue hands over the work that changes have left. It has none while the table may differ from the rules.
+	TakeDue() (due Sweep, ok bool)
+	// Retry takes back the work of a sweep that failed.
+	Retry(failed Sweep)
+	// Read calls a function with the rules, which do not change meanwhile.
+	Read(func(*firewall.Rules))
+	Cut([]Flow) error
+	Uncut([]Flow) error
+}
+
+// NewSweeper opens connection tracking in the caller's network namespace.
+func NewSweeper(table Table, cuts *CutList, wake chan struct{}, log *slog.Logger) (s sweeper, err error) {
+	s = sweeper{table: table, cuts: cuts, wake: wake, log: log}
 	if s.tracker, err = dialTracker(); err != nil {
-		return nil, fmt.Errorf("opening connection tracking: %w", err)
+		return s, fmt.Errorf("opening connection tracking: %w", err)
 	}
 	if s.routes, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
 		s.tracker.close()
-		return nil, fmt.Errorf("reading the host's addresses: %w", err)
+		return s, fmt.Errorf("reading the host's addresses: %w", err)
 	}
-	return background(func(ctx context.Context) {
-		defer s.tracker.close()
-		defer s.routes.Close()
-		s.run(ctx)
-	}), nil
+	return s, nil
 }
 
-func (s sweeper) run(ctx context.Context) {
+// Run sweeps whenever it is woken, and once more when ctx ends.
+func (s sweeper) Run(ctx context.Context) {
+	defer s.tracker.close()
+	defer s.routes.Close()
 	for last := false; !last; {
 		select {
 		case <-s.wake:
@@ -60,12 +77,12 @@ func (s sweeper) run(ctx context.Context) {
 }
 
 func (s sweeper) sweep() error {
-	due, ok := s.takeDue()
+	due, ok := s.table.TakeDue()
 	if !ok {
 		return nil // the next rebuild wakes the sweeper
 	}
 	due.merge()
-	for slice := range slices.Chunk(s.cuts.endRestore(), cutsPerSlice) {
+	for slice := range slices.Chunk(s.cuts.endRestore(), CutsPerSlice) {
 		s.addCuts(slice)
 	}
 	err := s.liftCuts(due.opened)
@@ -73,32 +90,19 @@ func (s sweeper) sweep() error {
 		err = errors.Join(err, s.clear(&due))
 	}
 	if err != nil {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		s.due.retry(due)
-		signal(s.wake)
+		s.table.Retry(due)
 	}
 	return err
-}
-
-func (s sweeper) takeDue() (due sweep, ok bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.rules == nil || s.broken {
-		return due, false
-	}
-	due, s.due = s.due, sweep{}
-	return due, true
 }
 
 // staleFlow is a tracked flow that is to go.
 type staleFlow struct {
 	entry trackerEntry
-	flow  flow
+	flow  Flow
 	fate  fate
 }
 
-func (s sweeper) clear(due *sweep) error {
+func (s sweeper) clear(due *Sweep) error {
 	local, err := s.localAddresses()
 	if err != nil {
 		return err
@@ -115,7 +119,7 @@ func (s sweeper) clear(due *sweep) error {
 	if err != nil {
 		return err
 	}
-	for slice := range slices.Chunk(stale, cutsPerSlice) {
+	for slice := range slices.Chunk(stale, CutsPerSlice) {
 		if err := s.delete(slice); err != nil {
 			return err
 		}
@@ -123,10 +127,8 @@ func (s sweeper) clear(due *sweep) error {
 	return nil
 }
 
-func (s sweeper) fateOf(t trackedFlow, due *sweep, local map[netip.Addr]bool) (flow, fate) {
-	s.mu.Lock()
-	f, fate := judge{s.rules, due, local}.fateOf(t)
-	s.mu.Unlock()
+func (s sweeper) fateOf(t trackedFlow, due *Sweep, local map[netip.Addr]bool) (f Flow, fate fate) {
+	s.table.Read(func(r *firewall.Rules) { f, fate = judge{r, due, local}.fateOf(t) })
 	// While the table was gone, a workload may have begun a cut flow again.
 	if fate == fateKeep && t.called && f == t.outbound() && s.cuts.has(f) && !s.allows(f) {
 		return f, fateCut
@@ -134,15 +136,14 @@ func (s sweeper) fateOf(t trackedFlow, due *sweep, local map[netip.Addr]bool) (f
 	return f, fate
 }
 
-func (s sweeper) allows(f flow) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.rules.allows(f)
+func (s sweeper) allows(f Flow) (allowed bool) {
+	s.table.Read(func(r *firewall.Rules) { allowed = allows(r, f) })
+	return allowed
 }
 
 // delete cuts before it deletes, which leaves a workload no moment to begin a flow again.
 func (s sweeper) delete(stale []staleFlow) error {
-	var cuts []flow
+	var cuts []Flow
 	for _, each := range stale {
 		if each.fate == fateCut {
 			cuts = append(cuts, each.flow)
@@ -151,7 +152,7 @@ func (s sweeper) delete(stale []staleFlow) error {
 	recorded := s.addCuts(cuts)
 	for _, each := range stale {
 		// Without its cut, an untranslated flow is safer tracked: each packet is judged.
-		if !recorded && each.fate == fateCut && each.flow.reached == each.flow.dialled {
+		if !recorded && each.fate == fateCut && each.flow.Reached == each.flow.Dialled {
 			continue
 		}
 		if err := s.tracker.delete(each.entry); err != nil {
@@ -172,13 +173,13 @@ func (s sweeper) localAddresses() (map[netip.Addr]bool, error) {
 }
 
 // addCuts reports whether the kernel has taken them.
-func (s sweeper) addCuts(flows []flow) bool {
+func (s sweeper) addCuts(flows []Flow) bool {
 	if len(flows) == 0 {
 		return true
 	}
 	// First in the list, so that a rebuild at any moment keeps them.
-	s.cuts.refresh(flows, time.Now())
-	err := s.transact(func(tx *transaction) { tx.cut(flows) })
+	s.cuts.Refresh(flows, time.Now())
+	err := s.table.Cut(flows)
 	if err != nil {
 		s.cuts.remove(flows)
 		s.log.Warn("cannot keep workloads from reviving cut flows", "flows", len(flows), "error", err)
@@ -191,21 +192,15 @@ func (s sweeper) liftCuts(ports portSet) error {
 	if len(ports) == 0 {
 		return nil
 	}
-	cuts := s.cuts.list(2*maxLearnt, func(f flow, _ cut) bool { return ports.has(f.protocol, f.dialled.Port()) })
-	lifted := slices.DeleteFunc(cuts, func(f flow) bool { return !s.allows(f) })
-	for slice := range slices.Chunk(lifted, cutsPerSlice) {
+	cuts := s.cuts.list(2*MaxCuts, func(f Flow, _ cut) bool { return ports.has(f.Protocol, f.Dialled.Port()) })
+	lifted := slices.DeleteFunc(cuts, func(f Flow) bool { return !s.allows(f) })
+	for slice := range slices.Chunk(lifted, CutsPerSlice) {
 		// First from the list, so that no rebuild brings them back.
 		s.cuts.remove(slice)
-		if err := s.transact(func(tx *transaction) { tx.uncut(slice) }); err != nil {
-			s.cuts.refresh(slice, time.Now())
+		if err := s.table.Uncut(slice); err != nil {
+			s.cuts.Refresh(slice, time.Now())
 			return err
 		}
 	}
 	return nil
-}
-
-func (s sweeper) transact(fill func(*transaction)) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.writer.transact(fill)
 }

@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"encoding/binary"
@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // step is a match or a statement: the pieces that rules are made of.
@@ -46,9 +48,9 @@ func iif() field      { return meta(expr.MetaKeyIIF, 4) }
 func oif() field      { return meta(expr.MetaKeyOIF, 4) }
 
 // tile is a port with the bits cleared that vary within a tile.
-func (f field) tile(w Width) field {
+func (f field) tile(w firewall.Width) field {
 	if w > 0 {
-		f.mask = binary.BigEndian.AppendUint16(nil, w.tileOf(0xffff))
+		f.mask = binary.BigEndian.AppendUint16(nil, w.TileOf(0xffff))
 	}
 	return f
 }
@@ -169,7 +171,7 @@ func fetch(values string, key ...field) step {
 
 // translate changes a source or a destination to what was fetched: an address
 // and a port, or for a tile of several numbers an address only.
-func (f family) translate(side expr.NATType, w Width) step {
+func (f family) translate(side expr.NATType, w firewall.Width) step {
 	nat := &expr.NAT{Type: side, Family: uint32(f.number()), RegAddrMin: first}
 	if w == 0 {
 		nat.RegProtoMin = first + f.size()/4
@@ -177,32 +179,16 @@ func (f family) translate(side expr.NATType, w Width) step {
 	return step{nat}
 }
 
-// label is one of the 128 bits that connection tracking keeps for each flow.
-// Unlike a mark, one is set without touching what other programs store there.
-type label uint8
-
-const labelBytes = 16
-
-func (l label) bytes() []byte {
-	bits := make([]byte, labelBytes)
-	bits[l/8] = 1 << (l % 8)
-	return bits
+func labelled(l flows.Label) step {
+	return tracked(expr.CtKeyLABELS, flows.LabelBytes).masked(l.Bytes(), expr.CmpOpNeq, make([]byte, flows.LabelBytes))
 }
 
-func (l label) in(labels []byte) bool {
-	return len(labels) == labelBytes && labels[l/8]&(1<<(l%8)) != 0
+func unlabelled(l flows.Label) step {
+	return tracked(expr.CtKeyLABELS, flows.LabelBytes).masked(l.Bytes(), expr.CmpOpEq, make([]byte, flows.LabelBytes))
 }
 
-func (l label) present() step {
-	return tracked(expr.CtKeyLABELS, labelBytes).masked(l.bytes(), expr.CmpOpNeq, make([]byte, labelBytes))
-}
-
-func (l label) absent() step {
-	return tracked(expr.CtKeyLABELS, labelBytes).masked(l.bytes(), expr.CmpOpEq, make([]byte, labelBytes))
-}
-
-func (l label) set() step {
-	return step{&expr.Immediate{Register: first, Data: l.bytes()}, &expr.Ct{Key: expr.CtKeyLABELS, Register: first, SourceRegister: true}}
+func setLabel(l flows.Label) step {
+	return step{&expr.Immediate{Register: first, Data: l.Bytes()}, &expr.Ct{Key: expr.CtKeyLABELS, Register: first, SourceRegister: true}}
 }
 
 // rewrite overwrites an IPv4 address, unseen by connection tracking.

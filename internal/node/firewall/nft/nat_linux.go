@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"net/netip"
@@ -7,6 +7,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 )
 
@@ -16,7 +17,7 @@ func (tx *transaction) buildForwarding() {
 	var lookups []step
 	for _, at := range []bool{true, false} {
 		for _, s := range entrySets() {
-			if s.kind == KindForward && s.at == at {
+			if s.kind == firewall.KindForward && s.at == at {
 				lookups = append(lookups, rule(s.family.only(), fetch(s.name(), s.key()...), s.family.translate(expr.NATTypeDestNAT, s.width)))
 			}
 		}
@@ -41,7 +42,7 @@ func (tx *transaction) buildSourceNAT() {
 	translated := tracked(expr.CtKeySTATUS, 4).has(statusDNAT)
 	var rules []step
 	for _, s := range entrySets() {
-		if s.kind == KindTarget {
+		if s.kind == firewall.KindTarget {
 			rules = append(rules, rule(translated, oif().isNot(native(loopbackIndex)...), s.family.only(), s.holds(), jump("hairpin")))
 		}
 	}
@@ -74,7 +75,7 @@ func hairpinRules() []step {
 func senderRules() []step {
 	rules := append(ifSameLink(leave()), jump(masqueradeChain))
 	for _, s := range entrySets() {
-		if s.kind != KindSender || s.value() == valuePort {
+		if s.kind != firewall.KindSender || s.value() == valuePort {
 			continue
 		}
 		translate := rule(fetch(s.name(), s.key()...), s.family.translate(expr.NATTypeSourceNAT, s.width))
@@ -98,8 +99,8 @@ func (tx *transaction) buildLoopback(node netip.Addr) {
 	if ephemeral, err := sockets.EphemeralPorts(); err == nil {
 		calls = append(calls, rule(fromLocalhost, dport().span(expr.CmpOpEq, ephemeral.Bounds), sport().span(expr.CmpOpNeq, ephemeral.Bounds), accept()))
 	}
-	for _, w := range widths() {
-		s := entrySet{kind: KindLoopback, width: w}
+	for _, w := range firewall.Widths() {
+		s := entrySet{kind: firewall.KindLoopback, width: w}
 		calls = append(calls, rule(fromLocalhost, ip4.daddr().is(localhost.AsSlice()...), s.holds(), rewrite(ip4.saddr(), node)))
 		replies = append(replies, rule(fromLocalhost, ip4.daddr().is(node.AsSlice()...), isReply(),
 			in(s.name(), inKeyOrder(s, field{}, l4proto(), sport().tile(w))...), rewrite(ip4.daddr(), localhost)))

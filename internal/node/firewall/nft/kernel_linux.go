@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"context"
@@ -16,6 +16,8 @@ import (
 	"github.com/google/nftables"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // Supported reports whether this system has the kernel part.
@@ -27,11 +29,11 @@ type Kernel struct {
 	log     *slog.Logger
 	closers []func() // run in reverse
 	altered chan struct{}
-	wake    chan struct{} // tells the sweeper that there is work
-	queued  chan struct{} // tells the backlog's writer the same
-	found   *Found        // nil if Open found no table
-	stamp   atomic.Uint64 // written under mu
-	cuts    cutList
+	wake    chan struct{}   // tells the sweeper that there is work
+	queued  chan struct{}   // tells the backlog's writer the same
+	found   *firewall.Found // nil if Open found no table
+	stamp   atomic.Uint64   // written under mu
+	cuts    flows.CutList
 
 	// Reads have their own connection, so that no change waits for one.
 	reading sync.Mutex
@@ -41,14 +43,14 @@ type Kernel struct {
 	// for a millisecond or two at a time.
 	mu      sync.Mutex
 	writer  *link
-	rules   *Rules // nil until Install, unless a table was found
-	adopted bool   // rules are those of the table that was found
-	broken  bool   // the table may differ from rules
+	rules   *firewall.Rules // nil until Install, unless a table was found
+	adopted bool            // rules are those of the table that was found
+	broken  bool            // the table may differ from rules
 	// backlog has the edits that neither the rules' entries nor the table have yet.
-	backlog backlog
+	backlog firewall.Backlog
 	// restUntil is when the next heavy edits may be written.
 	restUntil time.Time
-	due       sweep
+	due       flows.Sweep
 }
 
 // Open takes charge of the table, but leaves it as it is until
@@ -95,26 +97,25 @@ func (k *Kernel) Close() {
 // Install puts a whole rule set in force, in one transaction, and takes it
 // over: from then on the caller changes it only through [Kernel.Update], and
 // reads only its ranges. After the first time, it sends only the difference.
-func (k *Kernel) Install(next *Rules) error {
+func (k *Kernel) Install(next *firewall.Rules) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	last, adopted := k.rules, k.adopted
-	k.rules, k.adopted, k.backlog = next, false, backlog{}
+	k.rules, k.adopted, k.backlog = next, false, firewall.Backlog{}
 	if last == nil {
 		k.advanceStamp()
 		return k.rebuild()
 	}
-	change, edits, sameRanges := last.Diff(next), last.diffAccess(next), last.sameRanges(next)
-	anew := adopted || k.broken || last.address != next.address
-	if change.empty() && len(edits) == 0 && sameRanges && !anew {
+	change, edits, sameRanges := last.Diff(next), last.DiffAccess(next), last.SameRanges(next)
+	anew := adopted || k.broken || last.Address() != next.Address()
+	if change.Empty() && len(edits) == 0 && sameRanges && !anew {
 		return nil
 	}
 	k.advanceStamp()
-	k.due.note(change)
-	k.due.noteAccess(edits)
+	k.due.Note(change)
+	k.due.NoteAccess(edits)
 	if !sameRanges {
-		k.due.former = append(k.due.former, last)
-		k.due.noteAll()
+		k.due.NoteRanges(last)
 	}
 	if anew {
 		return k.rebuild()
@@ -132,22 +133,20 @@ func (k *Kernel) Install(next *Rules) error {
 func (k *Kernel) Update(removed, put []api.Claim) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	claims := k.backlog.changed(k.rules, demandsAfter(removed, put))
-	if len(claims) == 0 && !k.broken {
+	began := time.Now()
+	change, weight, changed := k.backlog.Take(k.rules, removed, put, k.allowance(began))
+	if !changed && !k.broken {
 		return nil
 	}
-	began := time.Now()
-	now := k.backlog.admit(k.rules, claims, k.allowance(began))
-	if now.weight() > lightWeight {
+	if weight > firewall.LightWeight {
 		defer k.rest(began)
 	}
-	change := k.rules.apply(now)
-	mustWrite := !change.empty() || k.broken
+	mustWrite := !change.Empty() || k.broken
 	// What is queued counts as part of this change, and gets no later stamp.
-	if mustWrite || !k.backlog.empty() {
+	if mustWrite || !k.backlog.Empty() {
 		k.advanceStamp()
 	}
-	if !k.backlog.empty() {
+	if !k.backlog.Empty() {
 		signal(k.queued)
 	}
 	if !mustWrite {
@@ -172,8 +171,8 @@ func (k *Kernel) Repair() error {
 func (k *Kernel) Altered() <-chan struct{} { return k.altered }
 
 // write sends a change that the rules' entries already have.
-func (k *Kernel) write(change Change) error {
-	k.due.note(change)
+func (k *Kernel) write(change firewall.Change) error {
+	k.due.Note(change)
 	return k.increment(func(tx *transaction) { tx.change(change) })
 }
 
@@ -194,13 +193,13 @@ func (k *Kernel) increment(fill func(*transaction)) error {
 }
 
 func (k *Kernel) rebuild() error {
-	k.due.note(k.rules.apply(k.backlog.next(k.rules, math.MaxInt)))
+	k.due.Note(k.backlog.Slice(k.rules, math.MaxInt))
 	// The sweeper puts back any further cuts, since a repair must not wait for them.
-	cuts := k.cuts.beginRestore(8 * cutsPerSlice)
+	cuts := k.cuts.BeginRestore(8 * flows.CutsPerSlice)
 	// Nor must the ranges wait for long lists of bans, unless a whole table still guards them.
 	const fewAccess = 2000
-	apart := len(k.rules.access.wanted) > fewAccess && k.writer.checkIntact() != nil
-	addAccess := func(tx *transaction) { tx.addAccess(k.rules, new(Rules).diffAccess(k.rules)) }
+	apart := k.rules.AccessKeys() > fewAccess && k.writer.checkIntact() != nil
+	addAccess := func(tx *transaction) { tx.addAccess(k.rules, new(firewall.Rules).DiffAccess(k.rules)) }
 	err := k.writer.transact(func(tx *transaction) {
 		tx.buildTable(k.rules)
 		tx.putStamp(k.Stamp())
@@ -219,7 +218,7 @@ func (k *Kernel) rebuild() error {
 		err = k.writer.nameLacking(err, features())
 	}
 	k.broken = err != nil
-	k.due.noteRebuild()
+	k.due.NoteRebuild()
 	signal(k.wake)
 	return err
 }

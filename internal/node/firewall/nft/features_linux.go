@@ -1,4 +1,4 @@
-package firewall
+package nft
 
 import (
 	"fmt"
@@ -6,6 +6,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // feature is something that the table needs of the kernel, as a chain that uses it.
@@ -42,7 +44,7 @@ func (l *link) nameLacking(refusal error, needed []feature) error {
 	for _, f := range needed {
 		// The trial table is gone again within the same transaction, so no packet meets it.
 		err := l.transact(func(tx *transaction) {
-			trial := tx.conn.AddTable(&nftables.Table{Name: TableName + "_trial", Family: nftables.TableFamilyINet})
+			trial := tx.conn.AddTable(&nftables.Table{Name: firewall.TableName + "_trial", Family: nftables.TableFamilyINet})
 			tx.fill(&nftables.Chain{Table: trial, Name: "trial", Type: f.chain, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource}, []step{f.rule})
 			tx.conn.DelTable(trial)
 		})

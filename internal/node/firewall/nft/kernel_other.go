@@ -1,6 +1,6 @@
 //go:build !linux
 
-package firewall
+package nft
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // Supported reports whether this system has the kernel part.
@@ -22,16 +23,16 @@ type Kernel struct{}
 func Open(*slog.Logger) (*Kernel, error) { return nil, errUnsupported }
 
 // Install fails on this system.
-func (*Kernel) Install(*Rules) error { return errUnsupported }
+func (*Kernel) Install(*firewall.Rules) error { return errUnsupported }
 
 // Update fails on this system.
 func (*Kernel) Update(_, _ []api.Claim) error { return errUnsupported }
 
 // UpdateAccess fails on this system.
-func (*Kernel) UpdateAccess(Access) error { return errUnsupported }
+func (*Kernel) UpdateAccess(firewall.Access) error { return errUnsupported }
 
 // ShowDrops fails on this system.
-func ShowDrops() (RecentDrops, error) { return RecentDrops{}, errUnsupported }
+func ShowDrops() (firewall.RecentDrops, error) { return firewall.RecentDrops{}, errUnsupported }
 
 // Repair fails on this system.
 func (*Kernel) Repair() error { return errUnsupported }
@@ -43,7 +44,7 @@ func (*Kernel) Stamp() uint64 { return 0 }
 func (*Kernel) Queued() []string { return nil }
 
 // Found finds nothing on this system.
-func (*Kernel) Found() (Found, bool) { return Found{}, false }
+func (*Kernel) Found() (firewall.Found, bool) { return firewall.Found{}, false }
 
 // Altered never fires on this system.
 func (*Kernel) Altered() <-chan struct{} { return nil }
@@ -55,7 +56,7 @@ func (*Kernel) Drops() (map[string]uint64, error) { return nil, errUnsupported }
 func (*Kernel) Close() {}
 
 // Show fails on this system.
-func Show() (Listing, error) { return Listing{}, errUnsupported }
+func Show() (firewall.Listing, error) { return firewall.Listing{}, errUnsupported }
 
 // Remove fails on this system.
 func Remove() (bool, error) { return false, errUnsupported }
