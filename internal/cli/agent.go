@@ -116,9 +116,9 @@ agent and the node's workloads first. The rules stay until it starts again.`,
 }
 
 func defaultAgentDir(node string) string {
-	base := "/var/lib"
+	base := agent.SystemDir
 	if cache, err := os.UserCacheDir(); err == nil && os.Geteuid() != 0 {
-		base = cache
+		base = filepath.Join(cache, "berth")
 	}
-	return filepath.Join(base, "berth", "agent", node)
+	return filepath.Join(base, "agent", node)
 }

@@ -20,10 +20,10 @@ const noRules = "This host has no rules of Berth's."
 func firewallCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "firewall",
-		Short:   "Show this host's rules and drops, remove the rules, or export the ranges",
+		Short:   "Show this host's rules and drops, restore or remove the rules, or export the ranges",
 		Example: "  sudo berth firewall show",
 	}
-	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallRemoveCommand(), firewallExportCommand())
+	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallRestoreCommand(), firewallRemoveCommand(), firewallExportCommand())
 	return cmd
 }
 
@@ -130,27 +130,4 @@ func ruleAddressText(a netip.Addr) string {
 		return "any IPv6"
 	}
 	return a.String()
-}
-
-func firewallRemoveCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "remove",
-		Short: "Take Berth's rules out of the kernel",
-		Long: `Remove deletes Berth's table and nothing else. The ports of all ranges are then
-no longer filtered or forwarded. Stop the agent first.`,
-		Example: "  sudo berth firewall remove",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			removed, err := nft.Remove()
-			if err != nil {
-				return err
-			}
-			message := noRules
-			if removed {
-				message = "Removed Berth's rules. The ports of its ranges are no longer filtered or forwarded."
-			}
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), message)
-			return err
-		},
-	}
 }

@@ -177,7 +177,7 @@ type nodeCase struct {
 // addNode adds a node. Neighbours are all the nodes that have its public address.
 func (e *Expectations) addNode(facts explain.Facts, scope Scope, neighbours []api.Node) {
 	// A range that is held back is open beyond its sources, and that is to be found.
-	facts.Node.Status.HeldBack = nil
+	facts.Node.Status.HeldBackPorts = nil
 	n := nodeCase{Facts: facts}
 	for _, r := range facts.Ranges {
 		if !r.AppliesTo(facts.Node.Labels) {

@@ -48,7 +48,7 @@ func FindNode(nodes []api.Node, text string) (api.Node, error) {
 // Rules returns the rules that the node should have.
 func (f Facts) Rules() *firewall.Rules {
 	status := f.Node.Status
-	rules := firewall.NewRules(f.Node, f.Ranges, status.HeldBack, status.HeldBackPorts...)
+	rules := firewall.NewRules(f.Node, f.Ranges, status.HeldBackPorts)
 	rules.Update(nil, f.Claims)
 	access := firewall.Access{Bans: f.Bans}
 	for _, g := range f.Grants {

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -15,7 +14,7 @@ const clockTolerance = 500 * time.Millisecond
 // wholeAccess returns all grants and bans, and indexes the grants anew. The caller holds a.mu.
 func (a *agent) wholeAccess() firewall.Access {
 	a.grantsOf = map[string]map[string]bool{}
-	access := firewall.Access{Bans: slices.AppendSeq(a.keptBans(), maps.Values(a.View.Bans))}
+	access := firewall.Access{Bans: a.allBans()}
 	for _, g := range a.View.Grants {
 		a.hold(&access, g)
 	}

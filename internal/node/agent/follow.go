@@ -141,7 +141,7 @@ func (a *agent) install() {
 	ranges := a.ranges()
 	if a.kernel != nil {
 		a.sortNewNumbers(ranges)
-		a.rules = firewall.NewRules(a.node, ranges, a.lockout.names(), a.heldBackPorts()...)
+		a.rules = firewall.NewRules(a.node, ranges, a.heldBackPorts())
 		a.rules.Update(nil, a.podCheck.filterAll(a.View.Claims))
 		a.rules.Now = a.clock.now
 		a.rules.UpdateAccess(a.wholeAccess())

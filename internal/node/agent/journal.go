@@ -21,6 +21,8 @@ const (
 	stateFormat = 1
 )
 
+const cannotSave = "cannot save the state; after a reboot while the servers are down, the rules would be older ones"
+
 // state is the first line of the state file.
 type state struct {
 	Format   int       `json:"format"`
@@ -88,6 +90,7 @@ func (a *agent) load() error {
 		if found, ok := a.kernel.Found(); ok && (!saved || found.Stamp > s.Stamp) {
 			a.table = &found
 			a.guarding()
+			a.saveFoundRanges()
 			a.Log.Info("keeping the rules that are in the kernel until a server answers, since no saved state is as new", "ranges", len(found.Ranges))
 			return nil
 		}
@@ -102,6 +105,13 @@ func (a *agent) load() error {
 		a.Log.Info("applied the saved state", "ranges", len(s.View.Ranges), "claims", len(s.View.Claims), "revision", s.View.Revision)
 	}
 	return nil
+}
+
+// saveFoundRanges lets the ranges of a table that was found outlast a reboot. The caller holds a.mu.
+func (a *agent) saveFoundRanges() {
+	if a.DataDir != "" {
+		a.warn(cannotSave, savedRanges{Node: a.node, Ranges: a.table.Ranges, HeldBack: a.table.HeldBack}.write(a.DataDir))
+	}
 }
 
 // readState reads the state file, and reports whether there was a usable one.
@@ -186,11 +196,11 @@ func (a *agent) save(ctx context.Context) {
 		switch {
 		case a.DataDir == "" || err != nil:
 		case whole != nil:
-			err = j.rewrite(whole)
+			err = errors.Join(rangesOf(whole).write(a.DataDir), j.rewrite(whole), linkForUnit(a.DataDir))
 		case len(events) > 0:
 			err = j.append(events)
 		}
-		a.complain("cannot save the state; after a reboot while the servers are down, the rules would be older ones", err)
+		a.complain(cannotSave, err)
 		if err != nil {
 			j.close()
 			wait.For(ctx, time.Second)
@@ -224,7 +234,7 @@ type journal struct {
 
 func (j *journal) wantsRewrite() bool { return j.file == nil || j.tail > j.head+1<<20 }
 
-func (j *journal) rewrite(s *state) error {
+func (j *journal) rewrite(s any) error {
 	j.close()
 	head, err := json.Marshal(s)
 	if err != nil {

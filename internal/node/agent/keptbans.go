@@ -126,3 +126,6 @@ func (a *agent) keptBanNames() string {
 	}
 	return strings.Join(names, ", ")
 }
+
+// allBans returns the servers' bans and the kept ones.
+func (m *memory) allBans() []api.Ban { return slices.AppendSeq(m.keptBans(), maps.Values(m.View.Bans)) }

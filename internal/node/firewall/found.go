@@ -18,9 +18,8 @@ type Found struct {
 	Node api.Node
 	// Ranges have no node labels, so they apply to any node.
 	Ranges []api.Range
-	// HeldBack and HeldBackPorts are as in [api.NodeStatus].
-	HeldBack      []string
-	HeldBackPorts api.Spans
+	// HeldBack are the numbers of those ranges that are not closed.
+	HeldBack api.Spans
 	// Claims are made up, since a table holds numbers and no names. They are
 	// good for rules only. No real claim can have one of their names.
 	Claims []api.Claim
@@ -30,7 +29,7 @@ type Found struct {
 
 // Rules returns the rules that the table held.
 func (f Found) Rules() *Rules {
-	r := NewRules(f.Node, f.Ranges, f.HeldBack, f.HeldBackPorts...)
+	r := NewRules(f.Node, f.Ranges, f.HeldBack)
 	r.Update(nil, f.Claims)
 	r.UpdateAccess(Access{Bans: f.Bans})
 	return r
@@ -75,8 +74,7 @@ func (f *Found) addRange(g Guard) {
 		r.Open = api.OpenAlways
 	}
 	if g.Mode == ModeHeldBack {
-		f.HeldBack = append(f.HeldBack, g.Name)
-		f.HeldBackPorts = api.MergeSpans(slices.Concat(f.HeldBackPorts, g.Ports)...)
+		f.HeldBack = api.MergeSpans(slices.Concat(f.HeldBack, g.Ports)...)
 	}
 }
 

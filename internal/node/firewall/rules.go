@@ -98,9 +98,8 @@ type GuardedSpan struct {
 }
 
 // NewRules makes the rules of a node that has no claims yet. It passes over
-// ranges that are not on that node. Those named in heldBack get [ModeHeldBack]:
-// on the numbers in only, or on all of theirs if that is empty.
-func NewRules(node api.Node, ranges []api.Range, heldBack []string, only ...api.Span) *Rules {
+// ranges that are not on that node. The numbers in heldBack get [ModeHeldBack].
+func NewRules(node api.Node, ranges []api.Range, heldBack api.Spans) *Rules {
 	r := &Rules{Now: time.Now, address: node.Address, claims: demandsByClaim{}, held: map[Key][]counted{}}
 	for _, in := range ranges {
 		if !in.AppliesTo(node.Labels) {
@@ -110,12 +109,10 @@ func NewRules(node api.Node, ranges []api.Range, heldBack []string, only ...api.
 		if in.Open == api.OpenAlways {
 			g.Mode = ModeAlways
 		}
-		if slices.Contains(heldBack, in.Name) {
-			if len(only) == 0 || len(in.Ports.Without(only)) == 0 {
-				g.Mode = ModeHeldBack
-			} else {
-				g.heldBack = in.Ports.Intersect(only)
-			}
+		if len(heldBack) > 0 && len(in.Ports.Without(heldBack)) == 0 {
+			g.Mode = ModeHeldBack
+		} else {
+			g.heldBack = in.Ports.Intersect(heldBack)
 		}
 		r.guards = append(r.guards, g)
 	}

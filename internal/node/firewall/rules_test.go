@@ -24,7 +24,7 @@ func testRules(claims ...api.Claim) *Rules {
 		{Name: "nomad", Ports: span(7020), Allow: office, Open: api.OpenAlways, Network: netip.MustParsePrefix("10.2.0.0/24")},
 		{Name: "new", Ports: span(7030), Allow: office},
 		{Name: "elsewhere", Ports: span(7040), Nodes: api.Labels{"pool": "core"}},
-	}, []string{"new"})
+	}, span(7030))
 	r.Update(nil, claims)
 	return r
 }
@@ -194,8 +194,8 @@ func TestSourcesAgreeWithALinearSearch(t *testing.T) {
 // The kernel is left alone, or keeps its chains, where the ranges compare as the same.
 func TestEveryChangeOfARangeReachesTheKernel(t *testing.T) {
 	office := api.Range{Name: "tools", Ports: api.Spans{{First: 7000, Last: 7009}}, Allow: []api.Source{"10.1.0.0/24"}}
-	rulesOf := func(r api.Range, heldBack []string, only ...api.Span) *Rules {
-		return NewRules(api.Node{}, []api.Range{r}, heldBack, only...)
+	rulesOf := func(r api.Range, heldBack api.Spans) *Rules {
+		return NewRules(api.Node{}, []api.Range{r}, heldBack)
 	}
 	changed := func(change func(*api.Range)) *Rules {
 		r := office
@@ -210,8 +210,8 @@ func TestEveryChangeOfARangeReachesTheKernel(t *testing.T) {
 		"open":             changed(func(r *api.Range) { r.Open = api.OpenAlways }),
 		"network":          changed(func(r *api.Range) { r.Network = netip.MustParsePrefix("10.2.0.0/24") }),
 		"guardTarget":      changed(func(r *api.Range) { r.GuardTarget = true }),
-		"held back":        rulesOf(office, []string{"tools"}),
-		"partly held back": rulesOf(office, []string{"tools"}, api.Span{First: 7005, Last: 7009}),
+		"held back":        rulesOf(office, office.Ports),
+		"partly held back": rulesOf(office, api.Spans{{First: 7005, Last: 7009}}),
 	} {
 		if was.SameRanges(next) || next.SameRanges(was) {
 			t.Errorf("%s: the change is not seen", name)
@@ -230,7 +230,7 @@ func expectReason(t *testing.T, r *Rules, p Packet, want Reason) {
 }
 
 func TestHoldingBackSomeNumbersLeavesTheRestOfTheRangeClosed(t *testing.T) {
-	r := NewRules(api.Node{}, []api.Range{{Name: "new", Ports: api.Spans{{First: 7000, Last: 7009}}}}, []string{"new"}, api.Span{First: 7005, Last: 7009})
+	r := NewRules(api.Node{}, []api.Range{{Name: "new", Ports: api.Spans{{First: 7000, Last: 7009}}}}, api.Spans{{First: 7005, Last: 7009}})
 	expectReason(t, r, Packet{Source: ip("192.0.2.9"), Protocol: api.TCP, Port: 7004}, ReasonSource)
 	expectReason(t, r, Packet{Source: ip("192.0.2.9"), Protocol: api.TCP, Port: 7005}, ReasonHeldBack)
 }

@@ -29,7 +29,7 @@ func everyKindOfRule() *firewall.Rules {
 		c.Mesh = &api.Mesh{Port: "http"}
 		return c
 	}
-	r := firewall.NewRules(api.Node{Address: ip(node4)}, ranges, []string{"always", "held"}, api.Span{First: 7290, Last: 7399})
+	r := firewall.NewRules(api.Node{Address: ip(node4)}, ranges, api.Spans{{First: 7290, Last: 7399}})
 	r.Update(nil, []api.Claim{
 		claim("plain", "", api.Port{HostPort: 7000, Count: 2, Protocol: api.TCPUDP}, api.Port{HostPort: 7100, TwinPort: 31000},
 			api.Port{HostPort: 7003, HostAddress: ip(nodeOuter4)}, api.Port{HostPort: 7300}, api.Port{HostPort: 20000, Count: 5000}),

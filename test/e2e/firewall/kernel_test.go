@@ -59,7 +59,7 @@ func TestKernelAgreesWithVerdict(t *testing.T) {
 		return c
 	}
 	r := func() *firewall.Rules {
-		return rules(ranges, []string{"held"},
+		return rules(ranges, ranges[2].Ports,
 			claim("a", "", api.Port{HostPort: 7000, Count: 2, Range: "stale", TwinPort: 7060}, api.Port{HostPort: 7003, HostAddress: ip("198.51.100.1")},
 				api.Port{HostPort: 7020}, api.Port{HostPort: 7030}, api.Port{HostPort: 7050}, api.Port{HostPort: 65534}),
 			meshed("b", 7004, 7061), meshed("c", 7011, 0), meshed("d", 7022, 0), claim("e", "", api.Port{Policy: api.PolicyNone, TargetPort: 80, TwinPort: 7063}))
@@ -375,9 +375,9 @@ func TestChangingRangesEndsWhereARebuildDoesAndKeepsTheOthersCounts(t *testing.T
 	renamed.Name = "renamed"
 	claims := []api.Claim{claim("a", "10.244.0.2", api.Port{HostPort: 7100, Count: 40, TwinPort: 31000})}
 	for i, ranges := range [][]api.Range{standardRanges(), standardRanges(), {always}, {renamed}, nil} {
-		var heldBack []string
+		var heldBack api.Spans
 		if i == 1 {
-			heldBack = []string{"tools"}
+			heldBack = ranges[1].Ports
 		}
 		ranges = append(ranges, kept)
 		must(t, k.Install(rules(ranges, heldBack, claims...)))

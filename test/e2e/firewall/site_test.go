@@ -92,7 +92,7 @@ func (f failOnWrite) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-func rules(ranges []api.Range, heldBack []string, claims ...api.Claim) *firewall.Rules {
+func rules(ranges []api.Range, heldBack api.Spans, claims ...api.Claim) *firewall.Rules {
 	r := firewall.NewRules(api.Node{Address: ip(node4)}, ranges, heldBack)
 	r.Update(nil, claims)
 	return r

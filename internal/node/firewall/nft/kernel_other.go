@@ -4,6 +4,7 @@ package nft
 
 import (
 	"errors"
+	"iter"
 	"log/slog"
 	"net/netip"
 
@@ -57,6 +58,9 @@ func (*Kernel) Close() {}
 
 // Show fails on this system.
 func Show() (firewall.Listing, error) { return firewall.Listing{}, errUnsupported }
+
+// Restore fails on this system.
+func Restore(iter.Seq[*firewall.Rules]) (bool, error) { return false, errUnsupported }
 
 // Remove fails on this system.
 func Remove() (bool, error) { return false, errUnsupported }

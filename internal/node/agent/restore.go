@@ -1,0 +1,192 @@
+package agent
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/nft"
+	"github.com/berth/berth/internal/node/proc"
+)
+
+const (
+	// SystemDir holds the data of root's agents, and of the packaged units.
+	SystemDir = "/var/lib/berth"
+	// unitLink, in SystemDir, leads to the data of the agent that systemd ran last, wherever that is.
+	unitLink = "last-agent"
+	// rangesFile has the ranges that are in force. It is small and changes seldom,
+	// so a boot can close them before it reads the state, or without it.
+	rangesFile = "ranges.json"
+)
+
+// savedRanges is the content of the ranges file. It has no ranges where the
+// firewall is off, or has been removed.
+type savedRanges struct {
+	Node     api.Node    `json:"node,omitzero"`
+	Ranges   []api.Range `json:"ranges"`
+	HeldBack api.Spans   `json:"heldBack,omitempty"`
+}
+
+// rangesOf returns the ranges that a state puts in force.
+func rangesOf(s *state) savedRanges {
+	if s.Stamp == 0 && len(s.Guarded) == 0 { // the firewall is off
+		return savedRanges{}
+	}
+	ranges := s.ranges(s.Node.Labels)
+	return savedRanges{Node: s.Node, Ranges: ranges, HeldBack: numbersOf(ranges).Without(s.Guarded)}
+}
+
+func (s savedRanges) write(dataDir string) error {
+	s.Node.Status = api.NodeStatus{}
+	j := journal{path: filepath.Join(dataDir, rangesFile)}
+	defer j.close()
+	return j.rewrite(s)
+}
+
+func (s savedRanges) rules() *firewall.Rules { return firewall.NewRules(s.Node, s.Ranges, s.HeldBack) }
+
+// closed returns rules that let nobody in, for the time until the bans are read.
+func (s savedRanges) closed() *firewall.Rules {
+	s.Ranges = slices.Clone(s.Ranges)
+	for i := range s.Ranges {
+		s.Ranges[i].Allow = nil
+	}
+	return s.rules()
+}
+
+// linkForUnit lets a boot find the data of an agent that a packaged unit runs with a --data of its own.
+func linkForUnit(dataDir string) error {
+	if os.Getenv("STATE_DIRECTORY") != SystemDir {
+		return nil
+	}
+	link := filepath.Join(SystemDir, unitLink)
+	target, err := filepath.Abs(dataDir)
+	if now, _ := os.Readlink(link); err != nil || now == target {
+		return err
+	}
+	_ = os.Remove(link) // there is none at first
+	return os.Symlink(target, link)
+}
+
+// savedDirs returns the directories in which agents have saved rules, the latest
+// first. They are those of the --data of an agent or of berth up, or for "" of this host.
+func savedDirs(data string) []string {
+	dirs := []string{data, filepath.Join(data, "agent")}
+	if data == "" {
+		dirs, _ = filepath.Glob(filepath.Join(SystemDir, "agent", "*")) // the pattern is well formed
+		dirs = append(dirs, filepath.Join(SystemDir, unitLink), filepath.Join(SystemDir, "up", "agent"), filepath.Join(SystemDir, "agent"))
+	}
+	written := map[string]time.Time{}
+	for _, dir := range dirs {
+		for _, name := range []string{stateFile, rangesFile} {
+			if info, err := os.Stat(filepath.Join(dir, name)); err == nil && info.ModTime().After(written[dir]) {
+				written[dir] = info.ModTime()
+			}
+		}
+	}
+	dirs = slices.DeleteFunc(dirs, func(dir string) bool { return written[dir].IsZero() })
+	slices.SortStableFunc(dirs, func(a, b string) int { return written[b].Compare(written[a]) })
+	return dirs
+}
+
+// Restored says what [Restore] did.
+type Restored struct {
+	// Dir is where the rules were saved. It is empty if none were.
+	Dir string
+	// Loaded is false if the kernel had rules already.
+	Loaded bool
+}
+
+// Restore puts the rules that were saved last in force, without a server. It
+// leaves out the forwards, since their targets may be gone. If it fails to read
+// the claims, the ranges are closed all the same.
+func Restore(data string) (Restored, error) {
+	dirs := savedDirs(data)
+	if len(dirs) == 0 {
+		return Restored{}, nil
+	}
+	dir := dirs[0]
+	var ranges savedRanges
+	if err := readJSON(filepath.Join(dir, rangesFile), &ranges); err != nil {
+		s, stateErr := readSavedState(dir)
+		if stateErr != nil {
+			return Restored{}, errors.Join(err, stateErr)
+		}
+		ranges = rangesOf(&s)
+	}
+	if len(ranges.Ranges) == 0 {
+		return Restored{}, nil
+	}
+	var unread error
+	loaded, err := nft.Restore(func(install func(*firewall.Rules) bool) {
+		if !install(ranges.closed()) {
+			return
+		}
+		rules := ranges.rules()
+		if s, err := readSavedState(dir); err == nil {
+			s.addLasting(rules)
+		} else if !errors.Is(err, os.ErrNotExist) {
+			unread = fmt.Errorf("the ranges are guarded, but their claims and bans are missing until the agent starts: %w", err)
+		}
+		install(rules)
+	})
+	if errors.Is(err, firewall.ErrBusy) { // an agent is about to load its own
+		err = nil
+	}
+	return Restored{dir, loaded}, errors.Join(err, unread)
+}
+
+// addLasting adds to the rules what of a state holds without an agent.
+func (s *state) addLasting(rules *firewall.Rules) {
+	var claims []api.Claim
+	for _, c := range s.View.Claims {
+		if c.Forwarded() || c.Process != nil && proc.Gone(*c.Process) {
+			c = twinsOnly(c)
+		}
+		claims = append(claims, c)
+	}
+	rules.Update(nil, claims)
+	clock := &serverClock{uptime: uptime}
+	clock.restore(s.Clock, newIdentity().Process.Boot)
+	rules.Now = clock.now
+	rules.UpdateAccess(firewall.Access{Bans: s.allBans()})
+}
+
+func readSavedState(dir string) (state, error) {
+	path := filepath.Join(dir, stateFile)
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return state{}, err
+	}
+	s, err := parseState(text)
+	if err != nil {
+		return state{}, fmt.Errorf("%s: %w", path, err)
+	}
+	return s, nil
+}
+
+func readJSON(path string, value any) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(text, value); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+// DiscardRules keeps [Restore] from loading the saved rules. An agent that starts saves them again.
+func DiscardRules(data string) error {
+	var errs []error
+	for _, dir := range savedDirs(data) {
+		errs = append(errs, savedRanges{}.write(dir))
+	}
+	return errors.Join(errs...)
+}
