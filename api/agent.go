@@ -1,5 +1,7 @@
 package api
 
+import "net/netip"
+
 // AgentIdentity tells one run of an agent from every other, also from that of
 // a cloned machine.
 type AgentIdentity struct {
@@ -13,6 +15,9 @@ type AgentIdentity struct {
 	Network string `json:"network,omitempty"`
 	// Hardware is the MAC address of the interface that has the default route.
 	Hardware string `json:"hardware,omitempty"`
+	// ChosenAddress is set if the agent chose the node's address itself. For as long
+	// as the node has that address, its agents keep it at that of the default route.
+	ChosenAddress netip.Addr `json:"chosenAddress,omitzero"`
 	// OtherBoots are boots of other machines that were this node before. Their
 	// processes may still run, even if the machines look alike.
 	OtherBoots []string `json:"otherBoots,omitempty"`

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -72,6 +73,8 @@ func (a *agent) hasRival(n api.Node) bool {
 // joinRequest asks for the node as it is registered, or was. The caller holds a.mu.
 func (a *agent) joinRequest(n api.Node) api.Join {
 	j := api.Join{Node: a.describe(n), Agent: a.identity}
+	j.Agent.ChosenAddress = a.ownAddress(n)
+	j.Node.Address = cmp.Or(j.Agent.ChosenAddress, j.Node.Address)
 	last := n.Status.AgentIdentity
 	if last == nil {
 		return j

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -22,29 +20,6 @@ func DefaultNodeName() string {
 		return "local"
 	}
 	return name
-}
-
-// DefaultAddress returns the address of the default route, else that of any
-// network, else 127.0.0.1.
-func DefaultAddress() netip.Addr {
-	// Connecting a UDP socket picks a route and sends nothing. These addresses
-	// are set aside for documentation.
-	for _, far := range []string{"203.0.113.1:9", "[2001:db8::1]:9"} {
-		if conn, err := net.Dial("udp", far); err == nil {
-			address := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
-			_ = conn.Close()
-			if address.IsGlobalUnicast() {
-				return address
-			}
-		}
-	}
-	all, _ := net.InterfaceAddrs()
-	for _, a := range all {
-		if p, err := netip.ParsePrefix(a.String()); err == nil && p.Addr().IsGlobalUnicast() {
-			return p.Addr()
-		}
-	}
-	return netip.AddrFrom4([4]byte{127, 0, 0, 1})
 }
 
 // describe lays the configuration over what is registered.
@@ -126,7 +101,7 @@ func (r *reporter) turn(ctx context.Context) time.Duration {
 	const soon = time.Second
 	r.mu.Lock()
 	node, registered := r.View.Nodes[r.Node]
-	live, joined := r.live, r.isMine(node)
+	live, joined := r.live, r.isMine(node) && !r.hasMoved(node)
 	if !registered {
 		node = r.node
 		node.Status = api.NodeStatus{}
