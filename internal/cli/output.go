@@ -104,9 +104,13 @@ func addLogging(cmd *cobra.Command) logging {
 func (l logging) logger(cmd *cobra.Command) *slog.Logger {
 	var level slog.Level
 	_ = level.UnmarshalText([]byte(l.level.value)) // the flag takes only valid levels
+	return l.loggerTo(cmd.ErrOrStderr(), level)
+}
+
+func (l logging) loggerTo(w io.Writer, level slog.Level) *slog.Logger {
 	opts := &slog.HandlerOptions{Level: level}
 	if l.format.value == "json" {
-		return slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), opts))
+		return slog.New(slog.NewJSONHandler(w, opts))
 	}
-	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), opts))
+	return slog.New(slog.NewTextHandler(w, opts))
 }

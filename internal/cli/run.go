@@ -34,6 +34,7 @@ type runFlags struct {
 	labels, vars        labelsFlag
 	varFiles            []string
 	ttl                 time.Duration
+	unguarded           bool
 }
 
 func runCommand() *cobra.Command {
@@ -42,6 +43,8 @@ func runCommand() *cobra.Command {
 		Use:   "run [flags] -- COMMAND [ARGUMENT...]",
 		Short: "Claim ports, run a program on them, and release them",
 		Long: `Run claims ports, runs a program that binds them, and releases them when it ends.
+It refuses to start one whose ports' sources are not enforced, unless its node
+runs with --firewall=false.
 
 The program finds each number in BERTH_PORT_<NAME>, where others reach it in
 BERTH_ADDR_<NAME>, and the first port in PORT. ${BERTH_...} in its arguments is
@@ -77,6 +80,7 @@ the program's first port, and offers each --upstream at BERTH_UPSTREAM_<SERVICE>
 	flags.Var(&f.vars, "var", "a variable of the Nomad job in --from; repeatable")
 	flags.StringArrayVar(&f.varFiles, "var-file", nil, "`FILE` of variables for the Nomad job in --from; repeatable")
 	flags.DurationVar(&f.ttl, "ttl", 0, "have the servers free the claim once it has not been renewed for this long")
+	flags.BoolVar(&f.unguarded, "unguarded", false, "start the program even though its ports' sources are not enforced")
 	return cmd
 }
 
@@ -98,6 +102,7 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
+	r.Unguarded = f.unguarded
 	spec, err := f.spec(cmd.Context(), r, ports, args)
 	if err != nil {
 		return err

@@ -1,8 +1,10 @@
 package cli_test
 
 import (
+	"bufio"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -42,5 +44,25 @@ func TestRunInATerminal(t *testing.T) {
 	fmt.Fprint(keyboard, "\x03") // Ctrl-C
 	if status := p.Wait(); status != 5 || strings.Count(p.Output(), "none ready") != 1 {
 		t.Errorf("status %d, output:\n%s", status, p.Output())
+	}
+}
+
+func TestUpInATerminalShowsItsTableFirst(t *testing.T) {
+	screen, terminal := openTerminal(t)
+	h := newUpHost(t)
+	// Starting a container from a workload is worth a warning.
+	h.write("docker", "#!/bin/sh\necho running; exec sleep 1000", 0o755)
+	h.workloads("{name: w, command: [./docker, run, x], ports: [p]}")
+	cmd := berthCommand(t, "", "up", "--firewall=false", "-f", "berth.yaml", "--data", "state", "--listen", "127.0.0.1:0", "--xds-listen", "off", "--dns-listen", "off")
+	cmd.Dir, cmd.Stdout, cmd.Stderr = h.dir, terminal, terminal
+	up := lab.Start(t, cmd)
+	_ = terminal.Close() // so that the screen ends if berth up does
+	var shown string
+	for lines := bufio.NewScanner(screen); !strings.Contains(shown, "| running") && lines.Scan(); {
+		shown += lines.Text() + "\n"
+	}
+	up.Stop()
+	if !regexp.MustCompile(`(?s)^Berth is up[^\n]* web page [^\n]*http://127.0.0.1:.*w-1 +p .*Ctrl-C.*level=WARN[^\n]*container`).MatchString(shown) || strings.Contains(shown, "level=INFO") {
+		t.Errorf("the terminal shows:\n%s", shown)
 	}
 }

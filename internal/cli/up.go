@@ -26,13 +26,13 @@ import (
 
 // upFlags are the flags of "berth up".
 type upFlags struct {
-	server     *serverFlags
-	logging    logging
-	stopping   *stopFlags
-	docker     *dockerFlag
-	agent      agent.Config
-	file, data string
-	keepGoing  bool
+	server               *serverFlags
+	logging              logging
+	stopping             *stopFlags
+	docker               *dockerFlag
+	agent                agent.Config
+	file, data           string
+	keepGoing, unguarded bool
 	// hosting is set once the ranges and the node exist, and the rules are in force.
 	hosting atomic.Bool
 }
@@ -62,13 +62,14 @@ Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 	flags := cmd.Flags()
 	flags.StringVarP(&f.file, "file", "f", "", "the berth.yaml `FILE` with the ranges and workloads")
 	flags.StringVar(&f.data, "data", "", "`DIR` for the state (default $XDG_STATE_HOME/berth, else ~/.local/state/berth)")
-	flags.BoolVar(&f.keepGoing, "keep-going", false, "if a workload gets no ports or cannot be started, run the others and keep trying")
+	flags.BoolVar(&f.keepGoing, "keep-going", false, "if a workload gets no ports, is not enforced or cannot be started, run the others and keep trying")
 	flags.StringVar(&f.agent.Node, "node", "", "the node's `NAME` (default the host's name)")
-	flags.TextVar(&f.agent.Address, "address", netip.Addr{}, "the `IP` at which others reach this host (default that of the default route)")
+	flags.TextVar(&f.agent.Address, "address", netip.Addr{}, "the `IP` at which others reach this host (default that of the default route, which it follows)")
 	flags.TextVar(&f.agent.SecondAddress, "second-address", netip.Addr{}, "a dual-stack host's `IP` in the other family")
 	flags.TextVar(&f.agent.PublicAddress, "public-address", netip.Addr{}, "the `IP` at which a host behind NAT is reached from outside")
 	flags.Var((*labelsFlag)(&f.agent.Labels), "label", "a label of the node; repeatable")
 	flags.BoolVar(&f.agent.Firewall, "firewall", true, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
+	flags.BoolVar(&f.unguarded, "unguarded", false, "keep the firewall, but start a workload even though its ports' sources are not enforced")
 	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close a new or widened range even if another program, such as sshd, listens in it")
 	return cmd
 }
@@ -95,8 +96,6 @@ func (f *upFlags) complete() (err error) {
 		}
 	}
 	f.agent.Node, f.agent.DataDir = cmp.Or(f.agent.Node, agent.DefaultNodeName()), filepath.Join(f.data, "agent")
-	// Not the registered address: a laptop has another one every day.
-	f.agent.Address = cmp.Or(f.agent.Address.Unmap(), agent.DefaultAddress())
 	if err := f.agent.Validate(); err != nil {
 		return usageError{err}
 	}
@@ -123,10 +122,13 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 	if err := f.complete(); err != nil {
 		return err
 	}
-	r, err := f.stopping.runner(nil, f.logging.logger(cmd))
+	log, showLog := upLogger(cmd, f.logging)
+	defer showLog()
+	r, err := f.stopping.runner(nil, log)
 	if err != nil {
 		return err
 	}
+	r.Unguarded = f.unguarded
 	// A workload that speaks to systemd would do so in Berth's name.
 	r.Environ = slices.DeleteFunc(r.Environ, func(pair string) bool { return strings.HasPrefix(pair, "NOTIFY_SOCKET=") })
 	plan, err := f.load(cmd)
@@ -169,9 +171,13 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 			f.hosting.Store(true)
 			notifyReady(r.Log)
 		}
+		claimed := func(claims []api.Claim) {
+			report.print(claims)
+			showLog()
+		}
 		err = up.Host{
 			Path: f.file, Plan: plan, Companions: f.sidecars(s), KeepGoing: f.keepGoing, DataDir: f.data,
-			Runner: r, Agent: f.agent, Out: report.out, Ready: ready, Claimed: report.print,
+			Runner: r, Agent: f.agent, Out: report.out, Ready: ready, Claimed: claimed,
 		}.Run(ctx)
 	}
 	if signalled.Err() != nil {

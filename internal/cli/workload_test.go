@@ -30,7 +30,7 @@ func berthCommand(t *testing.T, server string, args ...string) *exec.Cmd {
 func hostServer(t *testing.T) *servertest.Server {
 	s := servertest.StartWith(t, servertest.Options{Node: "n1"})
 	s.AddNode(t, "n1", "127.0.0.1")
-	s.AddRange(t, "default", "18240-18279")
+	s.AddRange(t, "default", "18240-18279", api.AnySource)
 	return s
 }
 
@@ -147,7 +147,7 @@ func TestRunSkipsAStrangersPort(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = stranger.Close() }()
-	s.AddRange(t, "mixed", fmt.Sprintf("%d,65001", stranger.Addr().(*net.TCPAddr).Port))
+	s.AddRange(t, "mixed", fmt.Sprintf("%d,65001", stranger.Addr().(*net.TCPAddr).Port), api.AnySource)
 	// The second would get the stranger's number, rather than one that is cooling.
 	for range 2 {
 		out, err := berthCommand(t, s.URL, "run", "--port", "p,range=mixed", "echo", "${BERTH_PORT_P}").Output()

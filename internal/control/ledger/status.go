@@ -77,7 +77,8 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 	case status.Bypass != "":
 		return say(api.Unguarded, api.CauseBypass, true, "on node %s, %s", n.Name, status.Bypass)
 	case heldBack != "":
-		return say(api.Unguarded, api.CauseHeldBack, true, "node %s holds range %q back, so its unclaimed ports are open to anyone", n.Name, heldBack)
+		// Claimed ports are guarded all the same, so their rules are worth waiting for.
+		return say(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds range %q back, so its unclaimed ports are open to anyone", n.Name, heldBack)
 	case status.AgentIdentity == nil && s.restricts(sc.ranges):
 		return say(api.Unguarded, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot enforce bans or limits, nor grants; upgrade it", n.Name)
 	case status.AgentIdentity == nil:

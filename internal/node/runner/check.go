@@ -97,7 +97,7 @@ func (in *instance) watchChecks(ctx context.Context) {
 	)
 	for i, check := range in.Checks {
 		probes.Go(func() {
-			repeat(ctx, check, in.probeAddress(check.Port), func(err error) {
+			repeat(ctx, check, func() netip.AddrPort { return in.probeAddress(check.Port) }, func(err error) {
 				mu.Lock()
 				defer mu.Unlock()
 				passing[i] = err == nil
@@ -115,7 +115,7 @@ func (in *instance) watchChecks(ctx context.Context) {
 
 // probeAddress is where a proxy would dial the port, so that a program which
 // listens on loopback alone is not published. A port that no proxy dials, or a
-// node's address that belongs to a NAT, is probed on loopback.
+// node's address that belongs to a NAT or is no longer the host's, is probed on loopback.
 func (in *instance) probeAddress(port string) netip.AddrPort {
 	p, _ := in.granted.Port(port)
 	address := netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -136,11 +136,11 @@ func isLocal(a netip.Addr) bool {
 // repeat probes until ctx ends, and reports each change. It tries often at
 // first, so that a program is published as soon as it is up; and it confirms a
 // failure with a second try, so that one lost probe withdraws nothing.
-func repeat(ctx context.Context, c config.Check, to netip.AddrPort, changed func(error)) {
+func repeat(ctx context.Context, c config.Check, to func() netip.AddrPort, changed func(error)) {
 	const quick, slowStart = 25 * time.Millisecond, 10 * time.Second
 	began, passing, reported, failures := time.Now(), false, false, 0
 	for {
-		err := probe(ctx, c, to)
+		err := probe(ctx, c, to())
 		if ctx.Err() != nil {
 			return
 		}

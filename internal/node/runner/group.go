@@ -44,9 +44,9 @@ func (g *Group) Used() bool { return g.used }
 // Start starts those of the programs that do not run. Claimed is called with
 // their claims before any starts. Ctx covers only the start.
 //
-// If one gets no ports or cannot be started, Start returns at once, and the caller
-// is to close the group. With keepGoing, the others start, and that one is tried
-// again as one that has ended is; the error then names all that failed.
+// If one gets no ports, is not enforced or cannot be started, Start returns at once,
+// and the caller is to close the group. With keepGoing, the others start, and that
+// one is tried again as one that has ended is; the error then names all that failed.
 func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed func([]api.Claim)) error {
 	var spoken []api.Port
 	for _, spec := range specs {
@@ -62,7 +62,6 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 		}
 	}
 	var granted []*instance
-	var claims []api.Claim
 	// In order, so that numbers do not depend on a race.
 	for _, spec := range specs {
 		name := spec.Claim.Name
@@ -72,7 +71,7 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 		g.lines.fit(name)
 		in, err := g.admit(ctx, spec, spoken)
 		if err == nil {
-			granted, claims = append(granted, in), append(claims, in.granted)
+			granted = append(granted, in)
 			continue
 		}
 		fail(name, err)
@@ -83,12 +82,30 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 			g.watch(in, nil)
 		}
 	}
-	g.awaitEnforced(ctx, granted...)
+	var enforced []*instance
+	var claims []api.Claim
+	deadline := g.enforceBy()
+	for _, in := range granted {
+		err := g.awaitEnforced(ctx, in, deadline)
+		if ctx.Err() != nil {
+			return nil
+		}
+		if err == nil {
+			enforced, claims = append(enforced, in), append(claims, in.granted)
+			continue
+		}
+		in.close()
+		fail(in.Claim.Name, err)
+		if !keepGoing {
+			return failures[0]
+		}
+		g.watch(in, nil)
+	}
 	if ctx.Err() != nil {
 		return nil
 	}
 	claimed(claims)
-	for _, in := range granted {
+	for _, in := range enforced {
 		first, err := g.lines.start(in)
 		if err != nil {
 			fail(in.Claim.Name, err)
@@ -109,7 +126,7 @@ func (g *Group) admit(ctx context.Context, spec Spec, spoken []api.Port) (*insta
 		request := m.in.Claim
 		m.spec, m.in.Spec = spec, spec
 		m.in.Claim = request
-		err := g.prepare(m.in)
+		err := g.prepareAgain(ctx, m.in)
 		if err != nil {
 			m.in.close()
 		}

@@ -45,17 +45,24 @@ func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) {
 	}
 }
 
+// restart claims the ports if they are not held, and checks all that a first start does.
 func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*piped, error) {
 	if in.lease == nil || in.lease.lost() {
 		in.close()
+		in.Claim.Ready = new(false) // or each try that is refused would publish it for a moment
 		if err := r.claim(ctx, in); err != nil {
 			in.close()
 			return nil, err
 		}
 		in.log.Info("claimed again", "ports", describe(in.granted.Ports))
-		r.awaitEnforced(ctx, in)
 	}
-	if err := ctx.Err(); err != nil {
+	if err := r.awaitEnforced(ctx, in, r.enforceBy()); err != nil {
+		if ctx.Err() == nil { // after a halt, Stop decides whether the claim is kept
+			in.close()
+		}
+		return nil, err
+	}
+	if err := r.prepareAgain(ctx, in); err != nil {
 		return nil, err
 	}
 	return lines.start(in)

@@ -30,12 +30,10 @@ func (r *Runner) Run(ctx context.Context, spec Spec) (int, error) {
 		err = r.open(opening, in)
 	}
 	if err == nil {
-		r.awaitEnforced(opening, in)
+		defer in.close()
+		err = r.awaitEnforced(opening, in, r.enforceBy())
 	}
 	opened()
-	if err == nil {
-		defer in.close()
-	}
 	select {
 	case sig := <-signals:
 		return 128 + int(sig.(syscall.Signal)), nil

@@ -31,6 +31,11 @@ type Runner struct {
 	StopTimeout time.Duration
 	// FirewallOff says that the user has been told that no port is enforced.
 	FirewallOff bool
+	// Unguarded starts a program even if its ports' sources are not enforced.
+	Unguarded bool
+
+	// patience replaces enforceWithin, if it is set.
+	patience time.Duration
 }
 
 // Spec is one copy of a program.
@@ -63,9 +68,9 @@ type instance struct {
 	lease *lease
 	// granted is the claim as the program knows it.
 	granted api.Claim
-	// own are the variables that come of the claim and the companions.
-	own, env, args []string
-	stops          []func()
+	// offered are the companions' variables.
+	offered, env, args []string
+	stops              []func()
 	// sockets are those that socket activation passed to this process.
 	sockets []*os.File
 	// started is set once a program has run on the claim's ports.
@@ -111,16 +116,13 @@ func (r *Runner) claim(ctx context.Context, in *instance) (err error) {
 		return err
 	}
 	in.lease = keep(r.Client, in.granted, in.log)
-	in.own = ClaimEnv(in.granted, in.node)
-	if in.NomadEnv {
-		in.own = append(in.own, nomadEnv(in.granted, in.node)...)
-	}
+	in.offered = nil
 	for _, start := range in.Companions {
 		env, stop, err := start(ctx, in.granted, in.node)
 		if err != nil {
 			return err
 		}
-		in.own, in.stops = append(in.own, env...), append(in.stops, stop)
+		in.offered, in.stops = append(in.offered, env...), append(in.stops, stop)
 	}
 	return r.prepare(in)
 }
@@ -130,7 +132,11 @@ func (r *Runner) prepare(in *instance) (err error) {
 	if in.User, err = in.User.resolve(); err != nil {
 		return err
 	}
-	in.env = append(in.User.environment(inherited(r.Environ)), in.own...)
+	in.env = append(in.User.environment(inherited(r.Environ)), ClaimEnv(in.granted, in.node)...)
+	if in.NomadEnv {
+		in.env = append(in.env, nomadEnv(in.granted, in.node)...)
+	}
+	in.env = append(in.env, in.offered...)
 	known := in.env
 	for _, name := range slices.Sorted(maps.Keys(in.Env)) {
 		value, err := expand(in.Env[name], known)
@@ -148,6 +154,16 @@ func (r *Runner) prepare(in *instance) (err error) {
 	return nil
 }
 
+// prepareAgain is prepare for a later start, at which the node may have another address.
+func (r *Runner) prepareAgain(ctx context.Context, in *instance) error {
+	node, err := r.Client.Node(ctx, in.Claim.Node)
+	if err != nil {
+		return err
+	}
+	in.node = node
+	return r.prepare(in)
+}
+
 // Check finds a ${BERTH_...} that would not be set, whichever numbers the claim gets.
 func (r *Runner) Check(spec Spec, node api.Node) error {
 	sample, err := spec.Claim.Normalize()
@@ -159,7 +175,7 @@ func (r *Runner) Check(spec Spec, node api.Node) error {
 			sample.Ports[i].HostPort = 1
 		}
 	}
-	return r.prepare(&instance{Spec: spec, own: ClaimEnv(sample, node)})
+	return r.prepare(&instance{Spec: spec, granted: sample, node: node})
 }
 
 func (in *instance) command() *exec.Cmd {

@@ -32,7 +32,7 @@ func must(t *testing.T, err error) {
 func setUp(t *testing.T) (*servertest.Server, *Runner) {
 	s := servertest.Start(t)
 	s.AddNode(t, "n1", "127.0.0.1")
-	s.AddRange(t, "default", "18300-18399")
+	s.AddRange(t, "default", "18300-18399", api.AnySource)
 	return s, &Runner{Client: s.Client, Log: slog.New(slog.DiscardHandler), Environ: os.Environ(), StopTimeout: time.Minute}
 }
 
@@ -63,7 +63,7 @@ func unready(c api.Claim) bool { return !c.IsReady() }
 
 func TestDynamicPortsKeepClearOfWhatTheGroupWillBind(t *testing.T) {
 	s, r := setUp(t)
-	s.AddRange(t, "few", "18700-18703")
+	s.AddRange(t, "few", "18700-18703", api.AnySource)
 	spec := func(name string, ports ...api.Port) Spec {
 		return Spec{Claim: api.Claim{Name: name, Node: "n1", Service: name, Ports: ports}, Command: []string{"sleep", "1000"}}
 	}

@@ -106,6 +106,10 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	if err := h.checkFree(r, slices.Concat(kept, others)); err != nil {
 		return r, err
 	}
+	restarted := slices.DeleteFunc(slices.Clone(r.specs), func(s runner.Spec) bool { return !r.restarts(s.Claim.Name) })
+	if err := h.Runner.CheckEnforced(ctx, node.Name, restarted, ports.Ranges(file.Ranges).On(node.Labels)); err != nil {
+		return r, fmt.Errorf("%s: a workload would be stopped and not start again: %w", h.Path, err)
+	}
 	r.change, r.Kept = now.replaceRanges(file, others)
 	r.Warnings = plan.warnings()
 	r.first, _ = now.replaceRanges(file, now.claims)
@@ -144,6 +148,10 @@ func (h Host) checkFree(r reloading, staying []api.Claim) error {
 // replaces reports whether a step makes or releases the claim.
 func (r reloading) replaces(claim string) bool {
 	return slices.ContainsFunc(r.Steps, func(s runner.Step) bool { return s.Claim == claim && !s.KeepsClaim })
+}
+
+func (r reloading) restarts(claim string) bool {
+	return slices.ContainsFunc(r.Steps, func(s runner.Step) bool { return s.Claim == claim && s.Action == runner.Restart })
 }
 
 // carryOut narrows sources before it waits for any program, and takes numbers

@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -99,10 +100,24 @@ func (h Host) Run(ctx context.Context) error {
 	if err := group.Start(ctx, h.specs(h.Plan), h.KeepGoing, h.Claimed); err != nil && !h.KeepGoing {
 		return err
 	}
+	h.attend(ctx, group, node.Address, requests)
+	return nil
+}
+
+// attend takes reloads, and tells the workloads when the agent has moved the node, until ctx ends.
+func (h Host) attend(ctx context.Context, group *runner.Group, address netip.Addr, requests <-chan reloadRequest) {
+	look := time.NewTicker(time.Second)
+	defer look.Stop()
 	for {
 		select {
 		case <-ctx.Done():
-			return nil
+			return
+		case <-look.C:
+			if node, err := h.Runner.Client.Node(ctx, h.Agent.Node); err == nil && node.Address != address {
+				h.Runner.Log.Warn("the default route has another address, and the node has followed it; --address would keep it in place", "address", node.Address, "was", address)
+				group.Moved(ctx, address)
+				address = node.Address
+			}
 		case req := <-requests:
 			req.reply <- h.reload(ctx, group, req)
 		}

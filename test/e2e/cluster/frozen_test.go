@@ -144,7 +144,7 @@ func TestAShortTTLIsRenewedPastAFrozenServer(t *testing.T) {
 	c := newCluster(t, etcdVersions(t)["3.4"], 1, 2)
 	berth := c.client(client.Config{}, c.servers[1])
 	prepare(t, berth)
-	run := append([]string{"run", "--node", "n1", "--name", "job", "--ttl", ttl.String(), "--port", "p"}, c.connectFlags(c.file("admin.token"))...)
+	run := append([]string{"run", "--unguarded", "--node", "n1", "--name", "job", "--ttl", ttl.String(), "--port", "p"}, c.connectFlags(c.file("admin.token"))...)
 	c.clients.Start(c.berth, append(run, "--", "sleep", "999")...).Await("claimed")
 	c.servers[0].process.Signal(syscall.SIGSTOP)
 	first, err := berth.Claim(t.Context(), "job")
