@@ -2,6 +2,7 @@ package history
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 // ErrIllegal means that no order of the operations explains their answers.
 var ErrIllegal = errors.New("the history is not linearizable: a number was held twice, a claim was lost, or an answer was stale")
 
-// Check judges a finished history.
+// Check judges a finished history. Its error lists the operations that it cannot explain.
 func (h *History) Check() error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -30,9 +31,9 @@ func (h *History) Check() error {
 		},
 	}
 	for _, ops := range byGroup {
-		switch porcupine.CheckOperationsTimeout(model, ops, 2*time.Minute) {
+		switch result, info := porcupine.CheckOperationsVerbose(model, ops, 2*time.Minute); result {
 		case porcupine.Illegal:
-			return ErrIllegal
+			return fmt.Errorf("%w\n%s", ErrIllegal, unexplained(ops, info))
 		case porcupine.Unknown:
 			return errors.New("the check did not finish")
 		}

@@ -3,6 +3,7 @@ package history
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -44,6 +45,25 @@ func TestTheChecker(t *testing.T) {
 		if err := (&History{operations: tc.ops}).Check(); !errors.Is(err, tc.want) {
 			t.Errorf("%s: got %v, want %v", name, err, tc.want)
 		}
+	}
+}
+
+func TestTheCheckerNamesWhatItCannotExplain(t *testing.T) {
+	a := grant{"a", "uid-a", "n", 7000}
+	err := (&History{operations: []operation{
+		{kind: read, name: 1, code: api.CodeNotFound, call: 1, done: 2},
+		{kind: claim, node: "n", service: "a", grant: a, call: 10, done: 25},
+		{kind: claim, node: "n", service: "b", code: api.CodeRangeExhausted, call: 20, done: 30},
+		{kind: release, uid: "uid-a", call: 40, done: 50},
+	}}).Check()
+	want := `
+After 2 of 4 operations these are held: name 0: 7000 on n for a, uid uid-a
+             FROM  TO    CALL                     ANSWER
+             10ns  25ns  claim name 0 on n for a  7000 on n for a, uid uid-a
+unexplained  20ns  30ns  claim name 0 on n for b  range_exhausted
+`
+	if err == nil || !strings.HasSuffix(err.Error(), want) {
+		t.Errorf("got %v\nwant %s", err, want)
 	}
 }
 

@@ -64,8 +64,6 @@ type Decision struct {
 	Part int
 	// Writes is set if the request changes anything.
 	Writes bool
-	// Retried is set by the registry if an earlier attempt may have made the change.
-	Retried bool
 
 	Claim   api.Claim
 	Node    api.Node

@@ -10,19 +10,16 @@ import (
 )
 
 // Claim decides a request to make or repeat a normalized claim. A new claim
-// gets newUID; a request that is decided again must pass the same one, so
-// that it knows a claim of its own making.
+// gets newUID.
 func (b *Batch) Claim(caller api.Token, req api.Claim, newUID string) Decision {
 	p, e := b.claimPart(req.Name, req.Node)
 	switch {
 	case p == nil:
 		return Decision{Later: true}
 	case e != nil:
-		return p.answer(b.repeat(p, e, caller, req, newUID))
+		return p.answer(b.repeat(p, e, caller, req))
 	case req.UID != "":
 		return p.answer(Decision{Err: b.state.absent(req)})
-	case b.state.releases[newUID] != nil:
-		return p.answer(Decision{Err: api.Errorf(api.CodeOutcomeUnknown, "claim %q was granted, and released again before the reply", req.Name)})
 	}
 	c, err := b.grant(p, caller, req, newUID)
 	return p.answer(Decision{Claim: c, Created: err == nil, Writes: err == nil, Err: err})
@@ -91,11 +88,8 @@ func (n *node) takesClaims(c api.Claim) error {
 }
 
 // repeat decides a request for a name that is live.
-func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim, newUID string) Decision {
+func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decision {
 	c := b.state.describe(e)
-	if c.UID == newUID {
-		return Decision{Claim: c, Created: true}
-	}
 	if err := mayChange(caller, "claim", c.Name, c.Owner); err != nil {
 		return Decision{Err: err}
 	}

@@ -242,12 +242,3 @@ func TestARepeatMayChangeNoSettingOfAPort(t *testing.T) {
 		})
 	}
 }
-
-func TestARequestThatIsDecidedAgainDoesNotUndoARelease(t *testing.T) {
-	w := newWorld(t, "default=100-109")
-	first := w.claim("100", "a", "x")
-	w.release("a")
-	again := w.decide(func(b *Batch) Decision { return b.Claim(admin(), w.request("a", "x"), first.UID) })
-	w.refused(again.Err, api.CodeOutcomeUnknown, "released again")
-	w.live()
-}

@@ -83,8 +83,13 @@ type Condition struct {
 type Txn struct {
 	Conditions []Condition
 	Writes     []Record
-	// Closes lets the transaction use the room that a full disk keeps for such changes.
+
+	// The store reads these from the first transaction of a commit, for all of it.
+
+	// Closes lets the commit use the room that a full disk keeps for such changes.
 	Closes bool
+	// ID is stored with the commit, so that its sender knows it in a watch.
+	ID string
 }
 
 func (t *Txn) require(key Key, revision int64) {

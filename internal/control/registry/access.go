@@ -19,7 +19,7 @@ func (r *Registry) PutGrant(ctx context.Context, caller api.Token, g api.Grant) 
 	err = r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
 		_, exists := s.Grant(g.Name)
 		step, stored = s.PutGrant(caller, g, now)
-		g.UID, created = stored.UID, created || !exists
+		g.UID, created = stored.UID, !exists
 		return step
 	})
 	return stored, created, err
@@ -28,9 +28,7 @@ func (r *Registry) PutGrant(ctx context.Context, caller api.Token, g api.Grant) 
 // RemoveGrant ends a grant, and returns it if there was one.
 func (r *Registry) RemoveGrant(ctx context.Context, caller api.Token, name string) (removed api.Grant, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
-		if g, exists := s.Grant(name); exists {
-			removed = g
-		}
+		removed, _ = s.Grant(name)
 		return s.RemoveGrant(caller, name)
 	})
 	return removed, err
@@ -45,7 +43,7 @@ func (r *Registry) PutBan(ctx context.Context, caller api.Token, b api.Ban) (sto
 	err = r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
 		_, exists := s.Ban(b.Name)
 		step, stored = s.PutBan(caller, b, time.Now())
-		created = created || !exists
+		created = !exists
 		return step
 	})
 	return stored, created, err
@@ -54,9 +52,7 @@ func (r *Registry) PutBan(ctx context.Context, caller api.Token, b api.Ban) (sto
 // RemoveBan ends a ban, and returns it if there was one.
 func (r *Registry) RemoveBan(ctx context.Context, name string) (removed api.Ban, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
-		if b, exists := s.Ban(name); exists {
-			removed = b
-		}
+		removed, _ = s.Ban(name)
 		return s.RemoveBan(name)
 	})
 	return removed, err

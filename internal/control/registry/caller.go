@@ -15,7 +15,7 @@ import (
 // A change whose caller has given up must not land afterwards, even if this
 // server was frozen while it held the change. Two things see to that. The
 // caller is checked right before each commit is sent. And each commit is
-// conditional on the fences, two keys that other servers rewrite, so one that was
+// conditional on the fences, keys that other servers rewrite, so one that was
 // held up after the check fails, and its callers are checked again.
 
 // Caller is whoever waits for a change. A context without one stands for the
@@ -85,13 +85,17 @@ type fences struct {
 	gaveUp ledger.Condition
 	// announced fails within seconds, for callers who do not say that they gave up.
 	announced ledger.Condition
+	// unanswered fails once a server has stopped waiting for the reply to a commit.
+	unanswered ledger.Condition
 }
 
 func fencesOf(s *ledger.State) fences {
-	return fences{gaveUp: s.MetaCondition(gaveUpKey()), announced: s.MetaCondition(serverKey())}
+	return fences{gaveUp: s.MetaCondition(gaveUpKey()), announced: s.MetaCondition(serverKey()), unanswered: s.MetaCondition(unansweredKey())}
 }
 
-func (f fences) conditions() []ledger.Condition { return []ledger.Condition{f.gaveUp, f.announced} }
+func (f fences) conditions() []ledger.Condition {
+	return []ledger.Condition{f.gaveUp, f.announced, f.unanswered}
+}
 
 // fenceEvery limits how often this server rewrites gaveUpKey, since each time
 // makes the commits that are under way start again.

@@ -119,12 +119,8 @@ func (r *Registry) RemoveRange(ctx context.Context, name string) (api.Applied, e
 func (r *Registry) reconfigure(ctx context.Context, req ledger.Reconfigure) (api.Applied, error) {
 	req.ID = rand.Text()
 	var result api.Applied
-	err := r.transact(ctx, func(s *ledger.State) ledger.Step {
-		step, applied := s.Reconfigure(req, time.Now())
-		// After a lost reply the change is found made; it was still this request's.
-		if result.Ranges == nil || len(applied.Ranges)+len(applied.Services) > 0 {
-			result = applied
-		}
+	err := r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
+		step, result = s.Reconfigure(req, time.Now())
 		return step
 	})
 	return result, err
@@ -158,7 +154,10 @@ func (r *Registry) PutToken(ctx context.Context, t api.Token, replace bool) (sto
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
 		step := s.PutToken(t, replace)
 		stored, _ = s.Authenticate(t.Secret)
-		changed, step.Again = changed || len(step.Writes) > 0, true
+		if changed = len(step.Writes) > 0; changed {
+			stored = t
+			stored.Secret = ""
+		}
 		return step
 	})
 	return stored, changed, err
@@ -171,7 +170,7 @@ func NewSecret() string { return "berth_" + rand.Text() }
 func (r *Registry) RevokeToken(ctx context.Context, name string) (existed bool, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
 		step := s.RevokeToken(name)
-		existed = existed || len(step.Writes) > 0
+		existed = len(step.Writes) > 0
 		return step
 	})
 	return existed, err

@@ -45,21 +45,21 @@ func (r *Registry) logClaim(message string, c api.Claim, token, cause string) {
 
 // submitLogged is submit for a change that makes or ends one claim.
 func (r *Registry) submitLogged(ctx context.Context, message, token, cause string, decide func(*ledger.Batch) ledger.Decision) ledger.Decision {
-	// After a lost reply the change is decided again, and found already made.
-	var changed api.Claim
+	var changed api.Claim // by the last decision
 	d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision {
 		d := decide(b)
+		changed = api.Claim{}
 		if d.Created || message == claimEnded && d.Writes {
 			changed = d.Claim
 		}
 		return d
 	})
-	switch unknown := api.CodeOf(d.Err) == api.CodeOutcomeUnknown; {
-	case unknown && changed.Name != "":
-		r.logClaim(message, changed, token, cause+"; the store did not answer, so this may not have happened")
-	case d.Err != nil:
-	case d.Created || message == claimEnded && changed.Name != "" && (d.Writes || d.Retried):
+	switch {
+	case changed.Name == "":
+	case d.Err == nil:
 		r.logClaim(message, changed, token, cause)
+	case api.CodeOf(d.Err) == api.CodeOutcomeUnknown:
+		r.logClaim(message, changed, token, cause+"; the store did not answer, so this may not have happened")
 	}
 	return d
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
@@ -155,15 +156,14 @@ func (r *Registry) settle(ctx context.Context, p proposal, decided []*request) (
 	if !slices.ContainsFunc(decided, writes) {
 		return r.confirm(ctx, decided)
 	}
-	out, lost, err := r.commit(ctx, decided[0].deadline, p)
+	out, err := r.commit(ctx, decided[0].deadline, p)
 	if err == nil && p.whole && !out.Committed[0] {
 		r.ownLoss = time.Now()
 	}
 	r.metrics.batchSize.Observe(float64(len(decided)))
 	for _, req := range decided {
-		req.uncertain = req.uncertain || lost && writes(req)
 		switch {
-		case errors.Is(err, store.ErrTooLarge):
+		case errors.Is(err, store.ErrTooLarge), errors.Is(err, errUnknownOutcome) && writes(req):
 			r.fail(req, err)
 		case err == nil && p.holds(out, req.decision):
 			r.finish(req)
@@ -199,51 +199,52 @@ func (r *Registry) confirm(ctx context.Context, decided []*request) (again []*re
 	return again
 }
 
-// commit sends a proposal until the store answers or the deadline passes, and
-// then waits for the mirror. Sending it twice is safe: the first to land makes
-// the other's conditions fail. Lost says that an attempt got no answer, so that a
-// failed condition may be the proposal's own doing.
-func (r *Registry) commit(ctx context.Context, deadline time.Time, p proposal) (out store.Outcome, lost bool, err error) {
-	for i := range p.parts {
-		p.parts[i].Closes = p.effect == ledger.Closes
+// commit sends a proposal once, and waits for the mirror. After any error but
+// errUnknownOutcome, nothing of it has been stored, or will be.
+func (r *Registry) commit(ctx context.Context, deadline time.Time, p proposal) (store.Outcome, error) {
+	id := r.receipts.expect()
+	defer r.receipts.forget(id)
+	p.parts[0].ID, p.parts[0].Closes = id, p.effect == ledger.Closes
+	began := time.Now()
+	attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
+	defer cancel()
+	if err := p.abandoned(); err != nil {
+		return store.Outcome{}, err
 	}
-	for {
-		began := time.Now()
-		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
-		if err := p.abandoned(); err != nil {
-			cancel()
-			return out, lost, err
-		}
-		out, err = r.store.Commit(attempt, p.conditions, p.parts...)
-		cancel()
-		switch {
-		case err == nil:
-			r.metrics.commitSeconds.Observe(time.Since(began).Seconds())
-			// What is committed stands, even if the mirror is slow to show it.
-			if r.await(ctx, out.Head) == nil && out.Head > 0 {
-				r.health.confirm()
-			}
-			return out, lost, nil
-		case errors.Is(err, store.ErrTooLarge):
-			return out, lost, err
-		case errors.Is(err, store.ErrNoSpace):
-			r.health.setNoSpace(r.cfg.Log, err)
-			if p.effect == ledger.Closes {
-				wait.For(ctx, 50*time.Millisecond) // it is tried again while the store makes room
-			}
-			// etcd may have applied it all the same. Once the mirror has caught up, we can see whether it did.
-			return out, r.Sync(ctx) != nil || lost, err
-		}
-		lost = true
-		if time.Now().After(deadline) || !wait.For(ctx, 50*time.Millisecond) {
-			return out, lost, err
-		}
+	out, err := r.store.Commit(attempt, p.conditions, p.parts...)
+	switch {
+	case err == nil:
+		r.metrics.commitSeconds.Observe(time.Since(began).Seconds())
+	case errors.Is(err, store.ErrTooLarge):
+	case errors.Is(err, store.ErrNoSpace):
+		out, err = r.outcomeWithoutSpace(ctx, id, p, err)
+	default:
+		out, err = r.findOutcome(ctx, deadline, id, p, err)
 	}
+	// What is committed stands, even if the mirror is slow to show it.
+	if err == nil && r.await(ctx, out.Head) == nil && out.Head > 0 {
+		r.health.confirm()
+	}
+	return out, err
+}
+
+// outcomeWithoutSpace settles a commit that a full store has refused. etcd may
+// have applied it all the same, but will not later.
+func (r *Registry) outcomeWithoutSpace(ctx context.Context, id string, p proposal, refusal error) (store.Outcome, error) {
+	r.health.setNoSpace(r.cfg.Log, refusal)
+	if p.effect == ledger.Closes {
+		wait.For(ctx, 50*time.Millisecond) // it is tried again while the store makes room
+	}
+	if err := r.Sync(ctx); err != nil {
+		return store.Outcome{}, fmt.Errorf("%w: %w", errUnknownOutcome, refusal)
+	}
+	return r.receipts.get(id).outcome(p.parts)
 }
 
 // transact carries out a rare change in steps of its own, outside the batches.
+// The step that decide returned last is the one that was carried out.
 func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledger.Step) error {
-	deadline, uncertain := time.Now().Add(r.cfg.Patience), false
+	deadline := time.Now().Add(r.cfg.Patience)
 	for {
 		var step ledger.Step
 		var epoch ledger.Condition
@@ -253,37 +254,32 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 			effect = s.EffectOf(step.Txn)
 		})
 		if err != nil {
-			return giveUp(err, uncertain)
+			return giveUp(err)
 		}
 		if len(step.Writes) == 0 {
 			r.logReported(ctx, step)
 			return step.Err
 		}
 		if _, err := r.roomFor(ctx, effect); err != nil {
-			return giveUp(err, uncertain)
+			return giveUp(err)
 		}
 		if time.Now().After(deadline) {
-			return giveUp(r.tooLate(), uncertain)
+			return giveUp(r.tooLate())
 		}
 		// The fences are read only now, since they may move while a large change is decided.
 		var f fences
 		r.View(func(s *ledger.State) { f = fencesOf(s) })
-		var gaveUp error
-		out, lost, err := r.commit(ctx, deadline, proposal{
+		out, err := r.commit(ctx, deadline, proposal{
 			conditions: append(f.conditions(), epoch), parts: []ledger.Txn{step.Txn}, effect: effect,
-			abandoned: func() error {
-				gaveUp = abandoned(ctx, f)
-				return gaveUp
-			},
+			abandoned: func() error { return abandoned(ctx, f) },
 		})
-		uncertain = uncertain || lost
-		if gaveUp != nil || errors.Is(err, store.ErrTooLarge) {
-			return giveUp(err, uncertain)
+		if err != nil {
+			return giveUp(err)
 		}
-		if err == nil && (out.Committed[0] || lost) {
-			r.logReported(ctx, step)
+		if !out.Committed[0] {
+			continue
 		}
-		if err == nil && out.Committed[0] && !step.Again {
+		if r.logReported(ctx, step); !step.Again {
 			return step.Err
 		}
 	}

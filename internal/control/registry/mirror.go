@@ -83,6 +83,7 @@ func (r *Registry) load(ctx context.Context) (listed int64, err error) {
 	}
 	revision, listed = l.head, l.listed
 	r.agents.reloaded(time.Now())
+	r.receipts.reloaded()
 	r.mu.Lock()
 	r.state, r.revision = state, revision
 	r.watchers.resetAll()
@@ -148,6 +149,7 @@ func (r *Registry) apply(commit []ledger.Record) error {
 	r.observeAsks(commit)
 	r.servers.observe(commit, time.Now())
 	d.callHooks()
+	r.receipts.observe(commit)
 	r.progress.set(d.revision)
 	return nil
 }

@@ -24,8 +24,6 @@ type request struct {
 	turn int
 	// fresh is set once the mirror has been confirmed since the request came.
 	fresh bool
-	// uncertain is set once a write for it went out and no reply came back.
-	uncertain bool
 	// gaveUp is set once its caller is found to have gone.
 	gaveUp error
 
@@ -88,18 +86,17 @@ func takeTurns(waiting []*request) {
 
 func (r *Registry) finish(req *request) {
 	r.queued.Add(-1)
-	req.decision.Retried = req.uncertain
 	close(req.done)
 }
 
 func (r *Registry) fail(req *request, cause error) {
-	req.decision = ledger.Decision{Err: giveUp(cause, req.uncertain)}
+	req.decision = ledger.Decision{Err: giveUp(cause)}
 	r.finish(req)
 }
 
-func giveUp(cause error, uncertain bool) error {
+func giveUp(cause error) error {
 	switch {
-	case uncertain:
+	case errors.Is(cause, errUnknownOutcome):
 		return api.Errorf(api.CodeOutcomeUnknown, "the change may or may not have been stored; repeat the request to find out: %v", cause)
 	case errors.Is(cause, store.ErrTooLarge):
 		return api.Errorf(api.CodeTooLarge, "%v", cause)

@@ -76,6 +76,7 @@ type Registry struct {
 	claimLog claimLog
 	metrics  metrics
 	fencer   fencer
+	receipts receipts
 	// full is set while the store's latest word was that it may not grow.
 	full atomic.Bool
 	// lacksTimeline is set if the store was too full for one when the data was loaded.
@@ -106,6 +107,7 @@ func New(s Store, cfg Config) *Registry {
 		agents:   newAgents(),
 		claimLog: claimLog{lines: make(chan claimLine, claimLogBacklog)},
 		metrics:  newMetrics(),
+		receipts: receipts{open: map[string]receipt{}},
 		queue:    make(chan *request, urgentRoom*cfg.MaxQueue), interrupt: make(chan bool, 1), stopped: make(chan struct{}),
 	}
 }

@@ -49,6 +49,16 @@ func Unchanged(revision int64) ledger.Condition {
 // WroteNothing reports whether a watched commit had no part that went in.
 func WroteNothing(commit []ledger.Record) bool { return len(commit) == 1 && commit[0].Key == headKey() }
 
+// CommitID returns the ID that a watched commit was sent with.
+func CommitID(commit []ledger.Record) string {
+	for _, r := range slices.Backward(commit) {
+		if r.Key == headKey() {
+			return string(r.Value)
+		}
+	}
+	return ""
+}
+
 // Store is a connection to etcd. It is safe for concurrent use.
 type Store struct {
 	etcd     *clientv3.Client
@@ -185,8 +195,11 @@ func (s *Store) Commit(ctx context.Context, shared []ledger.Condition, parts ...
 			ops = append(ops, clientv3.OpTxn(s.compares(part.Conditions), s.writes(part.Writes), nil))
 		}
 	}
-	head := s.path(headKey())
-	resp, err := s.etcd.Txn(ctx).If(s.compares(shared)...).Then(append(ops, clientv3.OpPut(head, ""))...).Else(clientv3.OpGet(head)).Commit()
+	head, id := s.path(headKey()), ""
+	if len(parts) > 0 {
+		id = parts[0].ID
+	}
+	resp, err := s.etcd.Txn(ctx).If(s.compares(shared)...).Then(append(ops, clientv3.OpPut(head, id))...).Else(clientv3.OpGet(head)).Commit()
 	if s.reserve != nil && errors.Is(err, rpctypes.ErrNoSpace) {
 		return Outcome{}, s.reserve.alarmed()
 	}
