@@ -59,6 +59,20 @@ func namesOtherHost(expr ast.Expr, caller api.Token) bool {
 	return false
 }
 
+// matchesEveryHost reports whether a rule, which may be empty, is not tied to host names.
+func matchesEveryHost(rule string) bool {
+	expr, err := parser.ParseExpr(rule)
+	if err != nil || !needsHost(expr) {
+		return true
+	}
+	for node := range ast.Preorder(expr) {
+		if slices.Contains(hostsOf(node), "*") {
+			return true
+		}
+	}
+	return false
+}
+
 // hostsOf returns the values of a matcher of host names, and nothing for any other node.
 func hostsOf(node ast.Node) (hosts []string) {
 	call, ok := node.(*ast.CallExpr)

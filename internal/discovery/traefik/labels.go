@@ -111,8 +111,8 @@ func parse(service string, labels api.Labels) spec {
 		}
 		switch k := kind(strings.ToLower(path[1])); {
 		case strings.EqualFold(key, EnableLabel), strings.EqualFold(key, TagsLabel):
-		case strings.EqualFold(key, "traefik.nomad.canary"), strings.EqualFold(key, "traefik.consulcatalog.canary"):
-			s.report(key, s.setCanary(value))
+		case len(path) > 2 && (k == "nomad" || k == "consulcatalog") && !isOldField(path[2]):
+			s.setCatalogOption(key, strings.Join(path[2:], "."), value)
 		case k == "tls":
 			s.report(key, unsupported("certificates and TLS options hold for all of Traefik, so they belong in its own files"))
 		case len(path) < 3 || k != kindHTTP && k != kindTCP && k != kindUDP || isOldField(path[2]):
@@ -134,13 +134,24 @@ func parse(service string, labels api.Labels) spec {
 	return s
 }
 
-// setCanary leaves out every route if it cannot tell, since a canary would else take the others' traffic.
-func (s *spec) setCanary(value string) error {
-	err := setBool(&s.canary, value)
+// setCatalogOption applies a label of Traefik's providers for Consul and Nomad.
+// One that cannot be honoured leaves out every route: a canary would else take
+// the others' traffic, and a service of the mesh would be reached without TLS.
+func (s *spec) setCatalogOption(key, option, value string) {
+	err := errors.New("only canary and connect are known there")
+	switch strings.ToLower(option) {
+	case "canary":
+		err = setBool(&s.canary, value)
+	case "connect":
+		var connect bool
+		if err = setBool(&connect, value); connect {
+			err = errors.New("only Traefik's own consulCatalog provider has an identity in Consul's mesh, and a plain route would go round the mesh; route the service with that provider, or remove the label")
+		}
+	}
 	if err != nil {
 		s.garbled = append(s.garbled, kindHTTP, kindTCP, kindUDP)
+		s.problemf("label %.200q: %v; every route is left out", key, err)
 	}
-	return err
 }
 
 func isCollection(word string) bool {
@@ -342,10 +353,12 @@ func (r *routerSpec) completeRule(k kind, host string) error {
 		r.TLS.Domains = slices.DeleteFunc(r.TLS.Domains, func(d Domain) bool { return d.Main == "" && len(d.SANs) == 0 })
 	}
 	switch {
+	case r.Rule == "" && k == kindTCP:
+		return errors.New("it needs a rule, such as HostSNI(`*`)")
+	case k != kindHTTP && len(r.EntryPoints) == 0 && matchesEveryHost(r.Rule):
+		return errors.New("it would take other services' callers at every entry point; name its entrypoints")
 	case r.Rule != "" || k == kindUDP:
 		return nil
-	case k == kindTCP:
-		return errors.New("it needs a rule, such as HostSNI(`*`)")
 	}
 	r.Rule = "Host(`" + host + "`)"
 	return checkWord(host, "-_.")

@@ -72,10 +72,10 @@ func TestATokenKeepsToItsHostNames(t *testing.T) {
 		rule + "!Host(`shop.example.com`)":                                              false,
 		rule + "Host(`shop.example.com`) && !Host(`bank.example.com`)":                  false,
 		rule + "HostRegexp(`shop.example.com`)":                                         false,
-		"tcp.routers.r.rule=HostSNI(`*`)":                                               false,
+		"tcp.routers.r.rule=HostSNI(`*`)\ntcp.routers.r.entrypoints=db":                 false,
 		"udp.routers.r.entrypoints=dns":                                                 false,
 	} {
-		if err := CheckHosts(token, labelled("a-1", label)); (err == nil) != want {
+		if err := CheckHosts(token, labelled("a-1", strings.Split(label, "\n")...)); (err == nil) != want {
 			t.Errorf("%s: got %v", label, err)
 		}
 	}

@@ -90,11 +90,17 @@ func (s *spec) setOldField(name, field, value string) error {
 	case "frontend.rule":
 		return ensure(s.routers, id{kindHTTP, name}).setOldRule(value)
 	}
-	if strings.HasPrefix(field, "frontend.auth") || strings.HasPrefix(field, "frontend.whitelist") {
+	if restrictsAccess(field, value) {
 		ensure(s.routers, id{kindHTTP, name}).broken = true
 		return errors.New("it restricts access in a way that Berth does not translate; use a Traefik 3 router with a middleware")
 	}
 	return errUnsupported
+}
+
+// restrictsAccess reports whether a route without the label would serve callers that Traefik 1 turned away.
+func restrictsAccess(field, value string) bool {
+	prefixes := []string{"auth", "whitelist", "redirect", "headers.sslredirect", "headers.ssltemporaryredirect", "headers.allowedhosts"}
+	return !strings.EqualFold(value, "false") && slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(field, "frontend."+prefix) })
 }
 
 func (r *routerSpec) setOldRule(old string) error {
