@@ -43,7 +43,7 @@ func (b *Batch) grant(p *part, caller api.Token, c api.Claim, uid string) (api.C
 	if err := permitOnNode(caller, n, c); err != nil {
 		return api.Claim{}, err
 	}
-	if err := permitTargets(caller, n, p, c); err != nil {
+	if err := cmp.Or(permitTargets(caller, n, p, c), n.checkListeners(caller, c)); err != nil {
 		return api.Claim{}, err
 	}
 	numbers := &chooser{state: b.state, node: n, part: p, taken: b.takenIn(p), caller: caller, claim: c}
@@ -101,7 +101,7 @@ func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decis
 			"claim %q exists, and %s; only targetAddress, ready and labels can change, so use another name or release it first: berth release %s", c.Name, what, c.Name)}
 	}
 	stored := e.claim()
-	retarget := !slices.Equal(req.Targets(), c.Targets())
+	retarget, wasForwarded := !slices.Equal(req.Targets(), c.Targets()), c.Forwarded()
 	// Only labels count, so that a token at its quota can still withdraw or move a claim.
 	growth := labelBytes(req.Labels) - labelBytes(c.Labels)
 	for _, version := range []*api.Claim{&c, &stored} {
@@ -113,6 +113,11 @@ func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decis
 	}
 	if retarget {
 		if err := cmp.Or(permitOnNode(caller, e.node, c), permitTargets(caller, e.node, p, c)); err != nil {
+			return Decision{Err: err}
+		}
+	}
+	if c.Forwarded() && !wasForwarded {
+		if err := e.node.checkFirstTarget(caller, stored, c); err != nil {
 			return Decision{Err: err}
 		}
 	}
