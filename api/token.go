@@ -23,8 +23,8 @@ const (
 	RoleReader   Role = "reader"   // reading, but not tokens or backups
 )
 
-// AdminToken is the name of the token in a server's token file, and of the
-// caller on a server without tokens.
+// AdminToken is the name of the token in a server's token file, and on a
+// server without that file, of root and the server's own user.
 const AdminToken = "admin"
 
 // AnyNode, as the node of a node token, lets many agents share that token.

@@ -151,7 +151,7 @@ func (f *serverFlags) listen(flag, address string) (net.Listener, error) {
 		return nil, usagef("%s %s: write HOST:PORT, such as 127.0.0.1:4780", flag, address)
 	case loopback.Is(host):
 	case f.tokenFile == "":
-		return nil, usagef("%s %s is not loopback, and without a token anyone could change the firewall; add --token-file, --tls-cert and --tls-key", flag, address)
+		return nil, usagef("%s %s is not loopback, and without a token the server knows only the users of this host; add --token-file, --tls-cert and --tls-key", flag, address)
 	case f.config.TLS == nil:
 		return nil, usagef("%s %s is not loopback, so TLS is required; make a certificate with berth tls init, and add --tls-cert and --tls-key", flag, address)
 	}

@@ -91,9 +91,6 @@ add them with berth apply.`,
 		}
 		defer stopServer()
 		log.Info("listening", "url", s.URL, "version", version.String())
-		if serverFlags.tokenFile == "" {
-			log.Warn("no --token-file, so every user of this host is an admin")
-		}
 		if err := s.AwaitReady(ctx); err == nil {
 			log.Info("ready")
 			notifyReady(log)

@@ -140,9 +140,6 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 			return err
 		}
 	}
-	if f.server.tokenFile == "" && plan.ChangesUser() {
-		r.Log.Warn("without --token-file every user of this host is an admin of Berth's, also those that the workloads run as")
-	}
 	signalled, stop := untilSignalOrHangup(cmd.Context())
 	defer stop()
 	ctx, fail := context.WithCancelCause(signalled)

@@ -117,10 +117,10 @@ func localURL(cfg Config) string {
 	return "http://" + address.String()
 }
 
-func (s *Server) authenticate(secret string) (api.Token, error) {
+func (s *Server) authenticate(secret string, local, remote net.Addr) (api.Token, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), xdsDrain) // so that a lookup does not hold up a stop
 	defer cancel()
-	return s.API.Authenticate(ctx, secret)
+	return s.API.Authenticate(ctx, secret, server.PeerAt(local, remote))
 }
 
 // spawn runs a part of the server until Stop.

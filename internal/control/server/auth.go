@@ -13,24 +13,32 @@ import (
 )
 
 // Authenticate returns the token that has this secret. On a server without an
-// admin token, a caller who shows no known token is the admin.
-func (s *Server) Authenticate(ctx context.Context, secret string) (api.Token, error) {
-	admin := api.Token{Name: api.AdminToken, Role: api.RoleAdmin}
+// admin token, a caller who shows no known token has the rights of its user.
+func (s *Server) Authenticate(ctx context.Context, secret string, from Peer) (api.Token, error) {
 	open := s.cfg.AdminSecret == ""
-	if subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret)) == 1 {
-		return admin, nil
+	if !open && subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret)) == 1 {
+		return adminToken(), nil
 	}
-	if secret == "" {
+	if secret != "" {
+		if token, ok, err := s.registry.Authenticate(ctx, secret); ok || err != nil {
+			return token, err
+		}
+	}
+	switch {
+	case open && from.token != nil:
+		return from.token(), nil
+	case open:
+		return unknownUser(), nil
+	case secret == "":
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; give --token-file FILE, set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
 	}
-	token, ok, err := s.registry.Authenticate(ctx, secret)
-	switch {
-	case ok || err != nil:
-		return token, err
-	case open:
-		return admin, nil
-	}
 	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
+}
+
+// callerOf authenticates a request.
+func (s *Server) callerOf(r *http.Request) (api.Token, error) {
+	from, _ := r.Context().Value(peerKey{}).(Peer)
+	return s.Authenticate(r.Context(), bearer(r), from)
 }
 
 func bearer(r *http.Request) string {
@@ -43,10 +51,13 @@ func bearer(r *http.Request) string {
 
 // admit authenticates a call, and checks its role against the route.
 func (s *Server) admit(rt route, c *call) (err error) {
-	if c.caller, err = s.Authenticate(c.r.Context(), bearer(c.r)); err != nil {
+	if c.caller, err = s.callerOf(c.r); err != nil {
 		return err
 	}
 	if c.caller.Role != api.RoleAdmin && !slices.Contains(rt.roles, c.caller.Role) {
+		if isLocalReader(c.caller) {
+			return onlyReads(c.caller, rt)
+		}
 		return api.Errorf(api.CodeForbidden, "token %q has role %s, and %s %s takes one of %v", c.caller.Name, c.caller.Role, rt.method, rt.path, append([]api.Role{api.RoleAdmin}, rt.roles...))
 	}
 	return nil

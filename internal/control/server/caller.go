@@ -11,10 +11,14 @@ import (
 	"github.com/berth/berth/internal/control/registry"
 )
 
-type socketKey struct{}
+type (
+	peerKey   struct{}
+	socketKey struct{}
+)
 
-// withSocket lets the requests of a TCP connection find its socket.
-func withSocket(ctx context.Context, conn net.Conn) context.Context {
+// withConnection lets the requests of a connection find its peer, and for TCP its socket.
+func withConnection(ctx context.Context, conn net.Conn) context.Context {
+	ctx = context.WithValue(ctx, peerKey{}, PeerAt(conn.LocalAddr(), conn.RemoteAddr()))
 	if secure, ok := conn.(*tls.Conn); ok {
 		conn = secure.NetConn()
 	}

@@ -151,7 +151,7 @@ func (s *Server) traefikHandler() func(*call) error {
 		poller := c.r.RemoteAddr + " " + c.r.Header.Get("X-Forwarded-For")
 		body, err := provider.Poll(c.r.Context(), poller, wait)
 		if err == nil && wait > 0 {
-			_, err = s.Authenticate(c.r.Context(), bearer(c.r)) // it may have been revoked meanwhile
+			_, err = s.callerOf(c.r) // it may have been revoked meanwhile
 		}
 		if err == nil && s.stopping.Err() != nil {
 			err = api.Errorf(api.CodeUnavailable, "this server is stopping")

@@ -21,8 +21,8 @@ import (
 // Config describes a server.
 type Config struct {
 	Registry *registry.Registry
-	// AdminSecret is the admin token. If it is empty, a caller needs no token,
-	// and the server must listen on loopback only.
+	// AdminSecret is the admin token. If it is empty, root and this process's user are
+	// admins, other users are readers, and the server must listen on loopback only.
 	AdminSecret string
 	// Node and XDS are reported in api.Info.
 	Node, XDS string
@@ -148,7 +148,7 @@ func (s *Server) holdOpen(c *call) (release func()) {
 func (s *Server) Serve(ctx context.Context, listeners ...net.Listener) error {
 	srv := &http.Server{
 		Handler:           s,
-		ConnContext:       withSocket,
+		ConnContext:       withConnection,
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       30 * time.Second,
 		WriteTimeout:      time.Minute,

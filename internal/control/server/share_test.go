@@ -15,7 +15,7 @@ import (
 )
 
 func TestABodyIsRefusedBeforeItsEntriesTakeMemory(t *testing.T) {
-	s := servertest.Start(t)
+	s := servertest.StartWith(t, servertest.Options{AdminSecret: adminSecret})
 	many := func(entry string) string { return strings.Repeat(entry+",", 1000000/(len(entry)+1)) + entry }
 	emptyPorts := `{"ports":[` + strings.Repeat("{},", 255) + `{}]}`
 	for _, tc := range []struct{ method, path, body, want string }{

@@ -47,7 +47,7 @@ func (s *Server) watch(c *call) error {
 	started := false
 	err = s.registry.Watch(c.r.Context(), c.caller, filter, func(events ...api.Event) error {
 		// A watch must not outlive its token.
-		if token, err := s.Authenticate(c.r.Context(), bearer(c.r)); err != nil {
+		if token, err := s.callerOf(c.r); err != nil {
 			return err
 		} else if token.Name != c.caller.Name || !token.Created.Equal(c.caller.Created) {
 			return api.Errorf(api.CodeUnauthenticated, "the token has been revoked or replaced")

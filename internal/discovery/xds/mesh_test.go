@@ -35,7 +35,7 @@ func startMesh(t *testing.T, maxStreams int) (src *discoverytest.Source, address
 	src = discoverytest.New()
 	server := NewServer(Config{
 		Source: src, Catalog: Mesh{}, Log: slog.New(slog.DiscardHandler), MaxStreams: maxStreams, Drain: time.Second,
-		Authenticate: func(secret string) (api.Token, error) {
+		Authenticate: func(secret string, _, _ net.Addr) (api.Token, error) {
 			parts := strings.Split(secret, ":")
 			return api.Token{Role: api.Role(parts[0]), Services: parts[1:]}, nil
 		},

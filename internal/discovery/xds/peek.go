@@ -41,7 +41,7 @@ func peek[Request, Response any, Message interface {
 		return nil, err
 	}
 	if len(data) > api.MaxRequestBytes {
-		if _, err := s.check(secretOf(stream.Context(), nil)); err != nil {
+		if _, err := s.check(newStream(stream.Context(), nil)); err != nil {
 			refusal := status.Convert(err)
 			return nil, status.Errorf(refusal.Code(), "a first request of more than %d MiB needs a token in the authorization header: %s", api.MaxRequestBytes>>20, refusal.Message())
 		}

@@ -11,6 +11,7 @@ import (
 	"crypto/tls"
 	"log/slog"
 	"maps"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -25,6 +26,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/berth/berth/api"
@@ -38,7 +40,8 @@ type Config struct {
 	// Catalog defaults to Services.
 	Catalog Catalog
 	// Authenticate turns a bearer token, which may be empty, into its holder.
-	Authenticate func(secret string) (api.Token, error)
+	// The addresses are those of the stream's connection.
+	Authenticate func(secret string, local, remote net.Addr) (api.Token, error)
 	// TLS is nil for plain text.
 	TLS *tls.Config
 	Log *slog.Logger
@@ -64,7 +67,8 @@ type Server struct {
 
 // stream is one client's open stream.
 type stream struct {
-	secret string
+	secret        string
+	local, remote net.Addr
 	// end closes the stream with a gRPC status.
 	end context.CancelCauseFunc
 }
@@ -131,7 +135,7 @@ func (s *Server) review(ctx context.Context) {
 		verdicts := map[string]error{}
 		for _, st := range streams {
 			if _, known := verdicts[st.secret]; !known {
-				_, verdicts[st.secret] = s.check(st.secret)
+				_, verdicts[st.secret] = s.check(st)
 			}
 			if err := verdicts[st.secret]; err != nil {
 				st.end(err)
@@ -140,12 +144,12 @@ func (s *Server) review(ctx context.Context) {
 	}
 }
 
-// check returns a secret's holder, or the status that refuses its stream.
-func (s *Server) check(secret string) (api.Token, error) {
+// check returns who has a stream, or the status that refuses it.
+func (s *Server) check(st *stream) (api.Token, error) {
 	if err := discovery.Available(s.cfg.Source); err != nil {
 		return api.Token{}, status.Error(codes.Unavailable, err.Error())
 	}
-	token, err := s.cfg.Authenticate(secret)
+	token, err := s.cfg.Authenticate(st.secret, st.local, st.remote)
 	switch {
 	case err == nil:
 		return token, nil
@@ -168,12 +172,18 @@ func secretOf(ctx context.Context, node *corev3.Node) string {
 	return node.GetMetadata().GetFields()[tokenKey].GetStringValue()
 }
 
+func newStream(ctx context.Context, node *corev3.Node) *stream {
+	from, _ := peer.FromContext(ctx) // gRPC gives every stream one
+	return &stream{secret: secretOf(ctx, node), local: from.LocalAddr, remote: from.Addr}
+}
+
 // serve lets a client in and runs its stream until either side ends it.
 func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.Context, *watcher) error) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
-	st := &stream{secret: secretOf(ctx, node), end: end}
-	token, err := s.check(st.secret)
+	st := newStream(ctx, node)
+	st.end = end
+	token, err := s.check(st)
 	if err != nil {
 		return err
 	}

@@ -51,7 +51,7 @@ func startWith(t testing.TB, serverTLS *tls.Config, catalog Catalog) *fixture {
 	f := &fixture{Source: discoverytest.New()}
 	f.server = NewServer(Config{
 		Source: f.Source, Catalog: catalog, TLS: serverTLS, Log: slog.New(slog.DiscardHandler), Review: 10 * time.Millisecond,
-		Authenticate: func(got string) (api.Token, error) {
+		Authenticate: func(got string, _, _ net.Addr) (api.Token, error) {
 			if got != secret || f.revoked.Load() {
 				return api.Token{}, api.Errorf(api.CodeUnauthenticated, "unknown token")
 			}

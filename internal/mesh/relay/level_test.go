@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -42,7 +43,7 @@ func (b *berths) serve(i, limit int) {
 	l := b.ports[i].Listen()
 	server := xds.NewServer(xds.Config{
 		Source: discoverytest.New(), Log: slog.New(slog.DiscardHandler), MaxStreams: limit,
-		Authenticate: func(string) (api.Token, error) { return api.Token{Role: api.RoleReader}, nil },
+		Authenticate: func(string, net.Addr, net.Addr) (api.Token, error) { return api.Token{Role: api.RoleReader}, nil },
 	})
 	ctx, cancel := context.WithCancel(b.Context())
 	var running sync.WaitGroup

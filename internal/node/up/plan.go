@@ -33,13 +33,6 @@ func NewPlan(file config.File, path, node string) (Plan, error) {
 	return p, nil
 }
 
-// ChangesUser reports whether a workload runs as another user than Berth.
-func (p Plan) ChangesUser() bool {
-	return slices.ContainsFunc(p.Specs, func(s runner.Spec) bool {
-		return s.User != nil && (s.User.Err != nil || int(s.User.UID) != os.Geteuid())
-	})
-}
-
 // running returns the workloads that have a copy.
 func (p Plan) running() []config.Workload {
 	return slices.DeleteFunc(slices.Clone(p.File.Workloads), func(w config.Workload) bool { return w.Count == 0 })

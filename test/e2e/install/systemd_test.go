@@ -49,7 +49,6 @@ func TestAWorkloadRunsAsItsUserWithNoneOfBerthsRights(t *testing.T) {
 	if warned := regexp.MustCompile(`workload \w+ runs as root`).FindAllString(up.Output(), -1); len(warned) != 1 || !strings.Contains(warned[0], "plain") {
 		t.Errorf("want a warning for plain alone, got %q", warned)
 	}
-	up.Await("without --token-file every user of this host is an admin")
 }
 
 func TestRunPassesOnSocketActivation(t *testing.T) {
