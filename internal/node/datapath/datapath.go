@@ -5,6 +5,7 @@ package datapath
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -27,38 +28,38 @@ type program struct {
 // host is what was seen of a host's interfaces.
 type host struct {
 	programs []program
-	// hasCilium is set if there is an interface of Cilium's.
-	hasCilium bool
+	// hasCilium and hasCalico are set if there is an interface of that eBPF data path's.
+	hasCilium, hasCalico bool
 	// unread is why some of it could not be seen.
 	unread error
 }
 
-// owner returns the data path that a program belongs to, if it is a known one.
-func (h host) owner(p program) string {
-	for _, prefix := range []string{"cil_", "bpf_netdev", "bpf_host", "bpf_xdp"} {
-		if strings.HasPrefix(p.name, prefix) {
-			return "Cilium"
-		}
-	}
-	switch {
-	case strings.HasPrefix(p.name, "cali_"), strings.HasPrefix(p.name, "calico_"):
-		return "Calico"
-	case p.name == "" && h.hasCilium:
-		return "Cilium"
-	}
-	return ""
+func (p program) String() string {
+	return fmt.Sprintf("%s (%s on %s)", cmp.Or(p.name, "name unknown"), p.hook, p.link)
 }
 
-func (h host) finding() (f Finding) {
+// belongs reports whether a program is a data path's: by its name, or without one, by that data path being there.
+func (p program) belongs(there bool, prefixes ...string) bool {
+	return p.name == "" && there || slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(p.name, prefix) })
+}
+
+func (h host) finding() Finding {
+	const ciliumDoes = "With its kube-proxy replacement it takes host ports past the rules, and the agent cannot tell whether that is on; test it with berth verify"
+	var unknown, unread, calico string
 	for _, p := range h.programs {
-		where := fmt.Sprintf("%s (%s on %s)", cmp.Or(p.name, "name unknown"), p.hook, p.link)
-		if owner := h.owner(p); owner != "" {
-			return Finding{Bypass: fmt.Sprintf("%s's eBPF program %s gets packets ahead of netfilter. With its kube-proxy replacement it takes host ports past the rules, and the agent cannot tell whether that is on; test it with berth verify", owner, where)}
+		switch {
+		case p.belongs(h.hasCilium, "cil_", "bpf_netdev", "bpf_host", "bpf_xdp"):
+			return Finding{Bypass: fmt.Sprintf("Cilium's eBPF program %s gets packets ahead of netfilter. %s", p, ciliumDoes)}
+		case p.belongs(h.hasCalico, "cali_", "calico_"):
+			calico = fmt.Sprintf("Calico's eBPF program %s passes host ports on to the rules, but takes Services and node ports past them", p)
+		default:
+			unknown = cmp.Or(unknown, fmt.Sprintf("the program %s gets packets ahead of netfilter, and the agent cannot tell what it does with them", p))
 		}
-		f.Doubt = cmp.Or(f.Doubt, fmt.Sprintf("the program %s gets packets ahead of netfilter, and the agent cannot tell what it does with them", where))
 	}
-	if f.Doubt == "" && h.unread != nil {
-		f.Doubt = fmt.Sprintf("the agent cannot tell whether an eBPF program gets packets ahead of netfilter: %v", h.unread)
+	if h.unread != nil && h.hasCilium {
+		return Finding{Bypass: fmt.Sprintf("Cilium runs, and the agent cannot look for its eBPF programs: %v. %s", h.unread, ciliumDoes)}
+	} else if h.unread != nil {
+		unread = fmt.Sprintf("the agent cannot tell whether an eBPF program gets packets ahead of netfilter: %v", h.unread)
 	}
-	return f
+	return Finding{Doubt: cmp.Or(unknown, unread, calico)}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
@@ -27,9 +28,12 @@ func Inspect() Finding {
 		attrs := l.Attrs()
 		// A bond's or a bridge's own ports carry its packets. A container's veth does not.
 		carries := reachable[attrs.Index] || reachable[attrs.MasterIndex] && l.Type() != "veth"
-		if strings.HasPrefix(attrs.Name, "cilium_") {
+		switch {
+		case strings.HasPrefix(attrs.Name, "cilium_"):
 			h.hasCilium = true
-		} else if carries {
+		case attrs.Name == "bpfin.cali":
+			h.hasCalico = true
+		case carries:
 			h.inspect(l)
 		}
 	}
@@ -54,6 +58,9 @@ func (h *host) inspect(l netlink.Link) {
 	}
 
 	tcx, err := bpflink.QueryPrograms(bpflink.QueryOptions{Target: attrs.Index, Attach: ebpf.AttachTCXIngress})
+	if err != nil {
+		err = cmp.Or(refusal(), err)
+	}
 	// A kernel before 6.6 has no tcx, and an interface may have gone meanwhile.
 	absent := slices.ContainsFunc([]error{ebpf.ErrNotSupported, unix.EINVAL, unix.ENOSYS, unix.ENODEV}, func(target error) bool { return errors.Is(err, target) })
 	if err != nil && !absent {
@@ -64,6 +71,18 @@ func (h *host) inspect(l netlink.Link) {
 			add("tcx", programName(p.ID))
 		}
 	}
+}
+
+// refusal returns an error if this process may not ask about programs at all.
+// The library reports that as it does a kernel that is too old to have any.
+func refusal() error {
+	_, _, errno := unix.Syscall(unix.SYS_BPF, unix.BPF_PROG_QUERY, 0, 0) // an empty question, which a kernel that hears it finds invalid
+	// Some seccomp profiles pretend that the kernel lacks the call. Only one that has it has this setting.
+	_, noBPF := os.Stat("/proc/sys/kernel/unprivileged_bpf_disabled")
+	if errno == unix.EPERM || errno == unix.EACCES || errno == unix.ENOSYS && noBPF == nil {
+		return fmt.Errorf("bpf() is refused (%s); give the agent CAP_BPF, and a seccomp profile that allows the call", errno.Error())
+	}
+	return nil
 }
 
 func programName(id ebpf.ProgramID) string {

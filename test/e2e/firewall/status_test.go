@@ -41,6 +41,19 @@ func standIn(t *testing.T, name string, kind ebpf.ProgramType, pass int32) *ebpf
 	return p
 }
 
+// attachCilium puts a program with a name of Cilium's on the node's first interface.
+func (d *deployment) attachCilium(t *testing.T) (eth netlink.Link, tcx bpflink.Link) {
+	must(t, d.node.Do(func() (err error) {
+		eth, err = netlink.LinkByName("eth0")
+		if err == nil {
+			tcx, err = bpflink.AttachTCX(bpflink.TCXOptions{Interface: eth.Attrs().Index, Attach: ebpf.AttachTCXIngress, Program: standIn(t, "cil_from_netdev", ebpf.SchedCLS, -1)})
+		}
+		return err
+	}))
+	t.Cleanup(func() { _ = tcx.Close() })
+	return eth, tcx
+}
+
 func TestADataPathAheadOfNetfilterIsReported(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
@@ -50,15 +63,7 @@ func TestADataPathAheadOfNetfilterIsReported(t *testing.T) {
 	d.put(claim("a", "", api.Port{Range: "tools"}))
 	d.awaitStatus("a", api.Enforced, "")
 
-	var eth netlink.Link
-	var tcx bpflink.Link
-	must(t, d.node.Do(func() (err error) {
-		eth, err = netlink.LinkByName("eth0")
-		if err == nil {
-			tcx, err = bpflink.AttachTCX(bpflink.TCXOptions{Interface: eth.Attrs().Index, Attach: ebpf.AttachTCXIngress, Program: standIn(t, "cil_from_netdev", ebpf.SchedCLS, -1)})
-		}
-		return err
-	}))
+	eth, tcx := d.attachCilium(t)
 	d.awaitStatus("a", api.Enforced, "(tcx on eth0) gets packets ahead of netfilter, and the agent cannot tell")
 	d.node.Run(lab.Peer(t, "ip"), "link", "add", "cilium_host", "type", "veth", "peer", "name", "cilium_net")
 	d.awaitStatus("a", api.Unguarded, "Cilium's eBPF program")

@@ -47,7 +47,7 @@ func TestAReloadStopsNothingThatCouldNotStartAgain(t *testing.T) {
 	up := d.node.Start(d.berth, "up", "-f", file("first"), "--data", d.dir)
 	up.Await(`w-1 \| first`)
 	d.node.Run(lab.Peer(t, "ip"), "link", "add", "cilium_host", "type", "veth", "peer", "name", "cilium_net")
-	d.attachCilium()
+	d.attachCilium(t)
 	lab.Eventually(t, "the claim to be unguarded", func() error { return prints(d.node, "unguarded", d.berth, "claims") })
 
 	file("second")
