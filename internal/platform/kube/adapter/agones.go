@@ -1,13 +1,11 @@
 package adapter
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
-	"net/netip"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -95,17 +93,24 @@ func (a *Adapter) gameServerClaim(gs *gameServer) (api.Claim, error) {
 	claim := a.newClaim(kindGameServer, gs, gs.Status.NodeName, api.ManagedByAgones, ports)
 	claim.Service = serviceOf(gs, gs.Labels[fleetLabel], gs.Name)
 	claim.Ready = new(problem == nil && gs.DeletionTimestamp == nil && slices.Contains([]string{"Ready", "Reserved", "Allocated"}, gs.Status.State))
-	for _, given := range gs.Status.Addresses {
-		if address, err := netip.ParseAddr(given.Address); err == nil && given.Type == "PodIP" && address.IsGlobalUnicast() {
-			claim.TargetAddress = cmp.Or(claim.TargetAddress, address)
-		}
-	}
+	claim = a.withTargets(claim, gs.pod())
 	for _, p := range ports {
 		if _, guarded := rs.Holding(p.HostPort); !guarded && p.HostPort != 0 {
 			problem = errors.Join(problem, fmt.Errorf("port %q: %d is in none of Berth's ranges on node %s, so it is not filtered; give Berth the same ranges as Agones", p.Name, p.HostPort, claim.Node))
 		}
 	}
 	return claim, problem
+}
+
+// pod returns what the status tells of the GameServer's Pod: an address for each IP family.
+func (gs *gameServer) pod() *corev1.Pod {
+	pod := &corev1.Pod{}
+	for _, given := range gs.Status.Addresses {
+		if given.Type == "PodIP" {
+			pod.Status.PodIPs = append(pod.Status.PodIPs, corev1.PodIP{IP: given.Address})
+		}
+	}
+	return pod
 }
 
 // ports joins the numbers in the status with the protocols in the spec. Agones

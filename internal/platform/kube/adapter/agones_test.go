@@ -35,8 +35,12 @@ func TestAGameServersClaimLastsAsLongAsItDoes(t *testing.T) {
 apiVersion: agones.dev/v1
 kind: GameServer
 metadata: {name: arenas-x7, namespace: games, uid: gs, labels: {agones.dev/fleet: arenas}}
-spec: {ports: [{name: game}]}
-status: {state: Ready, nodeName: n1, ports: [{name: game, port: 7004}]}`), gs))
+spec: {ports: [{name: game, containerPort: 7654}]}
+status:
+  state: Ready
+  nodeName: n1
+  ports: [{name: game, port: 7004}]
+  addresses: [{type: InternalIP, address: 10.0.0.1}, {type: PodIP, address: 10.244.0.2}, {type: PodIP, address: "fd44::2"}]`), gs))
 	reconcile := func(want string) {
 		t.Helper()
 		w.sync()
@@ -47,7 +51,8 @@ status: {state: Ready, nodeName: n1, ports: [{name: game, port: 7004}]}`), gs))
 	must(t, w.cached.Create(t.Context(), gs.DeepCopy()))
 	must(t, w.stored.Create(t.Context(), gs.DeepCopy()))
 	reconcile("gs:7004")
-	if c, err := w.berth.Claim(t.Context(), claimName(gs, "n1", api.ManagedByAgones)); err != nil || c.Service != "arenas.games" || !c.IsReady() {
+	if c, err := w.berth.Claim(t.Context(), claimName(gs, "n1", api.ManagedByAgones)); err != nil || c.Service != "arenas.games" || !c.IsReady() ||
+		fmt.Sprint(c.Targets(), c.Ports[0].Target()) != "[fd44::2 10.244.0.2] 7654" {
 		t.Errorf("%+v, %v", c, err)
 	}
 	must(t, w.cached.Delete(t.Context(), gs))

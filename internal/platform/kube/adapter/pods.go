@@ -128,7 +128,7 @@ func (e lastingError) Unwrap() error { return e.error }
 func (a *Adapter) hostPortClaim(pod *corev1.Pod, asked portRequests) (api.Claim, error) {
 	rs, _ := a.mirror.rangesOn(pod.Spec.NodeName) // reconcilers wait for a state
 	ports, forbidden := kube.Observe(rs, kube.InGrantableRanges(rs, asked.hostPorts), pod.Namespace)
-	return a.newClaim(kindPod, pod, pod.Spec.NodeName, managedByKubernetes, ports), forbidden
+	return a.withTargets(a.newClaim(kindPod, pod, pod.Spec.NodeName, managedByKubernetes, ports), pod), forbidden
 }
 
 // keepPorts forwards and publishes a Pod's claim as its status says, and puts
@@ -194,19 +194,26 @@ func (a *Adapter) claimAgain(ctx context.Context, pod *corev1.Pod, asked portReq
 // withStatus returns the claim with the Pod's address and readiness.
 func (a *Adapter) withStatus(c api.Claim, pod *corev1.Pod) api.Claim {
 	ready := conditionOf(pod, corev1.PodReady).Status == corev1.ConditionTrue
-	c.TargetAddress, c.TargetAddresses = netip.Addr{}, nil
-	if !pod.Spec.HostNetwork {
-		node, _ := a.mirror.node(c.Node)
-		addresses := podAddresses(pod, node)
-		if len(addresses) > 0 {
-			c.TargetAddress = addresses[0]
-		}
-		if len(addresses) > 1 {
-			c.TargetAddresses = addresses
-		}
-		ready = ready && c.TargetAddress.IsValid()
-	}
+	c = a.withTargets(c, pod)
+	ready = ready && (pod.Spec.HostNetwork || c.TargetAddress.IsValid())
 	c.Ready = new(ready && pod.DeletionTimestamp == nil && c.Service == serviceOf(pod))
+	return c
+}
+
+// withTargets returns the claim with the addresses that the Pod has of its own.
+func (a *Adapter) withTargets(c api.Claim, pod *corev1.Pod) api.Claim {
+	c.TargetAddress, c.TargetAddresses = netip.Addr{}, nil
+	if pod.Spec.HostNetwork {
+		return c
+	}
+	node, _ := a.mirror.node(c.Node)
+	addresses := podAddresses(pod, node)
+	if len(addresses) > 0 {
+		c.TargetAddress = addresses[0]
+	}
+	if len(addresses) > 1 {
+		c.TargetAddresses = addresses
+	}
 	return c
 }
 

@@ -84,7 +84,7 @@ spec:
                   type: string
                   format: cidr
                 guardTarget:
-                  description: Other hosts need the same sources at the Pod's own address.
+                  description: Other hosts need the same sources at the Pod's own address, also at a GameServer's. Off for Pods unless it is set.
                   type: boolean
                 grantable:
                   description: The longest grant that a token of role access may make. Without it, only admins make grants.
