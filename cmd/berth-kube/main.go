@@ -86,7 +86,7 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 	flags.StringVar(&o.agentTokenFile, "agent-token-file", "", "`FILE` with the secret of the token \"agent\" to keep, which is good for any node")
 	flags.StringVar(&o.readerTokenFile, "metrics-token-file", "", "`FILE` with the secret of the reader token \"metrics\" to keep")
 	flags.StringVar(&o.configMap, "config-map", "", "`NAME` of a ConfigMap in --namespace whose key berth.yaml has ranges to keep as PortRanges")
-	flags.BoolVar(&o.requireAgent, "require-agent", false, "give a node capacity, and let a Pod become Ready, only once the node's agent has confirmed the rules")
+	flags.BoolVar(&o.requireAgent, "require-agent", false, "give a node capacity, and let a Pod become Ready, only once the node's agent has confirmed the rules; taint a node that lacks its agent")
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default $KUBECONFIG, else ~/.kube/config, else the Pod's service account)")
 	flags.StringVar(&o.namespace, "namespace", "", "`NAME` of the adapter's own namespace (default that of its service account, else kube-system)")
 	flags.StringVar(&o.listen, "webhook-listen", ":9443", "`ADDRESS` of the webhooks and /readyz")

@@ -82,6 +82,7 @@ server:
     requests: {cpu: 100m, memory: 128Mi}
   nodeSelector: {}
   tolerations: []
+  # Empty means system-cluster-critical, so that no workload displaces it.
   priorityClassName: ""
   # Of its objects, and of its Pods.
   labels: {}
@@ -104,6 +105,7 @@ kube:
     requests: {cpu: 100m, memory: 128Mi}
   nodeSelector: {}
   tolerations: []
+  # Empty means system-cluster-critical, so that no workload displaces it.
   priorityClassName: ""
   # Of its objects, and of its Pods.
   labels: {}
@@ -118,7 +120,8 @@ kube:
 agent:
   enabled: true
   # Give a node capacity, and let a Pod become Ready, only once the node's agent
-  # has confirmed the rules. With Cilium or Calico's eBPF data path it never does.
+  # has confirmed the rules, and taint a node that has lost its agent. Under Cilium
+  # no agent confirms them.
   required: true
   # Where the container runtime records which Pod has which address. With "", a
   # port may lead to another Pod while the server or berth-kube is down.
@@ -132,6 +135,7 @@ agent:
   nodeSelector: {}
   tolerations:
     - operator: Exists
+  # Empty means system-node-critical, so that no workload displaces it.
   priorityClassName: ""
   # Of its objects, and of its Pods.
   labels: {}

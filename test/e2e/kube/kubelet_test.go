@@ -113,6 +113,9 @@ func TestKubelet(t *testing.T) {
 
 	_ = t.Run("an upgrade from the first release drops no packet", c.testUpgrade) &&
 		t.Run("a Pod is Ready once it is reachable, in both families", c.testPod) &&
+		t.Run("the agent's rights let it see eBPF data paths", c.testDataPaths) &&
+		t.Run("the agent's rights let it see the node's sshd", c.testLockOut) &&
+		t.Run("a game displaces no part of Berth", c.testPriority) &&
 		t.Run("a Pod that is bound without berth-kube starts only with its ports", c.testBoundInAnOutage) &&
 		t.Run("a server without its volume gets everything back", c.testLostVolume) &&
 		t.Run("secrets of the user's own, and an external etcd", c.testOwnSecrets) &&

@@ -23,6 +23,8 @@ import (
 const (
 	nodeAddress  = "10.0.0.1"
 	nodeAddress6 = "fd00::1"
+	// Programs of the node's own listen on these, and the first is named as an SSH server is.
+	sshPort, otherPort = 2222, 2223
 )
 
 const containerdConfig = `version = 2
@@ -78,6 +80,10 @@ func (c *cluster) startKubelet(t *testing.T) {
 	runc := c.write(t, "runc", "#!/bin/sh\nexec "+lab.Peer(t, "runc")+` --rootless=true "$@"`)
 	networks := filepath.Dir(c.write(t, "cni/pods.conflist", fmt.Sprintf(cniConfig, filepath.Join(c.dir, "addresses"))))
 	c.write(t, "containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
+
+	c.write(t, "daemons", fmt.Sprintf(`cp %[1]q /run/sshd
+BERTH_PORT_GAME=5022 BERTH_PORT_STATUS=%[2]d /run/sshd &
+BERTH_PORT_GAME=5023 BERTH_PORT_STATUS=%[3]d %[1]q &`, lab.Build(t, "./examples/arena"), sshPort, otherPort))
 
 	cmd := c.Command("unshare", "-m", "-p", "-f", "--kill-child", "--mount-proc", "sh", filepath.Join("testdata", "node.sh"), c.dir,
 		lab.Peer(t, "kubelet"), "--config="+c.write(t, "kubelet.yaml", kubeletConfig), "--kubeconfig="+c.kubeconfig, "--hostname-override=n1", "--node-ip="+nodeAddress+","+nodeAddress6)

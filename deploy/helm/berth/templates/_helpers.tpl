@@ -42,7 +42,7 @@ annotations:
   {{- merge (dict "checksum/secrets" (include "berth.secretsChecksum" $root)) ($part.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* What every Pod has. Takes (list $ VALUES_OF_THE_COMPONENT). */}}
+{{/* What every Pod has. Takes (list $ VALUES_OF_THE_COMPONENT [DEFAULT_PRIORITY_CLASS]). */}}
 {{- define "berth.pod" -}}
 {{- $values := index . 1 -}}
 enableServiceLinks: false
@@ -59,7 +59,7 @@ affinity:
 topologySpreadConstraints:
   {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- with $values.priorityClassName }}
+{{- with $values.priorityClassName | default (index (append . "") 2) }}
 priorityClassName: {{ . }}
 {{- end }}
 {{- with (index . 0).Values.image.pullSecrets }}

@@ -17,16 +17,21 @@ spec:
       {{- include "berth.podMetadata" (list . "agent") | nindent 6 }}
     spec:
       hostNetwork: true
+      # To tell which program has a socket, so that no range cuts off sshd or the kubelet.
+      hostPID: true
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
-      {{- include "berth.pod" (list . .Values.agent) | nindent 6 }}
+      {{- include "berth.pod" (list . .Values.agent "system-node-critical") | nindent 6 }}
       securityContext:
         # Kubernetes gives an added capability to root only.
         runAsUser: 0
         seccompProfile: {type: RuntimeDefault}
+        # The runtime's profile lets a container look only at its own processes.
+        appArmorProfile: {type: Unconfined}
       containers:
         - name: agent
-          {{- include "berth.container" (list . "NET_ADMIN") | nindent 10 }}
+          {{- /* The rules; the list of eBPF programs; the descriptors of root's processes, and of other users'. */}}
+          {{- include "berth.container" (list . "NET_ADMIN" "BPF" "SYS_PTRACE" "DAC_READ_SEARCH") | nindent 10 }}
           command: [berth, agent]
           args:
             - --node=$(NODE_NAME)

@@ -34,7 +34,7 @@ spec:
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
-      {{- include "berth.pod" (list . .Values.kube) | nindent 6 }}
+      {{- include "berth.pod" (list . .Values.kube "system-cluster-critical") | nindent 6 }}
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       {{- if not .Values.kube.affinity }}
       {{- include "berth.spread" "kube" | nindent 6 }}

@@ -31,7 +31,7 @@ spec:
       {{- include "berth.podMetadata" (list . "server") | nindent 6 }}
     spec:
       automountServiceAccountToken: false
-      {{- include "berth.pod" (list . $server) | nindent 6 }}
+      {{- include "berth.pod" (list . $server "system-cluster-critical") | nindent 6 }}
       {{- include "berth.unprivilegedPod" . | nindent 6 }}
       {{- if not .Values.server.affinity }}
       {{- include "berth.spread" "server" | nindent 6 }}

@@ -47,7 +47,7 @@ type Config struct {
 	// ConfigMap, if set, names one in Namespace with the chart's ranges and service policies.
 	ConfigMap string
 	// RequireAgent gives a node capacity, and lets a Pod become Ready, only once
-	// the node's agent has confirmed the rules.
+	// the node's agent has confirmed the rules. It taints a node that lacks its agent.
 	RequireAgent bool
 	// Namespace holds the adapter's Secret, Lease and Service, and cannot opt
 	// in. Empty means that of the adapter's service account, else kube-system.

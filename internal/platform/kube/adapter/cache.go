@@ -43,7 +43,10 @@ func trim(object any) (any, error) {
 		return &corev1.Node{
 			ObjectMeta: trimMeta(o.ObjectMeta),
 			Spec:       corev1.NodeSpec{Taints: o.Spec.Taints},
-			Status:     corev1.NodeStatus{Addresses: o.Status.Addresses, Capacity: o.Status.Capacity, Allocatable: o.Status.Allocatable},
+			Status: corev1.NodeStatus{
+				Addresses: o.Status.Addresses, Capacity: o.Status.Capacity, Allocatable: o.Status.Allocatable,
+				NodeInfo: corev1.NodeSystemInfo{BootID: o.Status.NodeInfo.BootID},
+			},
 		}, nil
 	case *corev1.Namespace:
 		return &corev1.Namespace{ObjectMeta: trimMeta(o.ObjectMeta)}, nil

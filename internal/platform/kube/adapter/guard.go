@@ -9,7 +9,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
-	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ports"
@@ -30,6 +29,10 @@ type guard struct {
 	problem error
 	// waiting is set if the problem may end without a change in Berth's watch.
 	waiting bool
+	// settled is set if the agent has done all that it can.
+	settled bool
+	// hasRanges is set if the node has anything to guard.
+	hasRanges bool
 }
 
 // confirmation is what an agent has confirmed. It is remembered, so that a
@@ -44,6 +47,7 @@ func (a *Adapter) checkGuard(ctx context.Context, node *corev1.Node, registered 
 	var g guard
 	status := registered.Status
 	for _, r := range all.On(registered.Labels) {
+		g.hasRanges = true
 		if slices.Contains(status.HeldBack, r.Name) {
 			g.problem = fmt.Errorf("range %q is held back, because another program listens in it; see: berth doctor", r.Name)
 		} else {
@@ -59,12 +63,14 @@ func (a *Adapter) checkGuard(ctx context.Context, node *corev1.Node, registered 
 		before = known.(confirmation)
 	}
 	working := status.Agent && status.Firewall && !status.Silent && !status.Stopped && status.Problem == "" && status.Bypass == ""
-	if !working || before.node != node.UID {
+	rebooted := rebootedAlone(node, status)
+	if working = working && !rebooted; !working || before.node != node.UID {
 		a.confirmed.Delete(node.Name)
 		before = confirmation{}
 	}
 	isNew := func(name string) bool { return !slices.Contains(before.ranges, name) }
 	if working && before.node != "" && !slices.ContainsFunc(g.ranges, isNew) {
+		g.settled = true
 		return g, nil
 	}
 	wait := api.Wait{Node: node.Name, Ranges: g.ranges, UntilSettled: true}
@@ -75,29 +81,16 @@ func (a *Adapter) checkGuard(ctx context.Context, node *corev1.Node, registered 
 	if err != nil {
 		return guard{}, err
 	}
+	if rebooted { // the servers may not have missed its last agent yet
+		return guard{hasRanges: g.hasRanges, problem: errors.New("the node has booted, and its agent has not run since; see the Pods of the DaemonSet berth-agent")}, nil
+	}
 	if len(waited.Lagging) > 0 {
 		lag := waited.Lagging[0]
-		problem := fmt.Errorf("%s; if this lasts, see the agent's log, or run: berth doctor", lag.Reason)
-		return guard{ranges: slices.DeleteFunc(g.ranges, isNew), problem: problem, waiting: working && !lag.Settled}, nil
+		g.problem = fmt.Errorf("%s; if this lasts, see the agent's log, or run: berth doctor", lag.Reason)
+		g.ranges, g.waiting, g.settled = slices.DeleteFunc(g.ranges, isNew), working && !lag.Settled, lag.Settled
+		return g, nil
 	}
+	g.settled = true
 	a.confirmed.Store(node.Name, confirmation{node.UID, g.ranges})
 	return g, nil
-}
-
-func isStartupTaint(t corev1.Taint) bool { return t.Key == startupTaint }
-
-// removeStartupTaint removes one such taint. The Node's event brings it back here for any other.
-func (a *Adapter) removeStartupTaint(ctx context.Context, node *corev1.Node) error {
-	i := slices.IndexFunc(node.Spec.Taints, isStartupTaint)
-	if i < 0 {
-		return nil
-	}
-	// The tests fail the patch if the cached Node is out of date.
-	patch := fmt.Appendf(nil, `[{"op": "test", "path": "/metadata/uid", "value": %q},
-		{"op": "test", "path": "/spec/taints/%d/key", "value": %q}, {"op": "remove", "path": "/spec/taints/%[2]d"}]`, node.UID, i, startupTaint)
-	if err := a.writer.Patch(ctx, node, kclient.RawPatch(types.JSONPatchType, patch)); err != nil {
-		return kclient.IgnoreNotFound(err)
-	}
-	a.log.Info("a node's rules are in force; removed its startup taint", "node", node.Name)
-	return nil
 }

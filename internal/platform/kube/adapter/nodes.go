@@ -84,17 +84,18 @@ func (a *Adapter) offer(ctx context.Context, node *corev1.Node, registered api.N
 	} else if g.problem != nil {
 		a.events.Eventf(node, nil, corev1.EventTypeWarning, "Unguarded", "OfferPorts", "%s", noteOf(g.problem))
 	}
+	if a.config.RequireAgent && g.hasRanges && !tainted && isJoining(node, registered.Status) {
+		result.RequeueAfter = confirmRetry // its agent's Pod is on its way, and brings no event
+	}
 	closed := func(name string) bool { return a.config.RequireAgent && !slices.Contains(g.ranges, name) }
 	u := a.mirror.usage(node.Name)
 	u.pods, err = a.podsOn(ctx, node.Name)
 	if err != nil {
 		return result, err
 	}
-	err = a.advertise(ctx, node.DeepCopy(), u.capacity(registered, all, closed))
-	if err == nil && tainted && mayUntaint && g.problem == nil {
-		err = a.removeStartupTaint(ctx, node)
-	}
-	return result, err
+	// The taint goes first, since its patch needs the Node as it was read.
+	err = a.keepTaint(ctx, node.DeepCopy(), registered, g, mayUntaint)
+	return result, errors.Join(err, a.advertise(ctx, node.DeepCopy(), u.capacity(registered, all, closed)))
 }
 
 // describe returns a Node as Berth should have it. What Kubernetes has no word

@@ -23,6 +23,7 @@ for setting in vm/overcommit_memory=1 kernel/panic=10 kernel/panic_on_oops=1; do
 	mount --bind "$file" "/proc/sys/${setting%=*}"
 done
 
+. "$dir/daemons" # the node's own programs
 containerd --config "$dir/containerd.toml" >"$dir/containerd.log" 2>&1 &
 until ctr version >/dev/null 2>&1; do sleep 0.1; done
 for image in "$dir"/*.tar; do
