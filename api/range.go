@@ -106,9 +106,10 @@ type Range struct {
 	// Network, if set, is where the range has an address of its own on each
 	// node. The range is guarded on that address only.
 	Network netip.Prefix `json:"network,omitzero"`
-	// GuardTarget makes other hosts need the range's sources also at the
-	// address and port to which one of its numbers is forwarded.
-	GuardTarget bool `json:"guardTarget,omitzero"`
+	// GuardTarget says whether other hosts need the range's sources also at a
+	// workload's own address. Nil means yes for Berth's forwards and for
+	// containers, and no for Pods and other systems' workloads, which are routed on purpose.
+	GuardTarget *bool `json:"guardTarget,omitzero"`
 	// Grantable is the longest [Grant] that a token of role access may make in
 	// the range. Zero leaves grants to admins.
 	Grantable Duration `json:"grantable,omitzero"`
@@ -131,6 +132,35 @@ func DefaultRanges() []Range {
 
 // AppliesTo reports whether the range exists on a node with these labels.
 func (r Range) AppliesTo(nodeLabels Labels) bool { return nodeLabels.Matches(r.Nodes) }
+
+// TargetGuard says whose own addresses a range guards. A greater one guards more.
+type TargetGuard int
+
+// The values of TargetGuard, for a GuardTarget that is false, nil and true.
+const (
+	GuardsNoTargets TargetGuard = iota - 1
+	GuardsLocalTargets
+	GuardsAllTargets
+)
+
+// TargetGuard reads GuardTarget.
+func (r Range) TargetGuard() TargetGuard {
+	switch {
+	case r.GuardTarget == nil:
+		return GuardsLocalTargets
+	case *r.GuardTarget:
+		return GuardsAllTargets
+	}
+	return GuardsNoTargets
+}
+
+// Setting returns the GuardTarget of a range that guards so.
+func (g TargetGuard) Setting() *bool {
+	if g == GuardsLocalTargets {
+		return nil
+	}
+	return new(g == GuardsAllTargets)
+}
 
 // Sources returns the networks of Allow. It passes over invalid ones, which a
 // normalized range does not have.
@@ -216,9 +246,6 @@ func (r Range) validate() error {
 		if err := checkNetwork(r.Network); err != nil {
 			return within(err, "network", "")
 		}
-	}
-	if r.GuardTarget && r.ManagedBy.Foreign() {
-		return invalid("guardTarget", "guardTarget guards the targets that Berth forwards to, and it forwards no number that %s picks; leave guardTarget out", r.ManagedBy)
 	}
 	for i, ns := range r.Namespaces {
 		if err := CheckName("namespace", ns); err != nil {

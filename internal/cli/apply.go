@@ -156,7 +156,7 @@ func rangeEffects(change api.Change[api.Range], all []api.Change[api.Range]) (ef
 	if len(lost) > 0 {
 		effects = append(effects, fmt.Sprintf("opens %s to anyone: no longer filtered", lost))
 	}
-	if after.GuardTarget && !before.GuardTarget {
+	if after.TargetGuard() > before.TargetGuard() {
 		effects = append(effects, "guards forwarded targets at their own addresses: open to "+after.Audience())
 	}
 	if change.Before != nil && change.After != nil {
@@ -240,7 +240,7 @@ func settingEffects(before, after api.Range) (effects []string) {
 	if before.Network != after.Network {
 		effects = append(effects, fmt.Sprintf("guards %s, and no others (before: %s)", addresses(after), addresses(before)))
 	}
-	if before.GuardTarget && !after.GuardTarget {
+	if after.TargetGuard() < before.TargetGuard() {
 		effects = append(effects, "opens forwarded targets at their own addresses to anyone with a route: no longer filtered")
 	}
 	for _, setting := range [][3]string{

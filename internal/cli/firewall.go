@@ -59,7 +59,7 @@ func listRules(t *table, listing firewall.Listing) {
 		if r.Network.IsValid() {
 			at = r.Network.String()
 		}
-		if r.GuardTarget {
+		if r.Targets() == api.GuardsAllTargets {
 			at += " and targets"
 		}
 		sources := sourcesText(r.Sources)

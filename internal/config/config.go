@@ -66,15 +66,14 @@ func readFile(doc yamldoc.Node) File {
 func (sources namedSources) readRange(n yamldoc.Node) api.Range {
 	n.Only("name", "ports", "allow", "cooldown", "nodes", "managedBy", "open", "network", "guardTarget", "grantable", "perSource", "blockSize", "namespaces")
 	r := api.Range{
-		Name:        n.Get("name").Text(),
-		Ports:       readSpans(n.Get("ports")),
-		Allow:       sources.expand(n.Get("allow")),
-		Nodes:       readMap(filled(n.Get("nodes"))),
-		ManagedBy:   api.Manager(filled(n.Get("managedBy")).Word()),
-		Open:        api.Open(filled(n.Get("open")).Word()),
-		GuardTarget: filled(n.Get("guardTarget")).Bool(),
-		BlockSize:   positive(n.Get("blockSize")),
-		Namespaces:  each(filled(n.Get("namespaces")), yamldoc.Node.Text),
+		Name:       n.Get("name").Text(),
+		Ports:      readSpans(n.Get("ports")),
+		Allow:      sources.expand(n.Get("allow")),
+		Nodes:      readMap(filled(n.Get("nodes"))),
+		ManagedBy:  api.Manager(filled(n.Get("managedBy")).Word()),
+		Open:       api.Open(filled(n.Get("open")).Word()),
+		BlockSize:  positive(n.Get("blockSize")),
+		Namespaces: each(filled(n.Get("namespaces")), yamldoc.Node.Text),
 	}
 	if namespaces := n.Get("namespaces"); namespaces.IsList() && len(r.Namespaces) == 0 {
 		namespaces.Failf("an empty namespaces would let every namespace in; name some, or remove the key")
@@ -82,6 +81,9 @@ func (sources namedSources) readRange(n yamldoc.Node) api.Range {
 	if cooldown := filled(n.Get("cooldown")); cooldown.Exists() {
 		r.Cooldown = new(api.Duration)
 		cooldown.Unmarshal(r.Cooldown)
+	}
+	if guard := filled(n.Get("guardTarget")); guard.Exists() {
+		r.GuardTarget = new(guard.Bool())
 	}
 	filled(n.Get("grantable")).Unmarshal(&r.Grantable)
 	if limits := filled(n.Get("perSource")); limits.Exists() {

@@ -68,7 +68,6 @@ func TestMistakesNameTheirLine(t *testing.T) {
 		r + "  allow:\n  - any\n  - 1.1.1.1/8": `f:6: 1.1.1.1/8 has host bits`,
 		r + "  nodes:":                         "f:4: nodes has no value",
 		r + "  guardTarget:":                   "f:4: guardTarget has no value",
-		r + "  guardTarget: true\n  managedBy: nomad":                                `f:4: range "a": guardTarget guards the targets that Berth forwards to`,
 		r + "  allow: [ofice]\nsources: {office: [10.1.0.0/24], vpn: [10.8.0.0/16]}": `f:4: source "ofice" is not an address, a CIDR, or a name under sources; did you mean "office"?`,
 		r + "  allow: [10.1.0.O/24]\nsources: {office: [10.1.0.0/24]}":               `f:4: source "10.1.0.O/24" is not`,
 		"sources: {10.1.0.O: [10.1.0.0/24]}":                                         `f:1: "10.1.0.O" cannot name sources`,

@@ -17,7 +17,7 @@ type writtenRange struct {
 	ManagedBy   api.Manager   `yaml:"managedBy,omitempty"`
 	Open        api.Open      `yaml:"open,omitempty"`
 	Network     string        `yaml:"network,omitempty"`
-	GuardTarget bool          `yaml:"guardTarget,omitempty"`
+	GuardTarget *bool         `yaml:"guardTarget,omitempty"`
 	Grantable   string        `yaml:"grantable,omitempty"`
 	PerSource   writtenLimits `yaml:"perSource,omitempty,flow"`
 	BlockSize   int           `yaml:"blockSize,omitempty"`

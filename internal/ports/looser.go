@@ -15,7 +15,7 @@ func Looser(r, than api.Range) bool {
 	}
 	return len(than.Ports.Without(r.Ports)) > 0 ||
 		r.Open == api.OpenAlways && than.Open != api.OpenAlways ||
-		than.GuardTarget && !r.GuardTarget ||
+		r.TargetGuard() < than.TargetGuard() ||
 		r.PerSource.Looser(than.PerSource) ||
 		r.Network.IsValid() && r.Network != than.Network ||
 		slices.ContainsFunc(r.Sources(), widens)

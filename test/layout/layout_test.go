@@ -27,7 +27,7 @@ func layers() [][]string {
 		{"client"},
 		{"internal/ports", "internal/version", "internal/wait"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan", "internal/platform"},
-		{"internal/node/firewall", "internal/node/sockets", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
+		{"internal/node/firewall", "internal/node/sockets", "internal/node/addresses", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
 		{"internal/connect", "internal/node/doctor"},
 		{"internal/control/ledger"},
 		{"internal/control/store"},

@@ -120,7 +120,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 			}
 		}
 	}
-	if v.Allowed && len(e.Holders) > 0 && !answers {
+	if (v.Allowed || v.Reason == firewall.ReasonUnclaimed) && len(e.Holders) > 0 && !answers {
 		e.Why = fmt.Sprintf("nothing answers over %s: port %q of claim %q is only in the other IP family. By the rules alone: %s", family, e.Holders[0].Port, e.Holders[0].Claim, e.Why)
 	}
 	kept, isKept := ports.Kept(f.Node).Holding(q.Port)
@@ -143,7 +143,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	if own := []netip.Addr{f.Node.Address, f.Node.SecondAddress, f.Node.PublicAddress}; q.To.IsValid() && !atTarget && !slices.Contains(own, q.To) {
 		e.Caveats = append(e.Caveats, fmt.Sprintf("this takes %s for an address of the node's own; a packet that the node routes on, as to a container's address, is not filtered", q.To))
 	}
-	if !q.To.IsValid() && v.Reason == firewall.ReasonUnclaimed && len(e.Holders) > 0 {
+	if !q.To.IsValid() && v.Reason == firewall.ReasonUnclaimed && answers {
 		e.Caveats = append(e.Caveats, "this is for the node's registered address; for another, give --to")
 	}
 	if e.Allowed && e.Range != nil && e.Range.PerSource != (api.PerSource{}) && !p.Local {
@@ -169,7 +169,7 @@ func holdsDestination(c api.Claim, port api.Port, p firewall.Packet, atTarget bo
 	}
 	if atTarget {
 		offset := int(p.Port) - int(port.Target())
-		return c.Forwarded() && slices.Contains(c.Targets(), p.Destination.Unmap()) && offset >= 0 && offset < port.Size()
+		return slices.Contains(c.Targets(), p.Destination.Unmap()) && offset >= 0 && offset < port.Size()
 	}
 	return port.Has(p.Port)
 }

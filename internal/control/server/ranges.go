@@ -102,8 +102,8 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 		if r.BlockSize > 0 {
 			text += fmt.Sprintf(" blockSize=%d", r.BlockSize)
 		}
-		if r.GuardTarget {
-			text += " guardTarget=true"
+		if r.GuardTarget != nil {
+			text += fmt.Sprint(" guardTarget=", *r.GuardTarget)
 		}
 		if r.Network.IsValid() {
 			text += " network=" + r.Network.String()

@@ -82,7 +82,8 @@ type kernel interface {
 	Found() (firewall.Found, bool)
 	Stamp() uint64
 	Queued() []string
-	Drops() (map[string]uint64, error)
+	Health() (firewall.Health, error)
+	RecentDrops() (firewall.RecentDrops, error)
 }
 
 // surveyInterval is how often the agent looks at the host's sockets and processes.

@@ -86,11 +86,12 @@ func (r *running) Found() (firewall.Found, bool) {
 	return *r.found, true
 }
 
-func (r *running) Repair() error                     { return r.Update(nil, nil) }
-func (r *running) Stamp() uint64                     { return 0 }
-func (r *running) Queued() []string                  { return nil }
-func (r *running) Altered() <-chan struct{}          { return nil }
-func (r *running) Drops() (map[string]uint64, error) { return nil, nil }
+func (r *running) Repair() error                              { return r.Update(nil, nil) }
+func (r *running) Stamp() uint64                              { return 0 }
+func (r *running) Queued() []string                           { return nil }
+func (r *running) Altered() <-chan struct{}                   { return nil }
+func (r *running) Health() (firewall.Health, error)           { return firewall.Health{}, nil }
+func (r *running) RecentDrops() (firewall.RecentDrops, error) { return firewall.RecentDrops{}, nil }
 
 func start(t *testing.T, cfg Config) *running {
 	t.Helper()

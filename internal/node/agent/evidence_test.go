@@ -17,7 +17,7 @@ import (
 )
 
 func officeRange() api.Range {
-	return api.Range{Name: "default", Ports: api.Spans{{First: 17000, Last: 17099}}, Allow: []api.Source{"10.1.0.0/24"}, Open: api.OpenClaimed, GuardTarget: true}
+	return api.Range{Name: "default", Ports: api.Spans{{First: 17000, Last: 17099}}, Allow: []api.Source{"10.1.0.0/24"}, Open: api.OpenClaimed, GuardTarget: new(true)}
 }
 
 func TestLostDataLoosensARangeInNoWay(t *testing.T) {
@@ -30,7 +30,7 @@ func TestLostDataLoosensARangeInNoWay(t *testing.T) {
 		"more sources":       {func(r *api.Range) { r.Allow = []api.Source{"10.1.0.0/23"} }, true},
 		"fewer numbers":      {func(r *api.Range) { r.Ports = api.Spans{{First: 17000, Last: 17098}} }, true},
 		"always open":        {func(r *api.Range) { r.Open = api.OpenAlways }, true},
-		"unguarded targets":  {func(r *api.Range) { r.GuardTarget = false }, true},
+		"unguarded targets":  {func(r *api.Range) { r.GuardTarget = new(false) }, true},
 		"one network only":   {func(r *api.Range) { r.Network = netip.MustParsePrefix("10.2.0.0/24") }, true},
 		"other nodes' range": {func(r *api.Range) { r.Nodes = api.Labels{"pool": "edge"} }, true},
 	} {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 )
 
 // DefaultNodeName returns the host's name, or "local" if that is no node name.
@@ -53,8 +54,8 @@ type reporter struct {
 	ready bool
 	// confirmAfter is the least time from one heartbeat to one that only confirms a change.
 	confirmAfter time.Duration
-	// drops are the kernel's counts as of counted. Confirmations repeat them.
-	drops   map[string]uint64
+	// health is as of counted. Confirmations repeat it.
+	health  firewall.Health
 	counted time.Time
 	// containerProblem is as of counted too.
 	containerProblem string
@@ -162,7 +163,7 @@ func (r *reporter) heartbeat() api.Heartbeat {
 		r.lookAround()
 	}
 	if stale && r.kernel != nil {
-		r.drops, _ = r.kernel.Drops() // a missing table is reported as the Problem, or about to be repaired
+		r.health, _ = r.kernel.Health() // a missing table is reported as the Problem, or about to be repaired
 	}
 	if stale {
 		r.counted = time.Now()
@@ -182,7 +183,7 @@ func (r *reporter) heartbeat() api.Heartbeat {
 	return api.Heartbeat{
 		Queued: queued[:min(len(queued), api.MaxQueued+1)], Bypass: r.dataPath.Bypass, Doubt: r.dataPath.Doubt, KeptBans: r.keptBanNames(),
 		ContainerProblem: r.containerProblem,
-		Agent:            r.identity.ID, Epoch: at.Epoch, Timeline: at.Timeline, Revision: at.Revision, Drops: r.drops,
+		Agent:            r.identity.ID, Epoch: at.Epoch, Timeline: at.Timeline, Revision: at.Revision, Drops: r.health.Drops,
 		Strangers: r.unmanaged, Firewall: r.kernel != nil, HeldBack: r.lockout.names(), HeldBackPorts: r.heldBackPorts(), Problem: r.problem,
 	}
 }

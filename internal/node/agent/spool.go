@@ -82,12 +82,14 @@ func (s *spool) trim(e *api.Event) {
 		c.Expires, c.Overlaps = time.Time{}, nil
 		if isBulky(c) {
 			name := s.add(bulk{c.Labels, c.Ports})
-			pod := c.Labels[api.ObjectUIDLabel]
-			c = withoutBulk(c)
-			c.Labels = api.Labels{spoolLabel: name}
-			if pod != "" {
-				c.Labels[api.ObjectUIDLabel] = pod
+			labels := api.Labels{spoolLabel: name}
+			for _, used := range []string{api.ObjectUIDLabel, api.ClusterLabel} {
+				if value := c.Labels[used]; value != "" {
+					labels[used] = value
+				}
 			}
+			c = withoutBulk(c)
+			c.Labels = labels
 		}
 		e.Claims[i] = c
 	}

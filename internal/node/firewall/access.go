@@ -2,6 +2,8 @@ package firewall
 
 import (
 	"fmt"
+	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -47,6 +49,7 @@ type AccessKey struct {
 	Address netip.Addr
 }
 
+// Protocol returns that of a grant's key.
 func (key AccessKey) Protocol() api.Protocol {
 	if key.udp {
 		return api.UDP
@@ -54,39 +57,35 @@ func (key AccessKey) Protocol() api.Protocol {
 	return api.TCP
 }
 
-// accessName is the name of a grant, or of a ban.
-type accessName struct {
-	grant bool
-	name  string
-}
-
-// terms are what a grant or ban asks of each of its keys.
-type terms struct {
-	accessName
+// Terms are what a grant or ban asks of each of its keys.
+type Terms struct {
+	name string
 	// Expires is by the servers' clock. It is zero for a ban with no end.
 	Expires time.Time
 	// Note says who made it and why, for whoever reads the table.
 	Note string
 }
 
-func (t *terms) outlasts(o *terms) bool {
+func (t *Terms) outlasts(o *Terms) bool {
 	return o == nil || !o.Expires.IsZero() && (t.Expires.IsZero() || t.Expires.After(o.Expires))
 }
 
-func (t *terms) equal(o *terms) bool {
+func (t *Terms) equal(o *Terms) bool {
 	return t == o || t != nil && o != nil && t.Expires.Equal(o.Expires) && t.Note == o.Note
 }
 
-// accessRules are a node's grants and bans.
+// accessRules are a node's grants, or its bans.
 type accessRules struct {
-	keys    map[accessName][]AccessKey
-	wanted  map[AccessKey][]*terms
-	classes map[AccessClass]int // how many keys each has
+	keys   map[string][]AccessKey // by name
+	wanted map[AccessClass]map[AccessKey][]*Terms
+	// ends has the end of each name that has one. None is before nextEnd.
+	ends    map[string]time.Time
+	nextEnd time.Time
 }
 
 // longest returns the terms that decide a key, or nil.
-func (a *accessRules) longest(key AccessKey) (best *terms) {
-	for _, t := range a.wanted[key] {
+func (a *accessRules) longest(key AccessKey) (best *Terms) {
+	for _, t := range a.wanted[key.AccessClass][key] {
 		if t.outlasts(best) {
 			best = t
 		}
@@ -95,11 +94,12 @@ func (a *accessRules) longest(key AccessKey) (best *terms) {
 }
 
 // AccessEdits has the keys whose terms may have changed, with the terms that they had.
-type AccessEdits map[AccessKey]*terms
+type AccessEdits map[AccessKey]*Terms
 
-func (a *accessRules) replace(name accessName, t *terms, keys []AccessKey, edits AccessEdits) {
+// replace gives a name other terms and keys. With no keys, it removes the name.
+func (a *accessRules) replace(name string, t *Terms, keys []AccessKey, edits AccessEdits) {
 	if a.keys == nil {
-		a.keys, a.wanted, a.classes = map[accessName][]AccessKey{}, map[AccessKey][]*terms{}, map[AccessClass]int{}
+		a.keys, a.wanted, a.ends = map[string][]AccessKey{}, map[AccessClass]map[AccessKey][]*Terms{}, map[string]time.Time{}
 	}
 	for _, key := range slices.Concat(a.keys[name], keys) {
 		if _, noted := edits[key]; !noted && edits != nil {
@@ -107,20 +107,69 @@ func (a *accessRules) replace(name accessName, t *terms, keys []AccessKey, edits
 		}
 	}
 	for _, key := range a.keys[name] {
-		a.wanted[key] = slices.DeleteFunc(a.wanted[key], func(t *terms) bool { return t.accessName == name })
-		if len(a.wanted[key]) == 0 {
-			delete(a.wanted, key)
+		class := a.wanted[key.AccessClass]
+		if others := slices.DeleteFunc(class[key], func(t *Terms) bool { return t.name == name }); len(others) > 0 {
+			class[key] = others
+		} else if delete(class, key); len(class) == 0 {
+			delete(a.wanted, key.AccessClass)
 		}
-		a.classes[key.AccessClass]--
+	}
+	delete(a.keys, name)
+	delete(a.ends, name)
+	if len(keys) == 0 {
+		return
 	}
 	for _, key := range keys {
-		a.wanted[key] = append(a.wanted[key], t)
-		a.classes[key.AccessClass]++
+		if a.wanted[key.AccessClass] == nil {
+			a.wanted[key.AccessClass] = map[AccessKey][]*Terms{}
+		}
+		a.wanted[key.AccessClass][key] = append(a.wanted[key.AccessClass][key], t)
 	}
 	a.keys[name] = keys
-	if len(keys) == 0 {
-		delete(a.keys, name)
+	if !t.Expires.IsZero() {
+		a.ends[name] = t.Expires
+		if t.Expires.Before(a.nextEnd) {
+			a.nextEnd = t.Expires
+		}
 	}
+}
+
+// expire removes the names that have ended.
+func (a *accessRules) expire(now time.Time, edits AccessEdits) {
+	if now.Before(a.nextEnd) {
+		return
+	}
+	a.nextEnd = now.Add(time.Hour)
+	for name, end := range a.ends {
+		if !end.After(now) {
+			a.replace(name, nil, nil, edits)
+		} else if end.Before(a.nextEnd) {
+			a.nextEnd = end
+		}
+	}
+}
+
+// diff notes the edits that lead to other grants or bans.
+func (a *accessRules) diff(next *accessRules, edits AccessEdits) {
+	if a == next {
+		return
+	}
+	for _, rules := range []*accessRules{a, next} {
+		for _, class := range rules.wanted {
+			for key := range class {
+				if was := a.longest(key); !was.equal(next.longest(key)) {
+					edits[key] = was
+				}
+			}
+		}
+	}
+}
+
+func (r *Rules) accessOf(grant bool) *accessRules {
+	if grant {
+		return r.grants
+	}
+	return r.bans
 }
 
 // UpdateAccess changes the grants and bans. Its cost depends on those in the change alone.
@@ -129,32 +178,49 @@ func (r *Rules) UpdateAccess(change Access) { r.EditAccess(change, nil) }
 // EditAccess is UpdateAccess that also notes its edits.
 func (r *Rules) EditAccess(change Access, edits AccessEdits) {
 	for _, name := range change.RemovedGrants {
-		r.access.replace(accessName{true, name}, nil, nil, edits)
+		r.grants.replace(name, nil, nil, edits)
 	}
 	for _, name := range change.RemovedBans {
-		r.access.replace(accessName{false, name}, nil, nil, edits)
+		r.bans.replace(name, nil, nil, edits)
 	}
 	for _, g := range change.Grants {
-		t := &terms{accessName{true, g.Name}, g.Expires, noteOf(g.Name, g.Owner, g.Reason)}
-		r.access.replace(t.accessName, t, r.grantKeys(g), edits)
+		r.grants.replace(g.Name, &Terms{g.Name, g.Expires, noteOf(g.Name, g.Owner, g.Reason)}, r.grantKeys(g), edits)
 	}
 	for _, b := range change.Bans {
-		t := &terms{accessName{false, b.Name}, b.Expires, noteOf(b.Name, b.Owner, b.Reason)}
-		r.access.replace(t.accessName, t, r.banKeys(b), edits)
+		r.bans.replace(b.Name, &Terms{b.Name, b.Expires, noteOf(b.Name, b.Owner, b.Reason)}, banKeys(b), edits)
 	}
 }
+
+// ExpireAccess removes the grants and bans that have ended.
+func (r *Rules) ExpireAccess() AccessEdits {
+	edits := AccessEdits{}
+	r.grants.expire(r.Now(), edits)
+	r.bans.expire(r.Now(), edits)
+	return edits
+}
+
+// KeepBans takes over the bans of the rules that r replaces, at no cost however many they are.
+func (r *Rules) KeepBans(last *Rules) { r.bans = last.bans }
 
 // DiffAccess returns the edits that lead from the grants and bans of r to those of next.
 func (r *Rules) DiffAccess(next *Rules) AccessEdits {
 	edits := AccessEdits{}
-	for _, rules := range []*Rules{r, next} {
-		for key := range rules.access.wanted {
-			if was := r.access.longest(key); !was.equal(next.access.longest(key)) {
-				edits[key] = was
-			}
-		}
-	}
+	r.grants.diff(next.grants, edits)
+	r.bans.diff(next.bans, edits)
 	return edits
+}
+
+// TermsOf returns the terms that decide a key, or nil.
+func (r *Rules) TermsOf(key AccessKey) *Terms { return r.accessOf(key.Grant).longest(key) }
+
+// AccessClasses returns the classes that have keys, in no order.
+func (r *Rules) AccessClasses() []AccessClass {
+	return slices.AppendSeq(slices.Collect(maps.Keys(r.grants.wanted)), maps.Keys(r.bans.wanted))
+}
+
+// KeysOf yields the keys of a class.
+func (r *Rules) KeysOf(class AccessClass) iter.Seq[AccessKey] {
+	return maps.Keys(r.accessOf(class.Grant).wanted[class])
 }
 
 // noteOf fits what nft takes for a comment, so that its listing can be loaded again.
@@ -167,10 +233,7 @@ func noteOf(name, owner, reason string) string {
 	return strings.ToValidUTF8(strings.ReplaceAll(note[:min(len(note), longest)], `"`, "'"), "")
 }
 
-func (r *Rules) banKeys(b api.Ban) (keys []AccessKey) {
-	if b.Range != "" && r.GuardNamed(b.Range) == nil {
-		return nil
-	}
+func banKeys(b api.Ban) (keys []AccessKey) {
 	for _, p := range api.Networks(b.From) {
 		keys = append(keys, AccessKey{AccessClass: AccessClass{RangeName: b.Range, Is4: p.Addr().Is4(), Bits: uint8(p.Bits())}, Network: p.Addr()})
 	}
@@ -183,7 +246,9 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 	granted.Ports = g.Ports(g.Holder)
 	networks := api.Networks(g.From)
 	for _, d := range demandsOf(granted) {
-		d.part = partAccess
+		if d.part == partAll {
+			d.part = partAccess
+		}
 		for _, h := range r.holdings(d) {
 			rangeName := h.Range
 			if h.Kind == KindOpen {
@@ -202,25 +267,31 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 	return keys
 }
 
+// KeyFor returns the key of the class that would hold for a packet.
+func (c AccessClass) KeyFor(p Packet) AccessKey {
+	key := AccessKey{AccessClass: c, Network: netip.PrefixFrom(p.Source, int(c.Bits)).Masked().Addr()}
+	if c.Grant {
+		key.udp, key.Port, key.Address = p.Protocol == api.UDP, c.Width.TileOf(uint16(p.Port)), p.Destination
+	}
+	if c.Grant && !c.At {
+		key.Address = EveryAddress(p.Source)
+	}
+	return key
+}
+
 // findAccess returns the name of a grant, or of a ban, that holds for a packet
 // in a range, and the network in it.
 func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string, network netip.Prefix) {
-	var best *terms
-	for class, count := range r.access.classes {
+	var best *Terms
+	for class := range r.accessOf(grant).wanted {
 		applies := class.RangeName == rangeName || class.RangeName == ""
-		if count == 0 || class.Grant != grant || class.Is4 != p.Source.Is4() || !applies {
+		// A grant for every address of the host is none for another claim's target on the same number.
+		if !applies || class.Is4 != p.Source.Is4() || grant && !class.At && r.PassesThrough(p) {
 			continue
 		}
-		masked := netip.PrefixFrom(p.Source, int(class.Bits)).Masked()
-		key := AccessKey{AccessClass: class, Network: masked.Addr()}
-		if grant {
-			key.udp, key.Port, key.Address = p.Protocol == api.UDP, class.Width.TileOf(uint16(p.Port)), p.Destination
-		}
-		if grant && !class.At && !r.PassesThrough(p) {
-			key.Address = everyAddress(p.Source)
-		}
-		if t := r.access.longest(key); t != nil && t.outlasts(best) && (t.Expires.IsZero() || t.Expires.After(r.Now())) {
-			best, name, network = t, t.name, masked
+		key := class.KeyFor(p)
+		if t := r.TermsOf(key); t != nil && t.outlasts(best) && (t.Expires.IsZero() || t.Expires.After(r.Now())) {
+			best, name, network = t, t.name, netip.PrefixFrom(key.Network, int(class.Bits))
 		}
 	}
 	return name, network
@@ -237,9 +308,3 @@ func (r *Rules) admit(guard *Guard, p Packet, v *Verdict) bool {
 	}
 	return v.Source.IsValid()
 }
-
-// TermsOf returns the terms that decide a key, or nil.
-func (r *Rules) TermsOf(key AccessKey) *terms { return r.access.longest(key) }
-
-// AccessKeys counts the keys of all grants and bans.
-func (r *Rules) AccessKeys() int { return len(r.access.wanted) }

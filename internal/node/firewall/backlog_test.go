@@ -33,7 +33,7 @@ func TestABlockTakesFewEntriesAndExactlyItsNumbers(t *testing.T) {
 		first := rapid.IntRange(1, api.MaxPort).Draw(t, "first")
 		c := block("a", "10.244.0.2", api.HostPort(first), rapid.IntRange(1, api.MaxPort-first+1).Draw(t, "count"), 0)
 		r, span := mediaRules(c), c.Ports[0].Span()
-		if n := len(r.Entries()); n > 5*200 {
+		if n := len(r.Entries()); n > 7*200 {
 			t.Fatalf("%s takes %d entries", span, n)
 		}
 		other := api.HostPort(rapid.IntRange(1, api.MaxPort).Draw(t, "port"))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/berth/berth/api"
 )
@@ -14,6 +15,9 @@ func (r *Rules) holdings(d demand) []holding {
 	var entries []Entry
 	if d.span == (api.Span{}) {
 		entries = twinEntries(d.twin, "")
+	}
+	if d.part == partTarget && d.hostAddress.IsLoopback() && r.GuardOf(d.span.First) == nil {
+		entries = guardedTarget(d, &Guard{}) // it is for this host only, and needs no range to say so
 	}
 	for _, s := range r.spansFrom(d.span.First) {
 		if s.First > d.span.Last {
@@ -29,7 +33,7 @@ func (r *Rules) holdings(d demand) []holding {
 	all := make([]holding, len(entries))
 	for i, e := range entries {
 		all[i] = holding{e, d.claim, d.port}
-		if e.Kind == KindTarget {
+		if e.Kind == KindTarget || e.Kind == KindObservedTarget {
 			all[i] = holding{Entry: e} // any number of claims may share one
 		}
 	}
@@ -38,8 +42,13 @@ func (r *Rules) holdings(d demand) []holding {
 
 // entries returns the entries of a demand that lies in one range.
 func (r *Rules) entries(d demand, guard *Guard) []Entry {
-	if !d.target.IsValid() {
-		return accessEntries(d, guard, addressesOf(d.hostAddress))
+	switch {
+	case !d.target.IsValid():
+		return accessEntries(d, guard, d.addresses())
+	case d.part == partTarget && d.hostAddress.IsValid() && !d.shut && !guard.covers(d.hostAddress):
+		return nil
+	case d.part == partTarget:
+		return append(d.tiled(KindObservedTarget, d.target, ""), guardedTarget(d, guard)...)
 	}
 	// Only what is forwarded is opened. The rest would reach the host itself.
 	at, err := r.forwardedAt(d.hostAddress, d.target, guard)
@@ -55,6 +64,11 @@ func (r *Rules) entries(d demand, guard *Guard) []Entry {
 		entries = append(entries, translations(d, at)...)
 	}
 	return entries
+}
+
+// addresses returns where the host port is: at its one address, or at all of one or both families.
+func (d demand) addresses() []netip.Addr {
+	return slices.DeleteFunc(addressesOf(d.hostAddress), func(a netip.Addr) bool { return d.family != "" && api.FamilyOf(a) != d.family })
 }
 
 // accessEntries opens a port at the addresses, or shuts it, and does the like for its twin.
@@ -73,18 +87,24 @@ func accessEntries(d demand, guard *Guard, addresses []netip.Addr) []Entry {
 
 // targetEntries returns what a forwarded port needs besides its translations.
 func targetEntries(d demand, guard *Guard, at netip.Addr) []Entry {
-	entries := d.tiled(KindTarget, d.target, "")
+	entries := append(d.tiled(KindTarget, d.target, ""), d.tiled(KindForwarded, at, "")...)
 	if at.Is4() && (at.IsUnspecified() || at.IsLoopback()) {
 		entries = append(entries, d.tiled(KindLoopback, netip.Addr{}, "")...)
 	}
-	if guard.GuardTarget {
-		sourcesOf := guard.Name
-		if d.shut {
-			sourcesOf = ""
-		}
-		entries = append(entries, d.tiled(KindGuardedTarget, d.target, sourcesOf)...)
+	return append(entries, guardedTarget(d, guard)...)
+}
+
+// guardedTarget limits a target's own address to the range's sources, or for a shut port to none.
+func guardedTarget(d demand, guard *Guard) []Entry {
+	switch {
+	case guard.Targets() == api.GuardsNoTargets, d.routed && guard.Targets() != api.GuardsAllTargets:
+		return nil
+	case d.part == partTarget && d.hostAddress.IsLoopback():
+		return append(d.tiled(KindGuardedTarget, d.target, ""), d.tiled(KindLocalOnly, netip.Addr{}, "")...)
+	case d.shut:
+		return d.tiled(KindGuardedTarget, d.target, "")
 	}
-	return entries
+	return d.tiled(KindGuardedTarget, d.target, guard.Name)
 }
 
 // tiled covers the demand's host ports, or its target ports, with entries of one kind.
@@ -135,7 +155,7 @@ func (r *Rules) forwardedAt(hostAddress, target netip.Addr, guard *Guard) (netip
 	at := hostAddress
 	if !at.IsValid() {
 		if !guard.Network.IsValid() {
-			return everyAddress(target), nil
+			return EveryAddress(target), nil
 		}
 		at = r.address
 	}
@@ -152,8 +172,8 @@ func familyError(host, target netip.Addr) error {
 	return fmt.Errorf("the kernel cannot translate between %s and %s; give a targetAddress of the host address's family", host, target)
 }
 
-// everyAddress returns the address that stands for all of a's family.
-func everyAddress(a netip.Addr) netip.Addr {
+// EveryAddress returns the address that stands for all of a's family.
+func EveryAddress(a netip.Addr) netip.Addr {
 	if a.Is4() {
 		return netip.IPv4Unspecified()
 	}

@@ -15,9 +15,12 @@ type demand struct {
 	// span is zero for a port that has only a twin.
 	span        api.Span
 	hostAddress netip.Addr
-	// target is zero unless the port is forwarded. A host port plus shift is its target port.
+	family      api.Family
+	// target is zero unless the port is forwarded, or the part is partTarget. A host port plus shift is its target port.
 	target netip.Addr
 	shift  api.HostPort
+	// routed says that other hosts are meant to call the target at its own address.
+	routed bool
 	shut   bool
 	twin   api.HostPort
 	part   part
@@ -30,6 +33,7 @@ const (
 	partAll          part = iota
 	partAccess            // all but the translations
 	partTranslations      // the entries of KindForward and KindSender
+	partTarget            // only those at the target, to which another system forwards
 )
 
 // demandsByClaim has no demands for a claim that is to go.
@@ -46,6 +50,15 @@ func demandsAfter(removed, put []api.Claim) demandsByClaim {
 	return claims
 }
 
+// containerManager marks the stand-in claims of [ContainerTarget]. No real manager has such a name.
+const containerManager api.Manager = "(container)"
+
+// ContainerTarget returns a claim that opens nothing, and tells the rules that
+// ports lead to a container's address. No real claim can have its name.
+func ContainerTarget(address netip.Addr, ports []api.Port) api.Claim {
+	return api.Claim{Name: "container " + address.String(), ManagedBy: containerManager, TargetAddress: address, Ports: ports}
+}
+
 func demandsOf(c api.Claim) []demand {
 	var all []demand
 	for _, p := range c.Ports {
@@ -56,20 +69,28 @@ func demandsOf(c api.Claim) []demand {
 			}
 			continue
 		}
-		d.span, d.hostAddress = p.Span(), p.HostAddress
-		d.shut = c.Shut(p) || p.HostAddress.IsLoopback() && c.Forwarded()
-		targets := []netip.Addr{{}}
-		if c.Forwarded() {
-			targets, d.shift = c.Targets(), api.HostPort(p.Target())-p.HostPort
-		}
-		for _, protocol := range p.Protocol.Each() {
-			for _, target := range targets {
-				d.protocol, d.target = protocol, target
+		d.span, d.hostAddress, d.family, d.shut = p.Span(), p.HostAddress, p.Family, c.Shut(p)
+		for _, d.protocol = range p.Protocol.Each() {
+			if !c.Forwarded() && c.ManagedBy != containerManager {
 				all = append(all, d)
+			}
+			for _, target := range c.Targets() {
+				all = append(all, d.leadingTo(target, c, p))
 			}
 		}
 	}
 	return all
+}
+
+// leadingTo returns the demand of a port that leads to one of its claim's targets.
+func (d demand) leadingTo(target netip.Addr, c api.Claim, p api.Port) demand {
+	d.target, d.shift = target, api.HostPort(p.Target())-p.HostPort
+	d.shut = d.shut || p.HostAddress.IsLoopback()
+	d.routed = c.Labels[api.ClusterLabel] != "" || c.Observed() && c.ManagedBy != containerManager
+	if c.Observed() {
+		d.part, d.twin = partTarget, 0
+	}
+	return d
 }
 
 // pieces splits a demand so that no piece has more than some hundred entries.
@@ -77,7 +98,7 @@ func demandsOf(c api.Claim) []demand {
 // add, so each of its numbers takes a translation of its own.
 func (d demand) pieces() []demand {
 	const perPiece = 64
-	if d.shift == 0 || d.span.Size() <= perPiece {
+	if d.shift == 0 || d.part == partTarget || d.span.Size() <= perPiece {
 		return []demand{d}
 	}
 	piece := d
@@ -94,7 +115,7 @@ func (d demand) pieces() []demand {
 // weight is about how many entries a demand has.
 func (d demand) weight() int {
 	weight := 0
-	if d.shift != 0 && d.part != partAccess {
+	if d.shift != 0 && d.part != partAccess && d.part != partTarget {
 		weight = 2 * d.span.Size()
 	}
 	if d.part == partTranslations {
@@ -102,7 +123,7 @@ func (d demand) weight() int {
 	}
 	perTile := 2
 	if d.target.IsValid() {
-		perTile = 5
+		perTile = 6
 	}
 	for range tiles(d.span) {
 		weight += perTile

@@ -10,19 +10,23 @@ import (
 // Kind says what an [Entry] does.
 type Kind uint8
 
-// The kinds of entry. The first five are keyed by a host port, and the rest by
+// The kinds of entry. The first seven are keyed by a host port, and the rest by
 // a target's address and port.
 const (
-	KindOpen          Kind = iota // the port is claimed
-	KindShut                      // the port is closed to other hosts, whatever else says
-	KindTwin                      // the port is limited to the sources of Range
-	KindForward                   // the port is translated to To
-	KindLoopback                  // the port is also translated for callers on 127.0.0.1
-	KindTarget                    // some host port is translated to this one
-	KindGuardedTarget             // the port is limited to the sources of Range
-	KindSender                    // what the port sends first leaves from To
+	KindOpen           Kind = iota // the port is claimed
+	KindShut                       // the port is closed to other hosts, whatever else says
+	KindTwin                       // the port is limited to the sources of Range
+	KindForward                    // the port is translated to To
+	KindForwarded                  // the port has such a translation
+	KindLoopback                   // the port is also translated for callers on 127.0.0.1
+	KindLocalOnly                  // the port is published on loopback, where no other host may call it
+	KindTarget                     // Berth translates some host port to this one
+	KindObservedTarget             // another system does
+	KindGuardedTarget              // the port is limited to the sources of Range
+	KindSender                     // what the port sends first leaves from To
 )
 
+// AtTarget reports whether the kind is keyed by a target's address and port.
 func (k Kind) AtTarget() bool { return k >= KindTarget }
 
 // Key is the place of an entry.
@@ -37,6 +41,7 @@ type Key struct {
 	Width Width
 }
 
+// Span returns the numbers of the key's tile.
 func (k Key) Span() api.Span {
 	return api.Span{First: api.HostPort(k.Port), Last: api.HostPort(int(k.Port) + k.Width.Size() - 1)}
 }
@@ -53,6 +58,7 @@ type Entry struct {
 // Change leads from one set of entries to another. Remove comes first.
 type Change struct{ Remove, Add []Entry }
 
+// Empty reports whether nothing changes.
 func (c *Change) Empty() bool { return len(c.Remove)+len(c.Add) == 0 }
 
 func (c *Change) note(was, now Entry) {
@@ -77,6 +83,7 @@ type Width uint8
 // Widths returns the widths in use, narrowest first.
 func Widths() [3]Width { return [...]Width{0, 5, 10} }
 
+// Size returns how many numbers a tile has.
 func (w Width) Size() int { return 1 << w }
 
 // TileOf returns the first number of the tile that holds a port.

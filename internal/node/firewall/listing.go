@@ -21,6 +21,8 @@ type Listing struct {
 	Ranges    []ListedRange  `json:"ranges"`
 	Ports     []ListedPort   `json:"ports"`
 	Access    []ListedAccess `json:"access,omitempty"`
+	// Opened are the numbers that an operator has opened by hand.
+	Opened api.Spans `json:"opened,omitzero"`
 }
 
 // ListedRange is a range in the kernel. One that is partly held back is listed

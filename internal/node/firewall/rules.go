@@ -30,14 +30,23 @@ type Guard struct {
 	Network netip.Prefix `json:"network,omitzero"`
 	// Sources are ascending and disjoint.
 	Sources []netip.Prefix `json:"sources"`
-	// GuardTarget limits the targets of forwarded ports to the sources as well.
-	GuardTarget bool          `json:"guardTarget,omitzero"`
+	// GuardTarget is as in [api.Range].
+	GuardTarget *bool         `json:"guardTarget,omitzero"`
 	PerSource   api.PerSource `json:"perSource,omitzero"`
 
 	// heldBack are the numbers that have ModeHeldBack whatever Mode says.
 	heldBack api.Spans
 }
 
+// Targets says whose own addresses the range guards.
+func (g *Guard) Targets() api.TargetGuard { return api.Range{GuardTarget: g.GuardTarget}.TargetGuard() }
+
+// AllowsAll reports whether the sources are every address of a family.
+func (g *Guard) AllowsAll(is4 bool) bool {
+	return slices.ContainsFunc(g.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 && p.Addr().Is4() == is4 })
+}
+
+// ModeOf returns the mode of one of the range's numbers.
 func (g *Guard) ModeOf(port api.HostPort) Mode {
 	if g.heldBack.Contains(port) {
 		return ModeHeldBack
@@ -82,16 +91,18 @@ type Rules struct {
 	// Now tells the time by the clock of the grants' and bans' ends.
 	Now func() time.Time
 
-	access  accessRules
-	address netip.Addr
-	guards  []Guard // by name
-	spans   []GuardedSpan
+	// bans may be shared with the rules that these replace; see [Rules.KeepBans].
+	grants, bans *accessRules
+	address      netip.Addr
+	guards       []Guard // by name
+	spans        []GuardedSpan
 	// claims has what each claim asks for, if that is anything.
 	claims demandsByClaim
 	// held lists who wants each key. Where claims disagree, the first decides.
 	held map[Key][]counted
 }
 
+// GuardedSpan is a run of a range's numbers that all have one mode.
 type GuardedSpan struct {
 	api.Span
 	Guard *Guard
@@ -100,7 +111,7 @@ type GuardedSpan struct {
 // NewRules makes the rules of a node that has no claims yet. It passes over
 // ranges that are not on that node. The numbers in heldBack get [ModeHeldBack].
 func NewRules(node api.Node, ranges []api.Range, heldBack api.Spans) *Rules {
-	r := &Rules{Now: time.Now, address: node.Address, claims: demandsByClaim{}, held: map[Key][]counted{}}
+	r := &Rules{Now: time.Now, grants: &accessRules{}, bans: &accessRules{}, address: node.Address, claims: demandsByClaim{}, held: map[Key][]counted{}}
 	for _, in := range ranges {
 		if !in.AppliesTo(node.Labels) {
 			continue
@@ -159,6 +170,7 @@ func (r *Rules) spansFrom(port api.HostPort) []GuardedSpan {
 	return r.spans[i:]
 }
 
+// GuardOf returns the range that has a number, or nil.
 func (r *Rules) GuardOf(port api.HostPort) *Guard {
 	spans := r.spansFrom(port)
 	if len(spans) == 0 || !spans[0].Contains(port) {
@@ -276,19 +288,19 @@ func (r *Rules) Diff(next *Rules) Change {
 	return change
 }
 
-// SameSpans reports whether both rules send each number to the same range, in the same way.
-func (r *Rules) SameSpans(next *Rules) bool {
-	return slices.EqualFunc(r.spans, next.spans, func(a, b GuardedSpan) bool { return a.Span == b.Span && a.Guard.SameButSources(b.Guard) })
+// sameSpans reports whether both rules send each number to the same range, in the same way.
+func (r *Rules) sameSpans(next *Rules) bool {
+	return slices.EqualFunc(r.spans, next.spans, func(a, b GuardedSpan) bool { return a.Span == b.Span && a.Guard.sameButSources(b.Guard) })
 }
 
-// SameButSources compares all but the ranges' sources and numbers.
-func (g *Guard) SameButSources(o *Guard) bool {
-	return g.Name == o.Name && g.Mode == o.Mode && g.Network == o.Network && g.GuardTarget == o.GuardTarget && g.PerSource == o.PerSource && slices.Equal(g.heldBack, o.heldBack)
+// sameButSources compares all but the ranges' sources and numbers.
+func (g *Guard) sameButSources(o *Guard) bool {
+	return g.Name == o.Name && g.Mode == o.Mode && g.Network == o.Network && g.Targets() == o.Targets() && g.PerSource == o.PerSource && slices.Equal(g.heldBack, o.heldBack)
 }
 
 // SameRanges reports whether the rules differ in their entries at most.
 func (r *Rules) SameRanges(next *Rules) bool {
-	return r.SameSpans(next) && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool { return slices.Equal(a.Sources, b.Sources) })
+	return r.sameSpans(next) && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool { return slices.Equal(a.Sources, b.Sources) })
 }
 
 // Modes returns the modes that the range's numbers have.

@@ -209,7 +209,7 @@ func TestEveryChangeOfARangeReachesTheKernel(t *testing.T) {
 		"sources":          changed(func(r *api.Range) { r.Allow = []api.Source{"10.2.0.0/24"} }),
 		"open":             changed(func(r *api.Range) { r.Open = api.OpenAlways }),
 		"network":          changed(func(r *api.Range) { r.Network = netip.MustParsePrefix("10.2.0.0/24") }),
-		"guardTarget":      changed(func(r *api.Range) { r.GuardTarget = true }),
+		"guardTarget":      changed(func(r *api.Range) { r.GuardTarget = new(true) }),
 		"held back":        rulesOf(office, office.Ports),
 		"partly held back": rulesOf(office, api.Spans{{First: 7005, Last: 7009}}),
 	} {
@@ -236,7 +236,7 @@ func TestHoldingBackSomeNumbersLeavesTheRestOfTheRangeClosed(t *testing.T) {
 }
 
 func TestTheGuardedTargetOfAShutPortAdmitsNoSource(t *testing.T) {
-	r := NewRules(api.Node{Address: ip("10.1.0.1")}, []api.Range{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7009}}, Allow: []api.Source{"any"}, GuardTarget: true}}, nil)
+	r := NewRules(api.Node{Address: ip("10.1.0.1")}, []api.Range{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7009}}, Allow: []api.Source{"any"}, GuardTarget: new(true)}}, nil)
 	r.Update(nil, []api.Claim{{Name: "meshed", TargetAddress: ip("10.244.0.3"), Mesh: &api.Mesh{Port: "http"}, Ports: []api.Port{
 		{Name: "http", HostPort: 7000, TargetPort: 80},
 		{Name: "proxy", HostPort: 7001, TargetPort: 81, Sidecar: true},

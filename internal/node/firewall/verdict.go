@@ -13,6 +13,8 @@ type Packet struct {
 	Source netip.Addr
 	// Local says that the node itself sends it. A loopback Source implies that.
 	Local bool
+	// SameLink says that it comes from the link of the target that it is for.
+	SameLink bool
 	// Destination is the node's address or a target's. Left out, it is the registered one,
 	// or any other if that is not of Source's family.
 	Destination netip.Addr
@@ -67,7 +69,7 @@ func (v Verdict) String() string {
 	case ReasonUnguarded:
 		text = "not filtered: no range guards this port at this address"
 	case ReasonHeldBack:
-		text = fmt.Sprintf("not filtered: range %q is held back, and no claim holds this port", v.Range)
+		text = fmt.Sprintf("not filtered: this number of range %q is held back, and no claim holds it", v.Range)
 	case ReasonClaimed:
 		text = fmt.Sprintf("allowed: claim %q holds it as port %q, and range %q allows %s", v.Claim, v.Port, v.Range, v.Source)
 	case ReasonAlways:
@@ -79,7 +81,7 @@ func (v Verdict) String() string {
 	case ReasonBanned:
 		text = fmt.Sprintf("dropped: ban %q shuts %s out of range %q", v.Ban, v.Source, v.Range)
 	case ReasonGuardedTarget:
-		text = fmt.Sprintf("dropped: it is the target of port %q of claim %q, whose range %q has guardTarget and does not allow this source", v.Port, v.Claim, v.Range)
+		text = fmt.Sprintf("dropped: it is the target of port %q of claim %q, whose range %q does not allow this source; only callers on the target's own link are spared", v.Port, v.Claim, v.Range)
 	case ReasonSource:
 		text = fmt.Sprintf("dropped: range %q does not allow this source", v.Range)
 	case ReasonUnclaimed:
@@ -100,12 +102,12 @@ func (r *Rules) Verdict(p Packet) Verdict {
 	p.Source, p.Destination = p.Source.Unmap().WithZone(""), p.Destination.Unmap().WithZone("")
 	if !p.Destination.IsValid() {
 		if p.Destination = r.address; !r.address.IsValid() || r.address.Is4() != p.Source.Is4() {
-			p.Destination = everyAddress(p.Source)
+			p.Destination = EveryAddress(p.Source)
 		}
 	}
 	v := Verdict{Allowed: true, Reason: ReasonLocal}
 	local := p.Local || p.Source.IsLoopback()
-	if !local {
+	if !local && !p.SameLink {
 		v = r.filterTarget(p).withAccess()
 	}
 	if !v.Allowed || r.PassesThrough(p) {
@@ -136,13 +138,14 @@ func (r *Rules) ForwardsLoopback() bool { return r.address.Is4() && !r.address.I
 
 // PassesThrough reports whether the packet is for a target, and not for the node.
 func (r *Rules) PassesThrough(p Packet) bool {
-	_, isTarget := r.find(KindTarget, p.Protocol, p.Destination.Unmap(), uint16(p.Port))
-	return isTarget && p.Destination.Unmap() != r.address
+	to := netip.AddrPortFrom(p.Destination.Unmap(), uint16(p.Port))
+	return (r.Has(KindTarget, p.Protocol, to) || r.Has(KindGuardedTarget, p.Protocol, to)) && to.Addr() != r.address
 }
 
-func (r *Rules) GuardsTarget(p Packet) bool {
-	_, guarded := r.find(KindGuardedTarget, p.Protocol, p.Destination, uint16(p.Port))
-	return guarded
+// Has reports whether there is an entry of a kind for a port at exactly this address.
+func (r *Rules) Has(kind Kind, protocol api.Protocol, at netip.AddrPort) bool {
+	_, ok := r.find(kind, protocol, at.Addr(), at.Port())
+	return ok
 }
 
 // filterTarget judges a packet by the ranges that guard its destination as a
@@ -208,7 +211,7 @@ func (r *Rules) findAtHost(kind Kind, p Packet) (holding, bool) {
 	if h, ok := r.find(kind, p.Protocol, p.Destination, uint16(p.Port)); ok {
 		return h, true
 	}
-	return r.find(kind, p.Protocol, everyAddress(p.Destination), uint16(p.Port))
+	return r.find(kind, p.Protocol, EveryAddress(p.Destination), uint16(p.Port))
 }
 
 // Admitted reports whether the ranges let a packet's source in to a program

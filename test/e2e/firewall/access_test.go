@@ -92,7 +92,7 @@ func TestAGrantOpensEachKindOfPortAndNothingBeside(t *testing.T) {
 	serve(container, 80, 81, 82, 83, 7140, 7179, 7180)
 	serve(s.node, 7103, 31000, 7104)
 	ranges := standardRanges()
-	ranges[1].GuardTarget = true
+	ranges[1].GuardTarget = new(true)
 	meshed := claim("meshed", "10.244.0.2", api.Port{Name: "http", HostPort: 7105, TargetPort: 83}, api.Port{Name: "other", HostPort: 7106, TargetPort: 82})
 	meshed.Mesh = &api.Mesh{Port: "http"}
 	observed := claim("observed", "", api.Port{HostPort: 7103, TwinPort: 31000})
@@ -224,7 +224,7 @@ func TestPlayersStayWhileForgedSourcesFillTheSets(t *testing.T) {
 	forge(t, s.outside, 70000, 7000, 7001)
 	s.carries(player, "node")
 	s.answers(s.outside, "node", "udp "+nodeOuter4+":7000")
-	for set, most := range map[string]int{"flows4_game": 65536, "dropped4_unclaimed": firewall.MaxDrops} {
+	for set, most := range map[string]int{"flows4_4.game": 65536, "dropped4_unclaimed": firewall.MaxDrops} {
 		if got := strings.Count(s.node.Run(lab.Peer(t, "nft"), "list set inet berth "+set), " 100.") - 1; got < most*9/10 || got > most {
 			t.Errorf("%s has %d forged sources, want it full at %d", set, got, most)
 		}
@@ -286,7 +286,7 @@ func TestARepairClosesTheRangesBeforeItLoadsALongListOfBans(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	serve(s.node, 7000)
-	k := s.firewall(standardRanges(), claim("a", "", api.Port{HostPort: 7000}))
+	k := s.firewall(standardRanges()[:1], claim("a", "", api.Port{HostPort: 7000}))
 	list := api.Ban{Name: "list", From: []api.Source{"198.51.100.2"}}
 	for i := range 5000 {
 		list.From = append(list.From, nthSource(12, i))

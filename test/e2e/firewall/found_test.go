@@ -21,7 +21,7 @@ func everyKindOfRule() *firewall.Rules {
 	ranges := append(standardRanges(),
 		newRange("always", 7200, 7299, "10.1.0.0/24"), newRange("held", 7300, 7399), newRange("own-address", 7400, 7499, "any"),
 		newRange("media", 10000, 29999, "10.1.0.2", "10.1.0.3"))
-	ranges[0].GuardTarget, ranges[5].GuardTarget = true, true
+	ranges[0].GuardTarget, ranges[5].GuardTarget = new(true), new(true)
 	ranges[2].Open = api.OpenAlways
 	ranges[4].Network = netip.MustParsePrefix("10.1.0.0/24")
 	meshed := func(name, target string, port, twin api.HostPort) api.Claim {

@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
+
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
@@ -34,7 +36,8 @@ func TestOnlyClaimedPortsOpenAndOnlyToTheirSources(t *testing.T) {
 	s.closed(s.office, "tcp 10.1.0.1:7000", "udp 10.1.0.1:7001", "udp 10.1.0.1:7100", "tcp [fd01::1]:7199")
 	s.closed(s.outside, "tcp 10.1.0.1:7100", "tcp 198.51.100.1:7100", "tcp [fd02::1]:7100")
 
-	drops, err := k.Drops()
+	health, err := k.Health()
+	drops := health.Drops
 	if err != nil || drops["game"] < 2 || drops["tools"] < 5 {
 		t.Errorf("drops = %v, %v; want at least 2 in game and 5 in tools", drops, err)
 	}
@@ -355,7 +358,7 @@ func TestTheLargestConfigurationIsInstalledWhole(t *testing.T) {
 	if n := len(listing.Ranges); n != api.MaxRanges || len(listing.Ranges[n-1].Sources) != api.MaxSources {
 		t.Errorf("the kernel has %d ranges, or too few sources", n)
 	}
-	if p := listing.Ports; len(p) != 2 || p[0].Ports.Size() != 20000 || p[1].Ports.Size() != 20000 {
+	if p := listing.Ports; len(p) != 3 || slices.ContainsFunc(p, func(p firewall.ListedPort) bool { return p.Ports.Size() != 20000 }) {
 		t.Errorf("the kernel has these ports: %.300s", fmt.Sprint(p))
 	}
 }
@@ -370,7 +373,7 @@ func TestChangingRangesEndsWhereARebuildDoesAndKeepsTheOthersCounts(t *testing.T
 	reference := fresh.open()
 
 	always := alwaysOpen("tools", 7100, 7150, "10.1.0.2")
-	always.GuardTarget = true
+	always.GuardTarget = new(true)
 	renamed := always
 	renamed.Name = "renamed"
 	claims := []api.Claim{claim("a", "10.244.0.2", api.Port{HostPort: 7100, Count: 40, TwinPort: 31000})}
@@ -383,11 +386,16 @@ func TestChangingRangesEndsWhereARebuildDoesAndKeepsTheOthersCounts(t *testing.T
 		must(t, k.Install(rules(ranges, heldBack, claims...)))
 		must(t, reference.Install(rules(ranges, heldBack, claims...)))
 		must(t, reference.Repair())
-		if got, want := s.tableLines(), fresh.tableLines(); !slices.Equal(got, want) {
-			t.Errorf("after change %d the table has\n%v\nwant\n%v", i, got, want)
-		}
+		// Both get their early refusals once they have read the tracked flows.
+		lab.Eventually(t, fmt.Sprint("the same table after change ", i), func() error {
+			if diff := cmp.Diff(fresh.tableLines(), s.tableLines()); diff != "" {
+				return errors.New(diff)
+			}
+			return nil
+		})
 	}
-	if drops, err := k.Drops(); err != nil || drops["kept"] != 1 || len(drops) != 1 {
+	health, err := k.Health()
+	if drops := health.Drops; err != nil || drops["kept"] != 1 || len(drops) != 1 {
 		t.Errorf("drops = %v, %v", drops, err)
 	}
 }
@@ -421,7 +429,7 @@ func TestABlockThatIsForwardedToOtherNumbersOpensAndPassesOn(t *testing.T) {
 		}
 		return nil
 	})
-	if ports := s.listing().Ports; len(ports) != 4 || slices.ContainsFunc(ports, func(p firewall.ListedPort) bool { return p.Ports.Size() != 19999 }) {
+	if ports := s.listing().Ports; len(ports) != 6 || slices.ContainsFunc(ports, func(p firewall.ListedPort) bool { return p.Ports.Size() != 19999 }) {
 		t.Errorf("with nothing queued, the kernel has these ports: %.300s", fmt.Sprint(ports))
 	}
 	s.answers(s.outside, "container2", "tcp 10.1.0.1:10000", "udp 10.1.0.1:29998")
@@ -431,7 +439,7 @@ func TestABlockThatIsForwardedToOtherNumbersOpensAndPassesOn(t *testing.T) {
 	k.Close()
 	s.answers(s.outside, "container3", "tcp 10.1.0.1:10000")
 	s.closed(s.outside, "udp 10.1.0.1:29998")
-	if ports := s.listing().Ports; len(ports) != 2 {
+	if ports := s.listing().Ports; len(ports) != 3 {
 		t.Errorf("the kernel has these ports: %.300s", fmt.Sprint(ports))
 	}
 }

@@ -323,16 +323,17 @@ func TestShowAndRemove(t *testing.T) {
 game   7000-7099  any  closed     0      anyone
 tools  7100-7199  any  closed     1      10.1.0.0/24, fd01::/64
 
-PORTS      PROTOCOL  AT        RANGE  RULE
-7000       udp       any IPv4  game   open
-7000       udp       any IPv4  game   forward to 10.244.0.2:80
-7100-7102  tcp       any       tools  open
+PORTS      PROTOCOL  AT          RANGE  RULE
+80         udp       10.244.0.2  game   guardTarget
+7000       udp       any IPv4    game   open
+7000       udp       any IPv4    game   forward to 10.244.0.2:80
+7100-7102  tcp       any         tools  open
 `
 	if got := d.node.Run(d.berth, "firewall", "show"); got != want {
 		t.Errorf("show printed\n%s\nwant\n%s", got, want)
 	}
 	var listing struct{ Ports []struct{ To netip.AddrPort } }
-	if err := json.Unmarshal([]byte(d.node.Run(d.berth, "firewall", "show", "-o", "json")), &listing); err != nil || len(listing.Ports) != 3 || listing.Ports[1].To.Port() != 80 {
+	if err := json.Unmarshal([]byte(d.node.Run(d.berth, "firewall", "show", "-o", "json")), &listing); err != nil || len(listing.Ports) != 4 || listing.Ports[2].To.Port() != 80 {
 		t.Errorf("show -o json gave %+v, %v", listing, err)
 	}
 	d.node.Run(tool, "flush table inet berth")

@@ -20,7 +20,7 @@ func TestAGuardedTargetNeedsTheSameSourcesAtItsOwnAddress(t *testing.T) {
 	serve(container, 80, 81, 82, 83, 7150)
 	serve(s.outside, 443)
 	ranges := standardRanges()
-	ranges[1].GuardTarget = true
+	ranges[1].GuardTarget = new(true)
 	meshed := claim("meshed", "10.244.0.2", api.Port{Name: "http", HostPort: 7105, TargetPort: 83})
 	meshed.Mesh = &api.Mesh{Port: "http"}
 	claims := []api.Claim{
@@ -62,7 +62,7 @@ func TestAGuardedTargetNeedsTheSameSourcesAtItsOwnAddress(t *testing.T) {
 			t.Errorf("%s still answers %q", conn.RemoteAddr(), got)
 		}
 	}
-	ranges[1].GuardTarget = false
+	ranges[1].GuardTarget = new(false)
 	must(t, k.Install(rules(ranges, nil, claims...)))
 	s.answers(s.outside, "container2", guarded...)
 }

@@ -5,28 +5,25 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
+	"maps"
 	"slices"
 	"time"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/wait"
 )
 
-// sweeper deletes the tracking of flows that the rules no longer allow, or now
+// Sweeper deletes the tracking of flows that the rules no longer allow, or now
 // send elsewhere. NAT is decided once for a flow, so without that a UDP caller
 // would go on reaching a port's former owner. Reading the flows takes
 // milliseconds at best, so it happens beside the changes, for many at a time.
-type sweeper struct {
+type Sweeper struct {
 	table   Table
 	cuts    *CutList
 	wake    chan struct{}
 	log     *slog.Logger
 	tracker *tracker
-	routes  *netlink.Handle
 }
 
 // Table is the kernel's table, as the sweeper needs it.
@@ -39,25 +36,24 @@ type Table interface {
 	Read(func(*firewall.Rules))
 	Cut([]Flow) error
 	Uncut([]Flow) error
+	// Host describes the host as it is now.
+	Host() Host
+	// Calling takes the ports from which UDP calls were under way, some time after the ranges had changed.
+	Calling([]uint16)
 }
 
 // NewSweeper opens connection tracking in the caller's network namespace.
-func NewSweeper(table Table, cuts *CutList, wake chan struct{}, log *slog.Logger) (s sweeper, err error) {
-	s = sweeper{table: table, cuts: cuts, wake: wake, log: log}
+func NewSweeper(table Table, cuts *CutList, wake chan struct{}, log *slog.Logger) (s Sweeper, err error) {
+	s = Sweeper{table: table, cuts: cuts, wake: wake, log: log}
 	if s.tracker, err = dialTracker(); err != nil {
 		return s, fmt.Errorf("opening connection tracking: %w", err)
-	}
-	if s.routes, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
-		s.tracker.close()
-		return s, fmt.Errorf("reading the host's addresses: %w", err)
 	}
 	return s, nil
 }
 
 // Run sweeps whenever it is woken, and once more when ctx ends.
-func (s sweeper) Run(ctx context.Context) {
+func (s Sweeper) Run(ctx context.Context) {
 	defer s.tracker.close()
-	defer s.routes.Close()
 	for last := false; !last; {
 		select {
 		case <-s.wake:
@@ -76,7 +72,7 @@ func (s sweeper) Run(ctx context.Context) {
 	}
 }
 
-func (s sweeper) sweep() error {
+func (s Sweeper) sweep() error {
 	due, ok := s.table.TakeDue()
 	if !ok {
 		return nil // the next rebuild wakes the sweeper
@@ -102,17 +98,18 @@ type staleFlow struct {
 	fate  fate
 }
 
-func (s sweeper) clear(due *Sweep) error {
-	local, err := s.localAddresses()
-	if err != nil {
-		return err
-	}
+func (s Sweeper) clear(due *Sweep) error {
+	host := s.table.Host()
 	var stale []staleFlow
-	err = s.tracker.each(func(entry trackerEntry) {
+	calling := map[uint16]bool{}
+	err := s.tracker.each(func(entry trackerEntry) {
+		if due.newRanges && entry.protocol == api.UDP && host.Has(entry.reply.to.Addr()) {
+			calling[entry.reply.to.Port()] = true
+		}
 		if !due.concerns(entry.trackedFlow) {
 			return
 		}
-		if f, fate := s.fateOf(entry.trackedFlow, due, local); fate != fateKeep {
+		if f, fate := s.fateOf(entry.trackedFlow, due, host); fate != fateKeep {
 			stale = append(stale, staleFlow{entry, f, fate})
 		}
 	})
@@ -124,25 +121,28 @@ func (s sweeper) clear(due *Sweep) error {
 			return err
 		}
 	}
+	if due.newRanges {
+		s.table.Calling(slices.Collect(maps.Keys(calling)))
+	}
 	return nil
 }
 
-func (s sweeper) fateOf(t trackedFlow, due *Sweep, local map[netip.Addr]bool) (f Flow, fate fate) {
-	s.table.Read(func(r *firewall.Rules) { f, fate = judge{r, due, local}.fateOf(t) })
+func (s Sweeper) fateOf(t trackedFlow, due *Sweep, host Host) (f Flow, fate fate) {
+	s.table.Read(func(r *firewall.Rules) { f, fate = judge{r, due, host}.fateOf(t) })
 	// While the table was gone, a workload may have begun a cut flow again.
-	if fate == fateKeep && t.called && f == t.outbound() && s.cuts.has(f) && !s.allows(f) {
+	if fate == fateKeep && t.called && f == t.outbound() && s.cuts.has(f) && !s.allows(f) && !host.Opened.Contains(api.HostPort(f.Dialled.Port())) {
 		return f, fateCut
 	}
 	return f, fate
 }
 
-func (s sweeper) allows(f Flow) (allowed bool) {
+func (s Sweeper) allows(f Flow) (allowed bool) {
 	s.table.Read(func(r *firewall.Rules) { allowed = allows(r, f) })
 	return allowed
 }
 
 // delete cuts before it deletes, which leaves a workload no moment to begin a flow again.
-func (s sweeper) delete(stale []staleFlow) error {
+func (s Sweeper) delete(stale []staleFlow) error {
 	var cuts []Flow
 	for _, each := range stale {
 		if each.fate == fateCut {
@@ -162,18 +162,8 @@ func (s sweeper) delete(stale []staleFlow) error {
 	return nil
 }
 
-func (s sweeper) localAddresses() (map[netip.Addr]bool, error) {
-	list, err := s.routes.AddrList(nil, netlink.FAMILY_ALL)
-	local := map[netip.Addr]bool{}
-	for _, a := range list {
-		address, _ := netip.AddrFromSlice(a.IP)
-		local[address.Unmap()] = true
-	}
-	return local, err
-}
-
 // addCuts reports whether the kernel has taken them.
-func (s sweeper) addCuts(flows []Flow) bool {
+func (s Sweeper) addCuts(flows []Flow) bool {
 	if len(flows) == 0 {
 		return true
 	}
@@ -188,7 +178,7 @@ func (s sweeper) addCuts(flows []Flow) bool {
 }
 
 // liftCuts forgets the cut flows at the ports that the rules allow again.
-func (s sweeper) liftCuts(ports portSet) error {
+func (s Sweeper) liftCuts(ports portSet) error {
 	if len(ports) == 0 {
 		return nil
 	}

@@ -173,7 +173,7 @@ func parseEntry(data []byte) (entry trackerEntry, ok bool) {
 		case ctZone:
 			entry.zone = bigEndian(value)
 		case ctLabels:
-			entry.called, entry.served = LabelCalled.in(value), LabelServed.in(value)
+			entry.called, entry.served, entry.fromWorkload = LabelCalled.in(value), LabelServed.in(value), LabelWorkload.in(value)
 		}
 	}
 	return entry, ok
@@ -211,6 +211,7 @@ func (t *tracker) delete(e trackerEntry) error {
 	return err
 }
 
+// ProtocolOf reads an IP protocol number, and reports whether it is TCP or UDP.
 func ProtocolOf(number uint8) (api.Protocol, bool) {
 	if number == unix.IPPROTO_UDP {
 		return api.UDP, true
@@ -218,6 +219,7 @@ func ProtocolOf(number uint8) (api.Protocol, bool) {
 	return api.TCP, number == unix.IPPROTO_TCP
 }
 
+// ProtocolNumber is the reverse of ProtocolOf.
 func ProtocolNumber(p api.Protocol) uint8 {
 	if p == api.UDP {
 		return unix.IPPROTO_UDP

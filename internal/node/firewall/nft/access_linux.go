@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -10,24 +11,14 @@ import (
 	"time"
 
 	"github.com/google/nftables"
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/wait"
 )
 
 // Grants and bans are elements with a timeout, so the kernel ends them by
 // itself. Every packet is looked up, so their flows end with them.
-
-func grantsChain(rangeName string) string { return "grants_" + rangeName }
-
-// bansChain drops what is banned from a range, or for "" from all.
-func bansChain(rangeName string) string {
-	if rangeName == "" {
-		return "bans"
-	}
-	return "bans_" + rangeName
-}
 
 // UpdateAccess changes grants and bans in one transaction. It follows an Install.
 func (k *Kernel) UpdateAccess(change firewall.Access) error {
@@ -39,11 +30,32 @@ func (k *Kernel) UpdateAccess(change firewall.Access) error {
 		return nil
 	}
 	k.advanceStamp()
+	return k.writeAccess(edits)
+}
+
+// writeAccess sends edits that the rules already have. The caller holds k.mu.
+func (k *Kernel) writeAccess(edits firewall.AccessEdits) error {
 	k.due.NoteAccess(edits)
-	return k.increment(func(tx *transaction) {
-		tx.removeAccess(edits)
-		tx.addAccess(k.rules, edits)
-	})
+	had := len(k.access)
+	for key := range edits {
+		k.useClass(key.AccessClass)
+	}
+	return k.increment(update{reshapes: len(k.access) > had, access: edits})
+}
+
+// startExpiry removes the grants and bans that have ended. The kernel stops
+// their packets by itself, but not what a workload goes on sending to a peer.
+func (k *Kernel) startExpiry() (stop func(), err error) {
+	return background(func(ctx context.Context) {
+		for wait.For(ctx, 250*time.Millisecond) {
+			k.change(func() error {
+				if edits := k.rules.ExpireAccess(); len(edits) > 0 {
+					return k.writeAccess(edits)
+				}
+				return nil
+			})
+		}
+	}), nil
 }
 
 func accessFamily(c firewall.AccessClass) family {
@@ -56,16 +68,7 @@ func accessFamily(c firewall.AccessClass) family {
 // accessSet is such as "ban4_24", or "grant6_64_at_x32.media" for a range's.
 func accessSet(c firewall.AccessClass) string {
 	name := fmt.Sprintf("%s%s_%d", firewall.ActionOf(c.Grant), accessFamily(c), c.Bits)
-	if c.At {
-		name += "_at"
-	}
-	if c.Width > 0 {
-		name += "_x" + strconv.Itoa(c.Width.Size())
-	}
-	if c.RangeName != "" {
-		name += "." + c.RangeName
-	}
-	return name
+	return name + entrySet{at: c.At}.place() + nameEnding(c.Width, c.RangeName)
 }
 
 var accessSetName = regexp.MustCompile(`^(grant|ban)([46])_(\d+)(_at)?(?:_x(\d+))?(?:\.(.+))?$`)
@@ -76,13 +79,7 @@ func parseAccessClass(name string) (firewall.AccessClass, bool) {
 		return firewall.AccessClass{}, false
 	}
 	bits, _ := strconv.ParseUint(m[3], 10, 8) // no longer one is written
-	c := firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", RangeName: m[6]}
-	for _, w := range firewall.Widths() {
-		if m[5] == strconv.Itoa(w.Size()) {
-			c.Width = w
-		}
-	}
-	return c, true
+	return firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", Width: parseWidth(m[5]), RangeName: m[6]}, true
 }
 
 // inAccessOrder lines up the parts of a key.
@@ -96,38 +93,28 @@ func inAccessOrder[T any](c firewall.AccessClass, source, protocol, port, addres
 	return []T{source, protocol, port}
 }
 
-// declareAccess adds a class's set and its rule, unless the table has them.
-func (tx *transaction) declareAccess(c firewall.AccessClass) {
-	if tx.accessSets[c] {
-		return
-	}
-	tx.accessSets[c] = true
+func accessDeclaration(c firewall.AccessClass) nftables.Set {
 	f := accessFamily(c)
-	types := inAccessOrder(c, f.datatype(), nftables.TypeInetProto, nftables.TypeInetService, f.datatype())
-	set := nftables.Set{Name: accessSet(c), KeyType: types[0], HasTimeout: true}
+	set := nftables.Set{Name: accessSet(c), KeyType: f.datatype(), HasTimeout: true}
 	if c.Grant {
-		set.KeyType = nftables.MustConcatSetType(types...)
+		set.KeyType = nftables.MustConcatSetType(inAccessOrder(c, f.datatype(), nftables.TypeInetProto, nftables.TypeInetService, f.datatype())...)
 	}
-	tx.set(set)
-	holds := rule(f.only(), in(set.Name, inAccessOrder(c, f.network(int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
-	switch {
-	case !c.Grant:
-		tx.insert(bansChain(c.RangeName), rule(holds, jump(dropChain(firewall.DropBanned))))
-	case c.At:
-		tx.insert(grantsChain(c.RangeName), rule(holds, leave()))
-	default:
-		// Another claim's guarded target may listen on the same number.
-		tx.insert(grantsChain(c.RangeName), rule(holds, addressType(false).isNot(native(unix.RTN_UNICAST)...), leave()))
-	}
+	return set
+}
+
+// accessHolds matches the packets that a class's set has.
+func accessHolds(c firewall.AccessClass) step {
+	f := accessFamily(c)
+	return rule(f.only(), in(accessSet(c), inAccessOrder(c, f.network(int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
 }
 
 // network is a packet's source, cut to a prefix.
 func (f family) network(bits int) field {
-	source := f.saddr()
+	caller := f.saddr()
 	if all := 8 * int(f.size()); bits < all {
-		source.mask = net.CIDRMask(bits, all)
+		caller.mask = net.CIDRMask(bits, all)
 	}
-	return source
+	return caller
 }
 
 func accessElement(key firewall.AccessKey, timeout time.Duration, note string) nftables.SetElement {
@@ -135,11 +122,11 @@ func accessElement(key firewall.AccessKey, timeout time.Duration, note string) n
 	return nftables.SetElement{Key: slices.Concat(parts...), Timeout: timeout, Comment: note}
 }
 
-// removeAccess takes out the elements that the keys had.
-func (tx *transaction) removeAccess(edits firewall.AccessEdits) {
+// removeAccess takes out the elements that the keys had, in the sets that exist.
+func (tx *transaction) removeAccess(classes map[firewall.AccessClass]bool, edits firewall.AccessEdits) {
 	sets := map[firewall.AccessClass][]nftables.SetElement{}
 	for key, was := range edits {
-		if was != nil && tx.accessSets[key.AccessClass] {
+		if was != nil && classes[key.AccessClass] {
 			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, time.Second, ""))
 		}
 	}
@@ -149,36 +136,29 @@ func (tx *transaction) removeAccess(edits firewall.AccessEdits) {
 	}
 }
 
+// shortestTimeout is the least that an element gets. Less might round to zero, which is for ever.
+const shortestTimeout = 10 * time.Millisecond
+
 // addAccess adds the elements that the keys have in the rules, with the time that each has left.
-func (tx *transaction) addAccess(r *firewall.Rules, edits firewall.AccessEdits) {
+func (tx *transaction) addAccess(p *plan, edits firewall.AccessEdits) {
+	r := p.rules
 	// A timeout starts when the kernel gets the element, which in a large transaction is later.
 	const perElement = 10 * time.Microsecond
 	written := r.Now().Add(time.Duration(tx.size+len(edits)) * perElement)
 	sets := map[firewall.AccessClass][]nftables.SetElement{}
 	for key := range edits {
 		t := r.TermsOf(key)
-		if t == nil {
+		if t == nil || !p.access[key.AccessClass] {
 			continue
 		}
 		if t.Expires.IsZero() {
 			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, 0, t.Note))
-		} else if left := t.Expires.Sub(written); left >= 10*time.Millisecond { // less might round to zero, which is for ever
+		} else if left := t.Expires.Sub(written); left >= shortestTimeout {
 			sets[key.AccessClass] = append(sets[key.AccessClass], accessElement(key, left, t.Note))
 		}
 	}
 	for class, els := range sets {
-		tx.declareAccess(class)
 		tx.add(accessSet(class), els)
-	}
-}
-
-// deleteAccess removes the sets of a range whose chains are gone.
-func (tx *transaction) deleteAccess(rangeName string) {
-	for class := range tx.accessSets {
-		if class.RangeName == rangeName {
-			tx.deleteSet(accessSet(class))
-			delete(tx.accessSets, class)
-		}
 	}
 }
 

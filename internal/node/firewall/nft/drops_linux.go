@@ -2,8 +2,6 @@ package nft
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -19,39 +17,38 @@ func droppedSet(f family, cause firewall.DropCause) string {
 	return "dropped" + string(f) + "_" + string(cause)
 }
 
-// noteChain records a packet that is about to be dropped.
-func noteChain(cause firewall.DropCause) string { return "note_" + string(cause) }
-
 // dropChain records a packet and drops it.
 func dropChain(cause firewall.DropCause) string { return "drop_" + string(cause) }
 
-func (tx *transaction) buildNotes() {
-	for _, cause := range slices.Sorted(maps.Keys(firewall.DropCauses())) {
-		var rules []step
-		for _, f := range families() {
-			set := droppedSet(f, cause)
-			key := nftables.MustConcatSetType(f.datatype(), nftables.TypeInetProto, nftables.TypeInetService)
-			tx.set(nftables.Set{Name: set, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: firewall.DropsKept, Size: firewall.MaxDrops})
-			count := &expr.Dynset{SrcRegKey: first, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: []expr.Any{&expr.Counter{}}}
-			rules = append(rules, rule(f.only(), keyed([]field{f.saddr(), l4proto(), dport()}, count)))
-		}
-		tx.chain(noteChain(cause), rules...)
-	}
-}
-
-// refusal lets in the reply to a program's own call, and records and drops the rest.
-func refusal(cause firewall.DropCause, count step) []step {
-	return []step{jump(ownCallChain), jump(noteChain(cause)), rule(count, drop())}
+// noteDrop records a packet that is about to be dropped.
+func (b *builder) noteDrop(cause firewall.DropCause) []step {
+	return perFamily(func(f family) step {
+		key := nftables.MustConcatSetType(f.datatype(), nftables.TypeInetProto, nftables.TypeInetService)
+		set := nftables.Set{Name: droppedSet(f, cause), KeyType: key, Dynamic: true, HasTimeout: true, Timeout: firewall.DropsKept, Size: firewall.MaxDrops}
+		b.set(set)
+		return keyed([]field{f.saddr(), l4proto(), dport()}, &expr.Dynset{SrcRegKey: first, SetName: set.Name, Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: []expr.Any{&expr.Counter{}}})
+	})
 }
 
 // ShowDrops reads from the kernel who was dropped lately. It needs no agent and no server.
 func ShowDrops() (firewall.RecentDrops, error) {
-	recent := firewall.RecentDrops{Items: []firewall.Drop{}}
 	l, err := dial()
 	if err != nil {
-		return recent, err
+		return firewall.RecentDrops{}, err
 	}
 	defer l.close()
+	return l.recentDrops()
+}
+
+// RecentDrops is [ShowDrops] for the kernel's own network namespace.
+func (k *Kernel) RecentDrops() (firewall.RecentDrops, error) {
+	k.reading.Lock()
+	defer k.reading.Unlock()
+	return k.reader.recentDrops()
+}
+
+func (l *link) recentDrops() (recent firewall.RecentDrops, err error) {
+	recent.Items = []firewall.Drop{}
 	recent.Installed, err = l.installed()
 	if err != nil || !recent.Installed {
 		return recent, err
@@ -60,7 +57,7 @@ func ShowDrops() (firewall.RecentDrops, error) {
 		for _, f := range families() {
 			els, err := l.elements(droppedSet(f, cause))
 			if err != nil {
-				return recent, fmt.Errorf("the table has no record of drops; if an older agent made it, upgrade that: %w", Explain(err))
+				return recent, Explain(err)
 			}
 			recent.Full = recent.Full || len(els) >= firewall.MaxDrops
 			for _, el := range els {

@@ -27,7 +27,9 @@ func setOf(e firewall.Entry) entrySet {
 		s.family = familyOf(e.Address)
 	}
 	switch e.Kind {
-	case firewall.KindOpen, firewall.KindForward:
+	case firewall.KindGuardedTarget:
+		s.rangeName = e.Range
+	case firewall.KindOpen, firewall.KindForward, firewall.KindForwarded:
 		s.at = !e.Address.IsUnspecified()
 	case firewall.KindSender:
 		s.at = !e.To.Addr().IsUnspecified()
@@ -74,11 +76,13 @@ func slotOf(key []byte) (netip.Addr, api.Protocol, uint16) {
 // An interval is an element for its first value and one for the value after
 // its last. An interval that runs to the very end has no second element.
 
-// limitsComment starts the part of a span's comment that has its range's limits.
-const limitsComment = " limits="
+// These start the optional parts of a span's comment.
+const (
+	targetsComment = " targets="
+	limitsComment  = " limits="
+)
 
-// spanElements sends each span to its range's chain. The comments let a
-// listing describe the ranges without reading rules.
+// spanElements describes the ranges, so that a listing need not read rules.
 func spanElements(spans []firewall.GuardedSpan) []nftables.SetElement {
 	var els []nftables.SetElement
 	for _, s := range spans {
@@ -87,17 +91,13 @@ func spanElements(spans []firewall.GuardedSpan) []nftables.SetElement {
 		if s.Guard.Network.IsValid() {
 			comment += " " + s.Guard.Network.String()
 		}
-		if s.Guard.GuardTarget {
-			comment += " " + firewall.ActionGuardTarget
+		if s.Guard.GuardTarget != nil {
+			comment += fmt.Sprint(targetsComment, *s.Guard.GuardTarget)
 		}
 		if limits := s.Guard.PerSource; limits != (api.PerSource{}) {
 			comment += fmt.Sprintf("%s%d/%d", limitsComment, limits.Flows, limits.PacketsPerSecond)
 		}
-		els = append(els, nftables.SetElement{
-			Key:         portBytes(uint16(s.First))[:2],
-			VerdictData: &expr.Verdict{Kind: expr.VerdictJump, Chain: rangeChain(s.Guard.Name, mode)},
-			Comment:     comment,
-		})
+		els = append(els, nftables.SetElement{Key: portBytes(uint16(s.First))[:2], Comment: comment})
 		if s.Last < api.MaxPort {
 			els = append(els, nftables.SetElement{Key: portBytes(uint16(s.Last + 1))[:2], IntervalEnd: true})
 		}
@@ -105,9 +105,9 @@ func spanElements(spans []firewall.GuardedSpan) []nftables.SetElement {
 	return els
 }
 
-func sourceElements(f family, sources []netip.Prefix) []nftables.SetElement {
+func networkElements(f family, networks []netip.Prefix) []nftables.SetElement {
 	var els []nftables.SetElement
-	for _, p := range sources {
+	for _, p := range networks {
 		if familyOf(p.Addr()) != f {
 			continue
 		}

@@ -47,6 +47,64 @@ func tcpFlags() field { return header(expr.PayloadBaseTransportHeader, 13, 1) }
 func iif() field      { return meta(expr.MetaKeyIIF, 4) }
 func oif() field      { return meta(expr.MetaKeyOIF, 4) }
 
+func packetType() field { return meta(expr.MetaKeyPKTTYPE, 1) }
+func status() field     { return tracked(expr.CtKeySTATUS, 4) }
+
+// end is one of a packet's two.
+type end bool
+
+const (
+	source      end = true
+	destination end = false
+)
+
+func (e end) port() field {
+	if e == source {
+		return sport()
+	}
+	return dport()
+}
+
+func (f family) address(e end) field {
+	if e == source {
+		return f.saddr()
+	}
+	return f.daddr()
+}
+
+// perFamily returns a rule for each family, which holds only in that one.
+func perFamily(build func(family) step) (rules []step) {
+	for _, f := range families() {
+		rules = append(rules, rule(f.only(), build(f)))
+	}
+	return rules
+}
+
+const (
+	loopbackIndex   = 1      // in every network namespace
+	directionReply  = 1      // IP_CT_DIR_REPLY
+	statusConfirmed = 1 << 3 // IPS_CONFIRMED
+	statusSNAT      = 1 << 4 // IPS_SRC_NAT
+	statusDNAT      = 1 << 5 // IPS_DST_NAT
+	flagSYN         = 0x02
+	flagACK         = 0x10
+)
+
+func isProtocol(p api.Protocol) step { return l4proto().is(flows.ProtocolNumber(p)) }
+func isTCP() step                    { return isProtocol(api.TCP) }
+func isUDP() step                    { return isProtocol(api.UDP) }
+func isOriginal() step               { return tracked(expr.CtKeyDIRECTION, 1).is(0) }
+func isReply() step                  { return tracked(expr.CtKeyDIRECTION, 1).is(directionReply) }
+func isNew() step                    { return tracked(expr.CtKeySTATE, 4).has(expr.CtStateBitNEW) }
+func isUntracked() step              { return tracked(expr.CtKeySTATE, 4).has(expr.CtStateBitUNTRACKED) }
+
+func isSYN() step {
+	return rule(isTCP(), tcpFlags().masked([]byte{flagSYN | flagACK}, expr.CmpOpEq, []byte{flagSYN}))
+}
+
+// isFirstPacket is not isNew, which lasts for as long as a UDP flow is unanswered.
+func isFirstPacket() step { return status().masked(native(statusConfirmed), expr.CmpOpEq, native(0)) }
+
 // tile is a port with the bits cleared that vary within a tile.
 func (f field) tile(w firewall.Width) field {
 	if w > 0 {
@@ -56,9 +114,9 @@ func (f field) tile(w firewall.Width) field {
 }
 
 // addressType is the routing table's view of the source or the destination.
-func addressType(source bool) field {
+func addressType(e end) field {
 	return field{size: 4, load: func(r uint32) expr.Any {
-		return &expr.Fib{Register: r, ResultADDRTYPE: true, FlagSADDR: source, FlagDADDR: !source}
+		return &expr.Fib{Register: r, ResultADDRTYPE: true, FlagSADDR: e == source, FlagDADDR: e == destination}
 	}}
 }
 
@@ -112,6 +170,14 @@ func (f field) isNot(value ...byte) step {
 	return step{f.load(first), &expr.Cmp{Op: expr.CmpOpNeq, Register: first, Data: value}}
 }
 
+func (f field) isNoneOf(values ...uint32) step {
+	s := step{f.load(first)}
+	for _, value := range values {
+		s = append(s, &expr.Cmp{Op: expr.CmpOpNeq, Register: first, Data: native(value)})
+	}
+	return s
+}
+
 func (f field) masked(mask []byte, op expr.CmpOp, value []byte) step {
 	return step{
 		f.load(first),
@@ -122,7 +188,11 @@ func (f field) masked(mask []byte, op expr.CmpOp, value []byte) step {
 
 func (f field) has(bit uint32) step { return f.masked(native(bit), expr.CmpOpNeq, native(0)) }
 
+// within needs no mask for a single address.
 func (f field) within(p netip.Prefix) step {
+	if p.IsSingleIP() {
+		return f.is(p.Addr().AsSlice()...)
+	}
 	return f.masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpEq, p.Addr().AsSlice())
 }
 
@@ -154,6 +224,10 @@ func in(set string, key ...field) step {
 	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: set})
 }
 
+func notIn(set string, key ...field) step {
+	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: set, Invert: true})
+}
+
 // dispatch takes the verdict that a map has for the key, if it has one.
 func dispatch(verdicts string, key ...field) step {
 	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: verdicts, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT})
@@ -162,6 +236,12 @@ func dispatch(verdicts string, key ...field) step {
 // remember adds the key to a set, or renews its timeout.
 func remember(set string, key ...field) step {
 	return keyed(key, &expr.Dynset{SrcRegKey: first, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})
+}
+
+// forget removes the key from a set.
+func forget(set string, key ...field) step {
+	const operationDelete = 2 // NFT_DYNSET_OP_DELETE
+	return keyed(key, &expr.Dynset{SrcRegKey: first, SetName: set, Operation: operationDelete})
 }
 
 // fetch loads what a map has for the key. Without that, the rule ends.
@@ -191,13 +271,35 @@ func setLabel(l flows.Label) step {
 	return step{&expr.Immediate{Register: first, Data: l.Bytes()}, &expr.Ct{Key: expr.CtKeyLABELS, Register: first, SourceRegister: true}}
 }
 
-// rewrite overwrites an IPv4 address, unseen by connection tracking.
-func rewrite(address field, to netip.Addr) step {
-	const checksumOffset = 10
-	write := address.load(0).(*expr.Payload)
+// overwrite puts the first register in a header's field, unseen by connection tracking.
+func overwrite(f field) *expr.Payload {
+	write := f.load(0).(*expr.Payload)
 	write.OperationType, write.SourceRegister = expr.PayloadWrite, first
-	write.CsumType, write.CsumOffset, write.CsumFlags = expr.CsumTypeInet, checksumOffset, unix.NFT_PAYLOAD_L4CSUM_PSEUDOHDR
-	return step{&expr.Immediate{Register: first, Data: to.AsSlice()}, write}
+	return write
+}
+
+// overwriteAddress also mends the checksums.
+func (f family) overwriteAddress(address field) *expr.Payload {
+	const checksumOffset = 10
+	write := overwrite(address)
+	write.CsumFlags = unix.NFT_PAYLOAD_L4CSUM_PSEUDOHDR
+	if f == ip4 {
+		write.CsumType, write.CsumOffset = expr.CsumTypeInet, checksumOffset
+	}
+	return write
+}
+
+// rewrite overwrites an IPv4 address.
+func rewrite(address field, to netip.Addr) step {
+	return step{&expr.Immediate{Register: first, Data: to.AsSlice()}, ip4.overwriteAddress(address)}
+}
+
+// sendBack makes a packet's source its destination.
+func (f family) sendBack() step { return step{f.saddr().load(first), f.overwriteAddress(f.daddr())} }
+
+// setPort leaves the checksum wrong, so it is only for a packet that is to be dropped.
+func setPort(port field, to uint16) step {
+	return step{&expr.Immediate{Register: first, Data: portBytes(to)[:2]}, overwrite(port)}
 }
 
 func accept() step           { return step{&expr.Verdict{Kind: expr.VerdictAccept}} }

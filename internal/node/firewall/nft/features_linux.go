@@ -2,55 +2,100 @@ package nft
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
-// feature is something that the table needs of the kernel, as a chain that uses it.
+// feature is something that the table needs of the kernel, and that a kernel may be built without.
 type feature struct {
-	what, module string
-	chain        nftables.ChainType
-	rule         step
+	// what says it in words. Modules are those that provide it.
+	what, modules string
+	optional      bool
 }
 
-// features lists them so that each needs only those before it.
-func features() []feature {
-	filter, nat := nftables.ChainTypeFilter, nftables.ChainTypeNAT
-	return []feature{
-		{"tables for both IP families", "nf_tables", filter, leave()},
-		{"connection tracking", "nft_ct", filter, step{tracked(expr.CtKeySTATE, 4).load(first)}},
-		{"routing lookups", "nft_fib_inet", filter, step{addressType(false).load(first)}},
-		{"NAT chains", "nft_chain_nat", nat, leave()},
-		{"address translation", "nft_nat", nat, step{
-			&expr.Immediate{Register: first, Data: make([]byte, 4)},
-			&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(nftables.TableFamilyIPv4), RegAddrMin: first},
-		}},
-		{"masquerading", "nft_masq", nat, masquerade()},
-		{"rate limits", "nft_limit", filter, step{&expr.Limit{Rate: 1, Unit: expr.LimitTimeSecond}}},
-		{"limits on flows", "nft_connlimit", filter, step{&expr.Connlimit{Count: 1}}},
+var (
+	featureTables   = feature{"tables for both IP families", "nf_tables", false}
+	featureTracking = feature{"connection tracking with labels", "nft_ct", false}
+	featureFib      = feature{"routing lookups", "nft_fib_inet", true}
+	featureNAT      = feature{"address translation", "nft_chain_nat nft_nat nft_masq", true}
+	featureRate     = feature{"rate limits", "nft_limit", true}
+	featureFlows    = feature{"limits on flows", "nft_connlimit", true}
+)
+
+// trial is a chain that uses a feature.
+type trial struct {
+	feature
+	kind  nftables.ChainType
+	rules []step
+}
+
+// trials lists them so that each needs only the required ones before it.
+func trials() []trial {
+	filter := nftables.ChainTypeFilter
+	translate := step{&expr.Immediate{Register: first, Data: make([]byte, 4)}, &expr.NAT{Type: expr.NATTypeSourceNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: first}}
+	return []trial{
+		{featureTables, filter, nil},
+		{featureTracking, filter, []step{setLabel(flows.LabelCalled)}},
+		{featureFib, filter, []step{{addressType(destination).load(first)}}},
+		{featureNAT, nftables.ChainTypeNAT, []step{translate, masquerade()}},
+		{featureRate, filter, []step{{&expr.Limit{Rate: 1, Unit: expr.LimitTimeSecond}}}},
+		{featureFlows, filter, []step{{&expr.Connlimit{Count: 1}}}},
 	}
 }
 
-// nameLacking adds to the kernel's refusal of a whole table which feature it
-// lacks, if any. The kernel itself answers only "no such file or directory".
-func (l *link) nameLacking(refusal error, needed []feature) error {
-	if !strings.Contains(refusal.Error(), "no such file") && !strings.Contains(refusal.Error(), "not supported") {
-		return refusal
-	}
-	for _, f := range needed {
+// mayLack reports whether the kernel may have refused something for lack of a
+// feature. It says no more than "no such file or directory".
+func mayLack(refusal error) bool {
+	return strings.Contains(refusal.Error(), "no such file") || strings.Contains(refusal.Error(), "not supported")
+}
+
+// lacking returns the optional features that the kernel lacks, and fails if it lacks another.
+func (l *link) lacking(trials []trial) (map[feature]bool, error) {
+	lacks := map[feature]bool{}
+	for _, t := range trials {
 		// The trial table is gone again within the same transaction, so no packet meets it.
 		err := l.transact(func(tx *transaction) {
-			trial := tx.conn.AddTable(&nftables.Table{Name: firewall.TableName + "_trial", Family: nftables.TableFamilyINet})
-			tx.fill(&nftables.Chain{Table: trial, Name: "trial", Type: f.chain, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource}, []step{f.rule})
-			tx.conn.DelTable(trial)
+			in := tx.conn.AddTable(&nftables.Table{Name: firewall.TableName + "_trial", Family: nftables.TableFamilyINet})
+			c := tx.conn.AddChain(&nftables.Chain{Table: in, Name: "trial", Type: t.kind, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource})
+			for _, r := range t.rules {
+				tx.conn.AddRule(&nftables.Rule{Table: in, Chain: c, Exprs: r})
+			}
+			tx.conn.DelTable(in)
 		})
-		if err != nil {
-			return fmt.Errorf("this kernel's nftables lacks %s; load the module with: modprobe %s (%w)", f.what, f.module, refusal)
+		if err != nil && !t.optional {
+			return nil, fmt.Errorf("%s (%w)", t.lacked(), err)
+		} else if err != nil {
+			lacks[t.feature] = true
 		}
 	}
-	return refusal
+	return lacks, nil
+}
+
+func (f feature) lacked() string {
+	return fmt.Sprintf("this kernel's nftables lacks %s (%s)", f.what, f.modules)
+}
+
+// losses says what of the rules is not in force for lack of a feature.
+func (p *plan) losses() (losses []string) {
+	limited := func(limit func(api.PerSource) int) bool {
+		return slices.ContainsFunc(p.rules.Guards(), func(g firewall.Guard) bool { return limit(g.PerSource) > 0 })
+	}
+	if p.lacks[featureNAT] && len(p.setsOf(firewall.KindForwarded)) > 0 {
+		losses = append(losses, featureNAT.lacked()+", so forwarded ports stay closed")
+	}
+	if p.lacks[featureRate] && limited(func(l api.PerSource) int { return l.PacketsPerSecond }) {
+		losses = append(losses, featureRate.lacked()+", so perSource.packetsPerSecond is not in force")
+	}
+	if p.lacks[featureFlows] && limited(func(l api.PerSource) int { return l.Flows }) {
+		losses = append(losses, featureFlows.lacked()+", so perSource.flows is not in force")
+	}
+	return losses
 }

@@ -3,11 +3,8 @@
 package nft
 
 import (
-	"errors"
 	"strings"
 	"testing"
-
-	"github.com/google/nftables"
 
 	"github.com/berth/berth/internal/testkit/lab"
 )
@@ -20,16 +17,13 @@ func TestAFeatureThatTheKernelLacksIsNamed(t *testing.T) {
 		}
 		defer l.close()
 		// No kernel has this kind of chain, and it answers as it does for a missing module.
-		absent := feature{"a made-up kind of chain", "nft_made_up", "made_up", leave()}
-		refusal := l.transact(func(tx *transaction) {
-			tx.conn.AddTable(table())
-			tx.hook("trial", absent.chain, nftables.ChainHookPrerouting, 0)
-		})
-		if got := l.nameLacking(refusal, features()); !errors.Is(got, refusal) || strings.Contains(got.Error(), "modprobe") {
-			t.Errorf("a kernel that has every feature gave: %v", got)
+		absent := trial{feature{"a made-up kind of chain", "nft_made_up", true}, "made_up", nil}
+		if lacks, err := l.lacking(append(trials(), absent)); err != nil || len(lacks) != 1 || !lacks[absent.feature] {
+			t.Errorf("without an optional feature: %v, %v", lacks, err)
 		}
-		if got := l.nameLacking(refusal, append(features(), absent)); !strings.Contains(got.Error(), "modprobe nft_made_up") {
-			t.Errorf("got: %v", got)
+		absent.optional = false
+		if _, err := l.lacking(append(trials(), absent)); err == nil || !mayLack(err) || !strings.Contains(err.Error(), "nft_made_up") {
+			t.Errorf("without a required feature: %v", err)
 		}
 		return nil
 	})

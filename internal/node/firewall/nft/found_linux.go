@@ -45,7 +45,8 @@ func (k *Kernel) adopt() {
 
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.found, k.rules, k.adopted = &found, found.Rules(), true
+	k.found, k.adopted = &found, true
+	k.take(found.Rules())
 	k.stamp.Store(found.Stamp)
 	if k.reader.checkIntact() != nil {
 		signal(k.altered)
@@ -56,6 +57,12 @@ func (k *Kernel) adopt() {
 // which takes the table and leaves saved states. The caller holds k.mu.
 func (k *Kernel) advanceStamp() {
 	k.stamp.Store(max(k.stamp.Load()+1, uint64(max(time.Now().UnixNano(), 0))))
+}
+
+const setStamp = "stamp"
+
+func stampDeclaration() nftables.Set {
+	return nftables.Set{Name: setStamp, KeyType: nftables.MustConcatSetType(nftables.TypeMark, nftables.TypeMark)}
 }
 
 func (tx *transaction) putStamp(stamp uint64) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"math"
 	"net/netip"
 	"os"
 	"slices"
@@ -13,9 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/google/nftables"
-
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/addresses"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
 )
@@ -34,6 +32,7 @@ type Kernel struct {
 	found   *firewall.Found // nil if Open found no table
 	stamp   atomic.Uint64   // written under mu
 	cuts    flows.CutList
+	routes  *addresses.Watcher
 
 	// Reads have their own connection, so that no change waits for one.
 	reading sync.Mutex
@@ -41,11 +40,17 @@ type Kernel struct {
 
 	// mu guards the fields below. Whatever a claim or a flow can cause holds it
 	// for a millisecond or two at a time.
-	mu      sync.Mutex
-	writer  *link
-	rules   *firewall.Rules // nil until Install, unless a table was found
-	adopted bool            // rules are those of the table that was found
-	broken  bool            // the table may differ from rules
+	mu     sync.Mutex
+	writer *link
+	// plan has no rules until Install, unless a table was found.
+	plan
+	// layout and classes are what the table has.
+	layout  layout
+	classes map[firewall.AccessClass]bool
+	// former are addresses that the host has had.
+	former  addresses.Host
+	adopted bool // rules are those of the table that was found
+	broken  bool // the table may differ from rules
 	// backlog has the edits that neither the rules' entries nor the table have yet.
 	backlog firewall.Backlog
 	// restUntil is when the next heavy edits may be written.
@@ -75,7 +80,7 @@ func (k *Kernel) open() error {
 	if _, err := k.reader.installed(); err != nil {
 		return err
 	}
-	for _, start := range []func() (func(), error){lockNamespace, k.startMonitor, k.startSweeper, k.startCutExpiry, k.startBacklog} {
+	for _, start := range []func() (func(), error){lockNamespace, k.startMonitor, k.startHostWatch, k.startSweeper, k.startCutExpiry, k.startExpiry, k.startBacklog} {
 		stop, err := start()
 		if err != nil {
 			return err
@@ -101,30 +106,27 @@ func (k *Kernel) Install(next *firewall.Rules) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	last, adopted := k.rules, k.adopted
-	k.rules, k.adopted, k.backlog = next, false, firewall.Backlog{}
+	k.adopted, k.backlog = false, firewall.Backlog{}
+	k.take(next)
 	if last == nil {
 		k.advanceStamp()
 		return k.rebuild()
 	}
-	change, edits, sameRanges := last.Diff(next), last.DiffAccess(next), last.SameRanges(next)
-	anew := adopted || k.broken || last.Address() != next.Address()
-	if change.Empty() && len(edits) == 0 && sameRanges && !anew {
-		return nil
+	u := update{reshapes: true, entries: last.Diff(next), access: last.DiffAccess(next)}
+	sameRanges := last.SameRanges(next)
+	if !u.entries.Empty() || len(u.access) > 0 || !sameRanges || last.Address() != next.Address() || adopted || k.broken {
+		k.advanceStamp()
 	}
-	k.advanceStamp()
-	k.due.Note(change)
-	k.due.NoteAccess(edits)
+	k.due.Note(u.entries)
+	k.due.NoteAccess(u.access)
 	if !sameRanges {
 		k.due.NoteRanges(last)
+		k.early = false
 	}
-	if anew {
+	if adopted {
 		return k.rebuild()
 	}
-	return k.increment(func(tx *transaction) {
-		tx.removeAccess(edits)
-		tx.changeTable(last, next, change)
-		tx.addAccess(next, edits)
-	})
+	return k.increment(u)
 }
 
 // Update removes and puts claims. It follows an Install. A claim's change is
@@ -170,59 +172,6 @@ func (k *Kernel) Repair() error {
 // Altered fires when something else has changed the table, or may have.
 func (k *Kernel) Altered() <-chan struct{} { return k.altered }
 
-// write sends a change that the rules' entries already have.
-func (k *Kernel) write(change firewall.Change) error {
-	k.due.Note(change)
-	return k.increment(func(tx *transaction) { tx.change(change) })
-}
-
-func (k *Kernel) increment(fill func(*transaction)) error {
-	if k.broken {
-		return k.rebuild()
-	}
-	err := k.writer.transact(func(tx *transaction) {
-		fill(tx)
-		tx.putStamp(k.Stamp())
-	})
-	if err != nil {
-		k.log.Warn("the kernel refused a change; building the table anew", "error", err)
-		return k.rebuild()
-	}
-	signal(k.wake)
-	return nil
-}
-
-func (k *Kernel) rebuild() error {
-	k.due.Note(k.backlog.Slice(k.rules, math.MaxInt))
-	// The sweeper puts back any further cuts, since a repair must not wait for them.
-	cuts := k.cuts.BeginRestore(8 * flows.CutsPerSlice)
-	// Nor must the ranges wait for long lists of bans, unless a whole table still guards them.
-	const fewAccess = 2000
-	apart := k.rules.AccessKeys() > fewAccess && k.writer.checkIntact() != nil
-	addAccess := func(tx *transaction) { tx.addAccess(k.rules, new(firewall.Rules).DiffAccess(k.rules)) }
-	err := k.writer.transact(func(tx *transaction) {
-		tx.buildTable(k.rules)
-		tx.putStamp(k.Stamp())
-		tx.cut(cuts)
-		if !apart {
-			addAccess(tx)
-		}
-	})
-	if err == nil {
-		err = k.writer.fillMasqueradeChain()
-	}
-	if err == nil && apart {
-		err = k.writer.transact(addAccess)
-	}
-	if err != nil {
-		err = k.writer.nameLacking(err, features())
-	}
-	k.broken = err != nil
-	k.due.NoteRebuild()
-	signal(k.wake)
-	return err
-}
-
 // background runs a task until the function that it returns is called.
 func background(task func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
@@ -232,27 +181,6 @@ func background(task func(context.Context)) (stop func()) {
 		cancel()
 		running.Wait()
 	}
-}
-
-// Drops returns how many packets each range has dropped since the table was last built.
-func (k *Kernel) Drops() (map[string]uint64, error) {
-	k.reading.Lock()
-	defer k.reading.Unlock()
-	return k.reader.drops()
-}
-
-func (l *link) drops() (map[string]uint64, error) {
-	objects, err := l.conn.GetObjects(table())
-	if err != nil {
-		return nil, Explain(err)
-	}
-	drops := map[string]uint64{}
-	for _, o := range objects {
-		if c, ok := o.(*nftables.CounterObj); ok && strings.HasPrefix(c.Name, dropsPrefix) {
-			drops[strings.TrimPrefix(c.Name, dropsPrefix)] = c.Packets
-		}
-	}
-	return drops, nil
 }
 
 // Remove deletes the table, and reports whether there was one. It fails with

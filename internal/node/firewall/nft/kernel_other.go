@@ -7,6 +7,7 @@ import (
 	"iter"
 	"log/slog"
 	"net/netip"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
@@ -50,8 +51,14 @@ func (*Kernel) Found() (firewall.Found, bool) { return firewall.Found{}, false }
 // Altered never fires on this system.
 func (*Kernel) Altered() <-chan struct{} { return nil }
 
-// Drops fails on this system.
-func (*Kernel) Drops() (map[string]uint64, error) { return nil, errUnsupported }
+// Health fails on this system.
+func (*Kernel) Health() (firewall.Health, error) { return firewall.Health{}, errUnsupported }
+
+// RecentDrops fails on this system.
+func (*Kernel) RecentDrops() (firewall.RecentDrops, error) { return ShowDrops() }
+
+// OpenByHand fails on this system.
+func OpenByHand(api.Spans, time.Duration) error { return errUnsupported }
 
 // Close does nothing on this system.
 func (*Kernel) Close() {}

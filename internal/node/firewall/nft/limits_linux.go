@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/google/nftables"
@@ -14,44 +15,36 @@ import (
 // time. While there are that many, others get in without a limit.
 const maxLimitedSources = 1 << 16
 
-const statusConfirmed = 1 << 3 // IPS_CONFIRMED
+// unlimitedPrefix starts the name of the counter of such callers' packets.
+const unlimitedPrefix = "unlimited_"
 
-func flowsSet(f family, rangeName string) string { return "flows" + string(f) + "_" + rangeName }
-func rateSet(f family, rangeName string) string  { return "rate" + string(f) + "_" + rangeName }
-
-// limitSets returns the sets in which the kernel counts a range's callers.
-func limitSets(g firewall.Guard) (sets []nftables.Set) {
-	for _, f := range families() {
-		set := nftables.Set{KeyType: f.datatype(), Dynamic: true, Size: maxLimitedSources}
-		if g.PerSource.Flows > 0 {
-			set.Name = flowsSet(f, g.Name) // an element goes with its last flow
-			sets = append(sets, set)
-		}
-		if g.PerSource.PacketsPerSecond > 0 {
-			set.Name, set.HasTimeout, set.Timeout = rateSet(f, g.Name), true, 5*time.Second
-			sets = append(sets, set)
-		}
-	}
-	return sets
-}
-
-// limitRules drop what a caller sends past the range's limits. The rate comes
+// limitRules drop what a caller sends past a range's limits. The rate comes
 // first, since counting flows costs more.
-func limitRules(g firewall.Guard) (rules []step) {
-	for _, f := range families() {
-		caller := []field{f.network(pick(f, 32, 64))}
-		if rate := uint64(g.PerSource.PacketsPerSecond); rate > 0 {
-			over := &expr.Limit{Type: expr.LimitTypePkts, Rate: rate, Unit: expr.LimitTimeSecond, Burst: uint32(rate), Over: true}
-			count := &expr.Dynset{SrcRegKey: first, SetName: rateSet(f, g.Name), Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: []expr.Any{over}}
-			rules = append(rules, rule(f.only(), keyed(caller, count), tally(dropsPrefix+g.Name), jump(dropChain(firewall.DropRate))))
-		}
-		if flows := uint32(g.PerSource.Flows); flows > 0 {
-			// Not the state "new", which lasts for as long as a UDP flow is unanswered.
-			firstPacket := tracked(expr.CtKeySTATUS, 4).masked(native(statusConfirmed), expr.CmpOpEq, native(0))
-			over := &expr.Connlimit{Count: flows, Flags: expr.NFT_CONNLIMIT_F_INV}
-			count := &expr.Dynset{SrcRegKey: first, SetName: flowsSet(f, g.Name), Operation: unix.NFT_DYNSET_OP_ADD, Exprs: []expr.Any{over}}
-			rules = append(rules, rule(f.only(), firstPacket, keyed(caller, count), tally(dropsPrefix+g.Name), jump(dropChain(firewall.DropFlows))))
+func (b *builder) limitRules(g firewall.Guard) (rules []step) {
+	// A set's elements keep the limit that they began with, so another limit has another set.
+	limit := func(cause firewall.DropCause, most int, s nftables.Set, only step, count expr.Dynset) {
+		for _, f := range families() {
+			s.Name, s.KeyType, s.Dynamic, s.Size = fmt.Sprintf("%s%s_%d.%s", cause, f, most, g.Name), f.datatype(), true, maxLimitedSources
+			b.set(s)
+			caller := f.network(pick(f, 32, 64))
+			count.SrcRegKey, count.SetName = first, s.Name
+			rules = append(rules,
+				rule(f.only(), only, keyed([]field{caller}, new(count)), tally(dropsPrefix+g.Name), goTo(dropChain(cause))),
+				rule(f.only(), only, notIn(s.Name, caller), tally(unlimitedPrefix+g.Name)))
 		}
 	}
-	return rules
+	if rate := g.PerSource.PacketsPerSecond; rate > 0 && !b.lacks[featureRate] {
+		over := &expr.Limit{Type: expr.LimitTypePkts, Rate: uint64(rate), Unit: expr.LimitTimeSecond, Burst: uint32(rate), Over: true}
+		limit(firewall.DropRate, rate, nftables.Set{HasTimeout: true, Timeout: 5 * time.Second}, nil, expr.Dynset{Operation: unix.NFT_DYNSET_OP_UPDATE, Exprs: []expr.Any{over}})
+	}
+	if most := g.PerSource.Flows; most > 0 && !b.lacks[featureFlows] {
+		over := &expr.Connlimit{Count: uint32(most), Flags: expr.NFT_CONNLIMIT_F_INV}
+		// An element goes with its last flow.
+		limit(firewall.DropFlows, most, nftables.Set{}, isFirstPacket(), expr.Dynset{Operation: unix.NFT_DYNSET_OP_ADD, Exprs: []expr.Any{over}})
+	}
+	if len(rules) == 0 {
+		return nil
+	}
+	b.counters = append(b.counters, unlimitedPrefix+g.Name)
+	return append([]step{jump(atHost.spareChain())}, rules...)
 }

@@ -16,12 +16,16 @@ import (
 // these rules are encoded here, and follow the table in a transaction of their own.
 const masqueradeChain = "from_host_port"
 
-// fillMasqueradeChain adds the rules to the empty chain of a new table.
-func (l *link) fillMasqueradeChain() error {
+// fillMasqueradeChain adds the rules that a migration has left out, if there are any.
+func (l *link) fillMasqueradeChain(d difference) error {
+	written := d.written()
+	i := slices.IndexFunc(written, func(c chain) bool { return c.masquerades })
+	if i < 0 || len(written[i].rules) == 0 {
+		return nil
+	}
 	var rules []netlink.Message
-	for _, f := range families() {
-		s := entrySet{kind: firewall.KindSender, family: f}
-		data, err := encodeMasqueradeRule(rule(f.only(), l4proto().is(unix.IPPROTO_UDP), fetch(s.name(), s.key()...)))
+	for _, r := range written[i].rules {
+		data, err := encodeMasqueradeRule(r)
 		if err != nil {
 			return err
 		}

@@ -66,17 +66,22 @@ func ignoreSender(monitor, sender *netlink.Conn) error {
 }
 
 // concernsTable relies on the table's name being attribute 1 of every object.
+// It passes over the ports that an operator opens by hand.
 func concernsTable(m netlink.Message) bool {
-	if len(m.Data) < 4 || m.Data[0] != unix.NFPROTO_INET || m.Header.Type&0xff == unix.NFT_MSG_NEWGEN {
+	kind := m.Header.Type & 0xff
+	if len(m.Data) < 4 || m.Data[0] != unix.NFPROTO_INET || kind == unix.NFT_MSG_NEWGEN {
 		return false
 	}
+	var table, set string
 	attributes, err := netlink.NewAttributeDecoder(m.Data[4:])
 	for err == nil && attributes.Next() {
 		if attributes.Type() == unix.NFTA_TABLE_NAME {
-			return attributes.String() == firewall.TableName
+			table = attributes.String()
+		} else if attributes.Type() == unix.NFTA_SET_ELEM_LIST_SET && (kind == unix.NFT_MSG_NEWSETELEM || kind == unix.NFT_MSG_DELSETELEM) {
+			set = attributes.String()
 		}
 	}
-	return false
+	return table == firewall.TableName && set != setOpened
 }
 
 func signal(c chan<- struct{}) {

@@ -3,33 +3,23 @@ package nft
 import (
 	"slices"
 
-	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
-// Each range has a counter, two sets of sources, and chains for its sources, its
-// grants and bans, each cause of refusal, and each of its modes.
+// This file has the chains that judge a packet for a number of a range.
 
-const dropsPrefix = "drops_"
+const (
+	dropsPrefix = "drops_"
+	admitChain  = "admit"
+)
 
 func allowSet(f family, name string) string { return "allow" + string(f) + "_" + name }
 
-func refuseChain(cause firewall.DropCause, name string) string {
-	return "refuse_" + string(cause) + "_" + name
-}
-
-func refusals() []firewall.DropCause {
-	return []firewall.DropCause{firewall.DropSource, firewall.DropUnclaimed, firewall.DropShut}
-}
-
 // sourcesChain returns for a range's sources, and refuses the rest. That of no range refuses all.
-func sourcesChain(name string) string {
-	if name == "" {
-		return "no_sources"
-	}
-	return "sources_" + name
-}
+func sourcesChain(name string) string { return atHost.sourcesChain(name) }
 
 func rangeChain(name string, mode firewall.Mode) string {
 	if mode == firewall.ModeHeldBack {
@@ -38,115 +28,85 @@ func rangeChain(name string, mode firewall.Mode) string {
 	return "range_" + name
 }
 
-// changeTable turns the table of last into that of next. It touches only the
-// ranges that differ, so its cost does not grow with the others' sources.
-func (tx *transaction) changeTable(last, next *firewall.Rules, change firewall.Change) {
-	// The kernel deletes no chain that an element still leads to.
-	sameSpans := last.SameSpans(next)
-	if !sameSpans {
-		tx.flushSet(setRanges)
+func (b *builder) ranges() {
+	open, shut, forwarded := b.setsOf(firewall.KindOpen), b.setsOf(firewall.KindShut), b.setsOf(firewall.KindForwarded)
+	if b.lacks[featureNAT] {
+		shut = append(shut, forwarded...) // or they would lead to the host itself
 	}
-	tx.change(firewall.Change{Remove: change.Remove})
-	for _, g := range last.Guards() {
-		if next.GuardNamed(g.Name) == nil {
-			tx.deleteGuard(g)
-		}
-	}
-	for _, g := range next.Guards() {
-		if was := last.GuardNamed(g.Name); was == nil {
-			tx.addGuard(g)
-		} else {
-			tx.changeGuard(*was, g)
-		}
-	}
-	if !sameSpans {
-		tx.add(setRanges, spanElements(next.Spans()))
-	}
-	tx.change(firewall.Change{Add: change.Add})
-}
-
-func (tx *transaction) addGuard(g firewall.Guard) {
-	tx.conn.AddObj(&nftables.CounterObj{Table: table(), Name: dropsPrefix + g.Name})
-	for _, cause := range refusals() {
-		tx.chain(refuseChain(cause, g.Name), refusal(cause, tally(dropsPrefix+g.Name))...)
-	}
-	tx.chain(bansChain(g.Name))
-	tx.chain(grantsChain(g.Name), jump(refuseChain(firewall.DropSource, g.Name)))
-	admit := []step{jump(bansChain("")), jump(bansChain(g.Name))}
-	for _, f := range families() {
-		tx.set(nftables.Set{Name: allowSet(f, g.Name), KeyType: f.datatype(), Interval: true})
-		tx.add(allowSet(f, g.Name), sourceElements(f, g.Sources))
-		admit = append(admit, rule(f.only(), in(allowSet(f, g.Name), f.saddr()), leave()))
-	}
-	tx.chain(sourcesChain(g.Name), append(admit, goTo(grantsChain(g.Name)))...)
-	tx.addModes(g)
-}
-
-func (tx *transaction) addModes(g firewall.Guard) {
-	for _, set := range limitSets(g) {
-		tx.set(set)
-	}
-	for _, mode := range g.Modes() {
-		tx.chain(rangeChain(g.Name, mode), rangeRules(g, mode)...)
-	}
-}
-
-func (tx *transaction) deleteModes(g firewall.Guard) {
-	for _, mode := range g.Modes() {
-		tx.deleteChain(rangeChain(g.Name, mode))
-	}
-	for _, set := range limitSets(g) {
-		tx.deleteSet(set.Name)
-	}
-}
-
-func (tx *transaction) changeGuard(was, g firewall.Guard) {
-	if !slices.Equal(was.Sources, g.Sources) {
+	for _, g := range b.rules.Guards() {
+		b.counters = append(b.counters, dropsPrefix+g.Name)
 		for _, f := range families() {
-			tx.flushSet(allowSet(f, g.Name))
-			tx.add(allowSet(f, g.Name), sourceElements(f, g.Sources))
+			b.set(networkSet(allowSet(f, g.Name), f), networkElements(f, g.Sources)...)
 		}
+		for _, mode := range g.Modes() {
+			b.chain(rangeChain(g.Name, mode), b.rangeRules(g, mode, open, shut)...)
+		}
+		if len(shut) > 0 {
+			b.chain("shut_"+g.Name, atHost.refusal(firewall.DropShut, g.Name)...)
+		}
+		sources := b.sourcesRules(atHost, g)
+		b.chain("open_"+g.Name, slices.Concat(
+			when(len(sources) > 0, jump(sourcesChain(g.Name))),
+			b.limitRules(g),
+			[]step{rule(isOriginal(), accept()), goTo(admitChain)},
+		)...)
+		b.chain(sourcesChain(g.Name), sources...)
 	}
-	if !was.SameButSources(&g) {
-		tx.deleteModes(was)
-		tx.addModes(g)
-	}
+	// Only replies and untracked packets come here.
+	b.chain(admitChain, slices.Concat(
+		[]step{jump(atHost.spareChain())},
+		when(b.forwards(), each(forwarded, isUntracked(), goTo(untrackedChain))...),
+		[]step{rule(isReply(), setLabel(flows.LabelServed)), accept()},
+	)...)
 }
 
-func (tx *transaction) deleteGuard(g firewall.Guard) {
-	tx.deleteModes(g)
-	for _, chain := range []string{sourcesChain(g.Name), grantsChain(g.Name), bansChain(g.Name)} {
-		tx.deleteChain(chain)
-	}
-	for _, cause := range refusals() {
-		tx.deleteChain(refuseChain(cause, g.Name))
-	}
-	tx.deleteAccess(g.Name)
-	for _, f := range families() {
-		tx.deleteSet(allowSet(f, g.Name))
-	}
-	tx.conn.DeleteObject(&nftables.CounterObj{Table: table(), Name: dropsPrefix + g.Name})
-}
-
-func rangeRules(g firewall.Guard, mode firewall.Mode) (rules []step) {
-	sources := jump(sourcesChain(g.Name))
+func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []entrySet) (rules []step) {
 	if g.Network.IsValid() {
 		f := familyOf(g.Network.Addr())
 		rules = append(rules, rule(pick(f, ip6, ip4).only(), leave()), rule(f.only(), f.daddr().outside(g.Network), leave()))
 	}
-	for _, w := range firewall.Widths() {
-		rules = append(rules, rule(entrySet{kind: firewall.KindShut, width: w}.holds(), jump(refuseChain(firewall.DropShut, g.Name))))
+	rules = append(rules, each(shut, goTo("shut_"+g.Name))...)
+	opened := goTo("open_" + g.Name)
+	if mode == firewall.ModeAlways {
+		return append(rules, opened)
 	}
-	switch mode {
-	case firewall.ModeClaimed:
-		rules = slices.Concat(rules, []step{sources}, limitRules(g), []step{jump(claimedChain), jump(refuseChain(firewall.DropUnclaimed, g.Name))})
-	case firewall.ModeAlways:
-		rules = slices.Concat(rules, []step{sources}, limitRules(g), []step{goTo(admitChain)})
-	case firewall.ModeHeldBack:
-		for _, match := range claimedMatches() {
-			rules = append(rules, rule(match, sources))
-		}
-		rules = append(rules, jump(claimedChain))
+	rules = append(rules, each(open, opened)...)
+	if mode == firewall.ModeHeldBack {
+		return rules
+	}
+	// Nothing serves here, so a reply is to somebody's own call, even that of a banned peer.
+	rules = append(rules, rule(isReply(), jump(atHost.excuseChain())))
+	if g.Ports.Overlaps(b.ephemeral) {
+		rules = append(rules, rule(isReply(), dport().span(expr.CmpOpEq, b.ephemeral), unlabelled(flows.LabelServed), accept()))
+	}
+	return slices.Concat(rules, []step{jump(sourcesChain(g.Name))}, atHost.refusal(firewall.DropUnclaimed, g.Name))
+}
+
+// allowRules return for a range's own sources. A few are quicker to compare than to look up.
+func allowRules(g firewall.Guard) (rules []step) {
+	const few = 8
+	if len(g.Sources) > few {
+		return perFamily(func(f family) step { return rule(in(allowSet(f, g.Name), f.saddr()), leave()) })
+	}
+	for _, p := range g.Sources {
+		f := familyOf(p.Addr())
+		rules = append(rules, rule(f.only(), f.saddr().within(p), leave()))
 	}
 	return rules
+}
+
+// sourcesRules return for the callers that a range or a grant allows and no ban has, and refuse the rest.
+func (b *builder) sourcesRules(s side, g firewall.Guard) []step {
+	rules := slices.Concat(when(len(b.bans[""]) > 0, jump(s.bansChain())), s.banRules(b.bans[g.Name]))
+	if allowsAnyone(&g) {
+		return rules
+	}
+	rules = append(rules, allowRules(g)...)
+	for _, class := range b.grants[g.Name] {
+		// A grant at every address of the host is none for another claim's target on the same number.
+		if s == atHost || class.At {
+			rules = append(rules, rule(accessHolds(class), leave()))
+		}
+	}
+	return append(rules, s.refusal(firewall.DropSource, g.Name)...)
 }

@@ -2,7 +2,10 @@ package nft
 
 import (
 	"iter"
+	"log/slog"
 
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/addresses"
 	"github.com/berth/berth/internal/node/firewall"
 )
 
@@ -23,8 +26,11 @@ func Restore(steps iter.Seq[*firewall.Rules]) (bool, error) {
 		return false, err
 	}
 	defer unlock()
+	// A kernel without routing lookups needs the host's addresses, which are yet to come. Any may be one.
+	everywhere, _ := api.AnySource.Prefixes()
+	k := Kernel{log: slog.New(slog.DiscardHandler), writer: l, plan: plan{host: addresses.Host{Own: everywhere}, ephemeral: ephemeralPorts()}}
 	for rules := range steps {
-		k := Kernel{writer: l, rules: rules}
+		k.rules = rules
 		if err := k.rebuild(); err != nil {
 			return false, err
 		}

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"time"
@@ -13,10 +14,8 @@ import (
 	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
-// The sets and maps that hold no entries. The last two end in a family.
+// Some sets that hold no entries. The last two end in a family.
 const (
-	setRanges   = "ranges"
-	setStamp    = "stamp"
 	setSameLink = "same_link"
 	setCut      = "cut"
 	setSelf     = "self"
@@ -28,36 +27,58 @@ type entrySet struct {
 	family family // empty for a kind that holds at every address
 	at     bool   // the entries hold at one address of the host
 	width  firewall.Width
+	// rangeName is set for guarded targets. In one map for all ranges, each new
+	// element would have the kernel check every other for loops.
+	rangeName string
 }
 
-// entrySets returns them all.
-func entrySets() []entrySet {
-	sets := []entrySet{{kind: firewall.KindTwin}}
+func kindNames() []string {
+	return []string{
+		firewall.KindOpen: "open", firewall.KindShut: "shut", firewall.KindTwin: "twins", firewall.KindForward: "forward", firewall.KindForwarded: "forwarded",
+		firewall.KindLoopback: "from_loopback", firewall.KindTarget: "targets", firewall.KindObservedTarget: "observed", firewall.KindGuardedTarget: "guarded",
+		firewall.KindSender: "senders", firewall.KindLocalOnly: "local_only",
+	}
+}
+
+// name is such as "open4", "forward6_at_x32" for tiles of 32 numbers at one address, or "guarded4.tools".
+func (s entrySet) name() string {
+	return kindNames()[s.kind] + string(s.family) + s.place() + nameEnding(s.width, s.rangeName)
+}
+
+func (s entrySet) place() string {
+	if s.at {
+		return "_at"
+	}
+	return ""
+}
+
+func nameEnding(width firewall.Width, rangeName string) (ending string) {
+	if width > 0 {
+		ending = "_x" + strconv.Itoa(width.Size())
+	}
+	if rangeName != "" {
+		ending += "." + rangeName
+	}
+	return ending
+}
+
+func parseWidth(size string) firewall.Width {
 	for _, w := range firewall.Widths() {
-		sets = append(sets, entrySet{kind: firewall.KindShut, width: w}, entrySet{kind: firewall.KindLoopback, width: w})
-		for _, f := range families() {
-			for _, kind := range []firewall.Kind{firewall.KindOpen, firewall.KindForward, firewall.KindSender} {
-				sets = append(sets, entrySet{kind, f, false, w}, entrySet{kind, f, true, w})
-			}
-			sets = append(sets, entrySet{firewall.KindTarget, f, false, w}, entrySet{firewall.KindGuardedTarget, f, false, w})
+		if size == strconv.Itoa(w.Size()) {
+			return w
 		}
 	}
-	return sets
+	return 0
 }
 
-// name is such as "open4", or "forward6_at_x32" for tiles of 32 numbers at one address.
-func (s entrySet) name() string {
-	name := [...]string{
-		firewall.KindOpen: "open", firewall.KindShut: "shut", firewall.KindTwin: "twins", firewall.KindForward: "forward", firewall.KindLoopback: "from_loopback",
-		firewall.KindTarget: "targets", firewall.KindGuardedTarget: "guarded_targets", firewall.KindSender: "senders",
-	}[s.kind] + string(s.family)
-	if s.at {
-		name += "_at"
+var entrySetName = regexp.MustCompile(`^([a-z_]+?)([46])?(_at)?(?:_x(\d+))?(?:\.(.+))?$`)
+
+func parseEntrySet(name string) (entrySet, bool) {
+	m := entrySetName.FindStringSubmatch(name)
+	if m == nil || !slices.Contains(kindNames(), m[1]) {
+		return entrySet{}, false
 	}
-	if s.width > 0 {
-		name += "_x" + strconv.Itoa(s.width.Size())
-	}
-	return name
+	return entrySet{firewall.Kind(slices.Index(kindNames(), m[1])), family(m[2]), m[3] != "", parseWidth(m[4]), m[5]}, true
 }
 
 func (s entrySet) keyedByAddress() bool { return s.at || s.kind.AtTarget() }
@@ -65,11 +86,14 @@ func (s entrySet) keyedByAddress() bool { return s.at || s.kind.AtTarget() }
 // key returns the fields by which a packet is looked up: those of its source
 // for a sender, and else those of its destination.
 func (s entrySet) key() []field {
-	address, port := s.family.daddr(), dport()
 	if s.kind == firewall.KindSender {
-		address, port = s.family.saddr(), sport()
+		return s.keyAt(source)
 	}
-	return inKeyOrder(s, address, l4proto(), port.tile(s.width))
+	return s.keyAt(destination)
+}
+
+func (s entrySet) keyAt(e end) []field {
+	return inKeyOrder(s, s.family.address(e), l4proto(), e.port().tile(s.width))
 }
 
 // inKeyOrder lines up the parts of a set's key. A masked port goes first, since
@@ -97,7 +121,12 @@ func (s entrySet) parseKey(key []byte) (netip.Addr, api.Protocol, uint16) {
 }
 
 // holds matches the packets that the set has.
-func (s entrySet) holds() step { return in(s.name(), s.key()...) }
+func (s entrySet) holds() step {
+	if s.family == "" {
+		return in(s.name(), s.key()...)
+	}
+	return rule(s.family.only(), in(s.name(), s.key()...))
+}
 
 // value is what a map has for each key.
 type value uint8
@@ -113,7 +142,7 @@ const (
 func (s entrySet) value() value {
 	hasAddress := s.kind == firewall.KindForward || s.kind == firewall.KindSender && s.at
 	switch {
-	case s.kind == firewall.KindTwin || s.kind == firewall.KindGuardedTarget:
+	case s.kind == firewall.KindTwin:
 		return valueVerdict
 	case hasAddress && s.width == 0:
 		return valueEndpoint
@@ -134,20 +163,11 @@ func (s entrySet) declaration() nftables.Set {
 	return set
 }
 
-func (tx *transaction) declareSets() {
-	protocol, port, join := nftables.TypeInetProto, nftables.TypeInetService, nftables.MustConcatSetType
-	tx.set(nftables.Set{Name: setStamp, KeyType: join(nftables.TypeMark, nftables.TypeMark)})
-	tx.set(nftables.Set{Name: setRanges, KeyType: port, Interval: true, IsMap: true, DataType: nftables.TypeVerdict})
-	for _, s := range entrySets() {
-		tx.set(s.declaration())
-	}
-	learnt := func(name string, key nftables.SetDatatype, timeout time.Duration) {
-		tx.set(nftables.Set{Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout, Size: flows.MaxCuts})
-	}
-	learnt(setSameLink, join(nftables.TypeIFIndex, nftables.TypeIFIndex), time.Minute)
-	for _, f := range families() {
-		address := f.datatype()
-		learnt(setSelf+string(f), join(address, address), time.Minute)
-		learnt(setCut+string(f), join(address, protocol, port, address, port), flows.CutFor)
-	}
+// learnt declares a set that the rules fill, and whose elements expire.
+func learnt(name string, key nftables.SetDatatype, timeout time.Duration) nftables.Set {
+	return nftables.Set{Name: name, KeyType: key, Dynamic: true, HasTimeout: true, Timeout: timeout, Size: flows.MaxCuts}
+}
+
+func networkSet(name string, f family) nftables.Set {
+	return nftables.Set{Name: name, KeyType: f.datatype(), Interval: true}
 }

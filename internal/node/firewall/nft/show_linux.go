@@ -39,7 +39,7 @@ func (l *link) checkIntact() error {
 	if err != nil {
 		return Explain(err)
 	}
-	if len(rules) != len(guardRules()) {
+	if len(rules) == 0 {
 		return errors.New("the table has been altered, and may filter nothing; an agent repairs it when it starts. To see it as it is: nft list table inet " + firewall.TableName)
 	}
 	return nil
@@ -56,7 +56,7 @@ func (l *link) list() (firewall.Listing, error) {
 		return firewall.Listing{}, err
 	}
 	access, err := l.listAccess()
-	return firewall.Listing{Installed: true, Ranges: ranges, Ports: ports, Access: access}, err
+	return firewall.Listing{Installed: true, Ranges: ranges, Ports: ports, Access: access, Opened: l.portsIn(setOpened)}, err
 }
 
 func (l *link) listRanges() ([]firewall.ListedRange, error) {
@@ -64,19 +64,22 @@ func (l *link) listRanges() ([]firewall.ListedRange, error) {
 	if err != nil {
 		return nil, Explain(err)
 	}
-	drops, err := l.drops()
+	drops, _, err := l.counters()
 	if err != nil {
 		return nil, err
 	}
 	ranges := []firewall.ListedRange{}
 	for _, span := range intervalsOf(els) {
 		comment, limits, _ := strings.Cut(span.Comment, limitsComment)
-		comment, guardTarget := strings.CutSuffix(comment, " "+firewall.ActionGuardTarget)
+		comment, targets, hasTargets := strings.Cut(comment, targetsComment)
 		name, rest, _ := strings.Cut(comment, " ")
 		mode, network, _ := strings.Cut(rest, " ")
 		i := slices.IndexFunc(ranges, func(r firewall.ListedRange) bool { return r.Name == name && r.Mode == firewall.Mode(mode) })
 		if i < 0 {
-			g := firewall.Guard{Name: name, Mode: firewall.Mode(mode), GuardTarget: guardTarget}
+			g := firewall.Guard{Name: name, Mode: firewall.Mode(mode)}
+			if hasTargets {
+				g.GuardTarget = new(targets == "true")
+			}
 			g.Network, _ = netip.ParsePrefix(network)                                             // most have none
 			_, _ = fmt.Sscanf(limits, "%d/%d", &g.PerSource.Flows, &g.PerSource.PacketsPerSecond) // nor these
 			if g.Sources, err = l.listSources(name); err != nil {
@@ -114,9 +117,9 @@ func (l *link) listPorts(ranges []firewall.ListedRange) ([]firewall.ListedPort, 
 		return nil, Explain(err)
 	}
 	var ports []firewall.ListedPort
-	for _, set := range entrySets() {
-		// The table of an earlier release lacks some sets.
-		if actions[set.kind] == "" || !slices.ContainsFunc(present, func(s *nftables.Set) bool { return s.Name == set.name() }) {
+	for _, declared := range present {
+		set, ok := parseEntrySet(declared.Name)
+		if !ok || actions[set.kind] == "" {
 			continue
 		}
 		els, err := l.elements(set.name())
@@ -138,6 +141,10 @@ func listedPort(set entrySet, el nftables.SetElement, ranges []firewall.ListedRa
 	p := firewall.ListedPort{Ports: api.Spans{span}, Protocol: protocol, Address: address}
 	if set.family != "" && !address.IsValid() {
 		p.Address = pick(set.family, netip.IPv4Unspecified(), netip.IPv6Unspecified())
+	}
+	if set.kind == firewall.KindGuardedTarget {
+		p.Range = set.rangeName
+		return p
 	}
 	switch set.value() {
 	case valueVerdict:

@@ -1,6 +1,11 @@
 package nft
 
 import (
+	"net/netip"
+
+	"github.com/google/nftables"
+
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
 )
@@ -51,4 +56,47 @@ func (k swept) transact(fill func(*transaction)) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.writer.transact(fill)
+}
+
+func (k swept) Host() flows.Host {
+	k.reading.Lock()
+	opened := k.reader.portsIn(setOpened)
+	k.reading.Unlock()
+	links := map[netip.Addr]int{}
+	linkTo := func(a netip.Addr) int {
+		if _, known := links[a]; !known {
+			links[a] = k.routes.LinkTo(a)
+		}
+		return links[a]
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return flows.Host{Host: k.host, Former: k.former, Ephemeral: k.ephemeral, Opened: opened, LinkTo: linkTo}
+}
+
+// Calling turns early refusals on: the rules note the ports of later calls themselves.
+func (k swept) Calling(ports []uint16) {
+	k.change(func() error {
+		private := privateSpans(k.rules)
+		if len(private) == 0 || k.due.HasNewRanges() {
+			return nil
+		}
+		var els []nftables.SetElement
+		for _, port := range ports {
+			if boundsOf(private).Contains(api.HostPort(port)) {
+				els = append(els, nftables.SetElement{Key: portBytes(port)[:2]})
+			}
+		}
+		// Adding one that is there would leave its timeout as it is.
+		err := k.writer.transact(func(tx *transaction) {
+			tx.add(setCalling, els)
+			tx.remove(setCalling, els)
+			tx.add(setCalling, els)
+		})
+		if err != nil {
+			return err
+		}
+		k.early = true
+		return k.increment(update{reshapes: true})
+	})
 }

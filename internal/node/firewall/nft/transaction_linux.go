@@ -21,8 +21,6 @@ import (
 type link struct {
 	conn   *nftables.Conn
 	socket *netlink.Conn
-	// accessSets are the sets of grants and bans in the table that this link has built.
-	accessSets map[firewall.AccessClass]bool
 }
 
 func dial() (*link, error) {
@@ -76,7 +74,7 @@ func (l *link) installed() (bool, error) {
 }
 
 func (l *link) elements(set string) ([]nftables.SetElement, error) {
-	return l.conn.GetSetElements(&nftables.Set{Table: table(), Name: set})
+	return l.conn.GetSetElements(setNamed(set))
 }
 
 // Explain adds the way out to an error, and keeps only the first line of the
@@ -92,16 +90,40 @@ func Explain(err error) error {
 	return fmt.Errorf("nftables: %s", cause)
 }
 
+// writer is the part of a connection that queues changes.
+type writer interface {
+	AddTable(*nftables.Table) *nftables.Table
+	DelTable(*nftables.Table)
+	AddChain(*nftables.Chain) *nftables.Chain
+	FlushChain(*nftables.Chain)
+	DelChain(*nftables.Chain)
+	AddRule(*nftables.Rule) *nftables.Rule
+	AddSet(*nftables.Set, []nftables.SetElement) error
+	FlushSet(*nftables.Set)
+	DelSet(*nftables.Set)
+	SetAddElements(*nftables.Set, []nftables.SetElement) error
+	SetDeleteElements(*nftables.Set, []nftables.SetElement) error
+	AddObj(nftables.Obj) nftables.Obj
+	DeleteObject(nftables.Obj)
+}
+
+func table() *nftables.Table {
+	return &nftables.Table{Name: firewall.TableName, Family: nftables.TableFamilyINet}
+}
+
+func chainNamed(name string) *nftables.Chain { return &nftables.Chain{Table: table(), Name: name} }
+func setNamed(name string) *nftables.Set     { return &nftables.Set{Table: table(), Name: name} }
+
 // transaction collects changes that the kernel makes all at once, or not at all.
 type transaction struct {
-	*link
+	conn writer
 	sets uint32
 	size int // elements and rules
 	err  error
 }
 
 func (l *link) transact(fill func(*transaction)) error {
-	tx := &transaction{link: l}
+	tx := &transaction{conn: l.conn}
 	fill(tx)
 	return l.exchange(tx.size, func() error { return errors.Join(tx.err, l.conn.Flush()) })
 }
@@ -138,46 +160,27 @@ func (tx *transaction) deleteTable() {
 	tx.conn.DelTable(table())
 }
 
-func (tx *transaction) flushSet(name string) {
-	tx.conn.FlushSet(&nftables.Set{Table: table(), Name: name})
-}
+func (tx *transaction) flushSet(name string) { tx.conn.FlushSet(setNamed(name)) }
 
-func (tx *transaction) deleteSet(name string) {
-	tx.conn.DelSet(&nftables.Set{Table: table(), Name: name})
-}
-
-// insert puts a rule at the head of a chain.
-func (tx *transaction) insert(chain string, r step) {
-	tx.conn.InsertRule(&nftables.Rule{Table: table(), Chain: &nftables.Chain{Table: table(), Name: chain}, Exprs: r})
-	tx.size++
-}
-
-func (tx *transaction) deleteChain(name string) {
-	chain := &nftables.Chain{Table: table(), Name: name}
-	tx.conn.FlushChain(chain)
-	tx.conn.DelChain(chain)
-}
-
-func (tx *transaction) set(s nftables.Set) {
+func (tx *transaction) addSet(s nftables.Set) {
 	tx.sets++
 	s.Table, s.ID = table(), tx.sets
 	tx.err = errors.Join(tx.err, tx.conn.AddSet(&s, nil))
 }
 
-func (tx *transaction) chain(name string, rules ...step) {
-	tx.fill(&nftables.Chain{Table: table(), Name: name}, rules)
-}
-
-func (tx *transaction) hook(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...step) {
-	tx.fill(&nftables.Chain{Table: table(), Name: name, Type: kind, Hooknum: hook, Priority: &priority}, rules)
-}
-
-func (tx *transaction) fill(chain *nftables.Chain, rules []step) {
-	tx.conn.AddChain(chain)
-	for _, r := range rules {
-		tx.conn.AddRule(&nftables.Rule{Table: chain.Table, Chain: chain, Exprs: r})
+func (tx *transaction) addChain(c chain) {
+	declared := chainNamed(c.name)
+	if c.hook != nil {
+		declared.Type, declared.Hooknum, declared.Priority = c.hook.kind, c.hook.at, &c.hook.priority
 	}
-	tx.size += len(rules)
+	tx.conn.AddChain(declared)
+}
+
+func (tx *transaction) addRules(c chain) {
+	for _, r := range c.rules {
+		tx.conn.AddRule(&nftables.Rule{Table: table(), Chain: chainNamed(c.name), Exprs: r})
+	}
+	tx.size += len(c.rules)
 }
 
 func (tx *transaction) add(set string, els []nftables.SetElement) {
@@ -201,11 +204,14 @@ func (tx *transaction) send(queue func(*nftables.Set, []nftables.SetElement) err
 	tx.size += len(els)
 }
 
-func (tx *transaction) change(c firewall.Change) {
-	for set, els := range bySet(c.Remove) {
+func (tx *transaction) removeEntries(entries []firewall.Entry) {
+	for set, els := range bySet(entries) {
 		tx.remove(set.name(), els)
 	}
-	for set, els := range bySet(c.Add) {
+}
+
+func (tx *transaction) addEntries(entries []firewall.Entry) {
+	for set, els := range bySet(entries) {
 		tx.add(set.name(), els)
 	}
 }

@@ -1,0 +1,17 @@
+package firewall
+
+import "github.com/berth/berth/api"
+
+// Health is what the kernel tells of the rules that are in force.
+type Health struct {
+	// Drops counts the packets that each range has dropped since the table was last built.
+	Drops map[string]uint64
+	// Unlimited counts likewise those that got past a range's limits, since it could count no more callers.
+	Unlimited map[string]uint64
+	// Stopped are forwarded ports that other hosts do not get through.
+	Stopped api.PortSet
+	// Opened are the numbers that an operator has opened by hand.
+	Opened api.Spans
+	// Losses say what is not in force because the kernel lacks a feature.
+	Losses []string
+}

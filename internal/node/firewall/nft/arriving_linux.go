@@ -1,0 +1,165 @@
+package nft
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+)
+
+// This file has the chains by which a packet for the host enters the table.
+
+const (
+	// guardChain judges packets before destination NAT, so that a container's published port is no way round.
+	guardChain = "guard"
+
+	setRanges   = "ranges"
+	setCalling  = "calling"
+	setOwn      = "own"      // and a family
+	setServices = "services" // and a family
+)
+
+// callingFor is far longer than connection tracking remembers a quiet UDP flow.
+const callingFor = time.Hour
+
+// route sends the packets for some numbers to a chain.
+type route struct {
+	api.Span
+	chain string
+}
+
+// byPort returns rules that follow routes, which are in order. Many routes become
+// a tree of chains. An interval map will not do: some kernels find nothing in one
+// for a moment after it has been written, and the packet would pass unjudged.
+func (b *builder) byPort(name string, routes []route) (rules []step) {
+	const fanOut = 8
+	for part := range slices.Chunk(routes, max(1, (len(routes)+fanOut-1)/fanOut)) {
+		r := part[0]
+		if len(part) > 1 {
+			r.Last = part[len(part)-1].Last
+			r.chain = fmt.Sprintf("%s_%d_%d", name, r.First, r.Last)
+			b.chain(r.chain, b.byPort(name, part)...)
+		}
+		rules = append(rules, rule(dport().span(expr.CmpOpEq, r.Span), goTo(r.chain)))
+	}
+	return rules
+}
+
+func (b *builder) arriving() {
+	var routes []route
+	for _, s := range b.rules.Spans() {
+		routes = append(routes, route{s.Span, rangeChain(s.Guard.Name, s.Guard.ModeOf(s.First))})
+	}
+	ranges := b.byPort("ports", routes)
+	var hostPorts []step
+	for _, s := range b.setsOf(firewall.KindTwin) {
+		hostPorts = append(hostPorts, dispatch(s.name(), s.key()...))
+	}
+	// Docker translates a neighbour's packet for 127.0.0.1 too.
+	for _, s := range b.setsOf(firewall.KindLocalOnly) {
+		hostPorts = append(hostPorts, rule(ip4.only(), ip4.daddr().within(loopbackNetwork()), s.holds(), goTo(sourcesChain(""))))
+	}
+	b.refuseEarly()
+	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress("host_ports", slices.Concat(hostPorts, ranges, []step{discarded()}))...)
+
+	// What is delivered to the host without being at one of its addresses: broadcasts,
+	// and calls to a Service's address that IPVS, at 99, has not taken.
+	judge := goTo("ranges")
+	delivered := append(b.atServices(judge), rule(packetType().isNot(unix.PACKET_HOST), judge))
+	if b.lacks[featureFib] {
+		delivered = append(b.ifOwn(destination, accept()), judge)
+	}
+	b.hook("delivered", nftables.ChainTypeFilter, nftables.ChainHookInput, 105, delivered...)
+	b.chain("ranges", ranges...)
+
+	b.set(nftables.Set{Name: setRanges, KeyType: nftables.TypeInetService, Interval: true}, spanElements(b.rules.Spans())...)
+	for _, f := range families() {
+		if b.lacks[featureFib] {
+			b.addressSet(setOwn, f, b.host.Own)
+		}
+		if len(b.host.Services) > 0 {
+			b.addressSet(setServices, f, b.host.Services)
+		}
+	}
+}
+
+// addressSet declares a hash set of the single addresses among some networks.
+func (b *builder) addressSet(name string, f family, networks []netip.Prefix) {
+	var elements []nftables.SetElement
+	for _, p := range networks {
+		if p.IsSingleIP() && familyOf(p.Addr()) == f {
+			elements = append(elements, nftables.SetElement{Key: p.Addr().AsSlice()})
+		}
+	}
+	b.set(nftables.Set{Name: name + string(f), KeyType: f.datatype()}, elements...)
+}
+
+// atOwnAddress applies rules to the packets that may be for one of the host's own
+// addresses. A routing lookup is dear, so for most it is left to the chain spare.
+func (b *builder) atOwnAddress(name string, rules []step) []step {
+	if b.lacks[featureFib] {
+		b.chain(name, rules...)
+		return b.ifOwn(destination, goTo(name))
+	}
+	// A bridge passes a broadcast on, so only the host's copy may be judged.
+	broadcast := rule(packetType().isNot(unix.PACKET_HOST), addressType(destination).isNot(native(unix.RTN_LOCAL)...), accept())
+	return slices.Concat(b.atServices(accept()), []step{broadcast}, rules)
+}
+
+// ifOwn does something to a packet whose source, or destination, is an address of the host.
+func (b *builder) ifOwn(e end, then step) []step {
+	if !b.lacks[featureFib] {
+		return []step{rule(addressType(e).is(native(unix.RTN_LOCAL)...), then)}
+	}
+	rules := perFamily(func(f family) step { return rule(in(setOwn+string(f), f.address(e)), then) })
+	for _, p := range b.host.Own {
+		if f := familyOf(p.Addr()); !p.IsSingleIP() {
+			rules = append(rules, rule(f.only(), f.address(e).within(p), then))
+		}
+	}
+	return rules
+}
+
+// atServices does something to a packet for a Service's address.
+func (b *builder) atServices(then step) []step {
+	return when(len(b.host.Services) > 0, perFamily(func(f family) step { return rule(in(setServices+string(f), f.daddr()), then) })...)
+}
+
+// refuseEarly refuses a forbidden source before connection tracking, which costs more
+// than all the rules. That is safe only for what cannot be a reply: a SYN, or
+// UDP to a port from which nobody has called. The rest is judged later anyway.
+func (b *builder) refuseEarly() {
+	if len(b.private) == 0 {
+		return
+	}
+	b.set(nftables.Set{Name: setCalling, KeyType: nftables.TypeInetService, Dynamic: true, HasTimeout: true, Timeout: callingFor, Size: 1 << 17})
+	if !b.early {
+		return
+	}
+	var routes []route
+	built := map[string]bool{}
+	for _, s := range b.private {
+		name, sources := "early_"+s.Guard.Name, goTo(sourcesChain(s.Guard.Name))
+		routes = append(routes, route{s.Span, name})
+		if !built[name] {
+			built[name] = true
+			b.chain(name, rule(isUDP(), notIn(setCalling, dport()), sources), rule(isSYN(), sources))
+		}
+	}
+	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.atOwnAddress("private", b.byPort("private", routes))...)
+}
+
+// noteCalling keeps a port of the host from being refused early, if it could be.
+func (b *builder) noteCalling(port field) []step {
+	if len(b.private) == 0 {
+		return nil
+	}
+	return []step{rule(isUDP(), port.span(expr.CmpOpEq, boundsOf(b.private)), remember(setCalling, port))}
+}
