@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -91,6 +92,12 @@ func (b Ban) Normalize() (Ban, error) {
 	}
 	return b, cmp.Or(atField("name", CheckName("ban", b.Name)), err, checkTerms(b.For, b.Reason))
 }
+
+// partSuffix ends the name of each ban of a long list, after the first.
+var partSuffix = regexp.MustCompile(`\.part\d+$`)
+
+// List returns the name of the list that the ban is, or is a part of.
+func (b Ban) List() string { return partSuffix.ReplaceAllString(b.Name, "") }
 
 // Networks returns what valid sources stand for.
 func Networks(sources []Source) []netip.Prefix {

@@ -14,6 +14,15 @@ type Apply struct {
 type Applied struct {
 	Ranges   []Change[Range]         `json:"ranges"`
 	Services []Change[ServicePolicy] `json:"services"`
+	// Bans lists the ranges whose bans follow their numbers into another.
+	Bans []MovedBans `json:"bans,omitempty"`
+}
+
+// MovedBans says that the bans of one range now hold in another, which has some of its numbers.
+type MovedBans struct {
+	From  string `json:"from"`
+	To    string `json:"to"`
+	Count int    `json:"count"`
 }
 
 // Change is one object before and after. Before is nil when it was created,

@@ -103,14 +103,26 @@ func (c *Client) Node(ctx context.Context, name string) (api.Node, error) {
 	return named[api.Node](ctx, c, http.MethodGet, "node", name, "", nil)
 }
 
-// PutNode creates a node, or replaces all of it but its status.
+// PutNode creates a node, or replaces all of it but its status. It fails with
+// api.CodeRangeInUse if the labels would take a range out of the node's firewall.
 func (c *Client) PutNode(ctx context.Context, n api.Node) (api.Node, error) {
 	return named[api.Node](ctx, c, http.MethodPut, "node", n.Name, "", n)
 }
 
-// DeleteNode removes a node and frees its claims. A missing one is no error.
+// ForcePutNode is [Client.PutNode] for an admin who means the node to lose ranges.
+func (c *Client) ForcePutNode(ctx context.Context, n api.Node) (api.Node, error) {
+	return named[api.Node](ctx, c, http.MethodPut, "node", n.Name, "?force=true", n)
+}
+
+// DeleteNode removes a node and frees its claims. A missing one is no error. It
+// fails with api.CodeRangeInUse if the node has KeptRanges.
 func (c *Client) DeleteNode(ctx context.Context, name string) error {
 	return c.remove(ctx, "node", name, "")
+}
+
+// ForceDeleteNode is [Client.DeleteNode] for an admin who gives up the node's KeptRanges.
+func (c *Client) ForceDeleteNode(ctx context.Context, name string) error {
+	return c.remove(ctx, "node", name, "?force=true")
 }
 
 // Drain stops a node from taking new claims and withdraws its endpoints, or,

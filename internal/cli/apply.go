@@ -13,7 +13,6 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
-	"github.com/berth/berth/internal/node/doctor"
 	"github.com/berth/berth/internal/yamldoc"
 )
 
@@ -50,9 +49,6 @@ is given. A file's workloads are for berth up only.`,
 		applied, err := berth.Apply(cmd.Context(), req)
 		if err != nil {
 			return err
-		}
-		for _, warning := range doctor.LiftedBans(cmd.Context(), berth, applied.Ranges) {
-			cmd.PrintErrln("warning:", warning)
 		}
 		if out.isJSON() {
 			err = printJSON(cmd.OutOrStdout(), applied)
@@ -102,6 +98,11 @@ func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 		fmt.Fprintf(w, "range %s: %s\n", change.Name, changeVerb(change, dryRun))
 		for _, effect := range rangeEffects(change, applied.Ranges) {
 			fmt.Fprintf(w, "  %s\n", effect)
+		}
+		for _, moved := range applied.Bans {
+			if moved.To == change.Name {
+				fmt.Fprintf(w, "  gets the bans of range %s, whose numbers it has: %d\n", moved.From, moved.Count)
+			}
 		}
 	}
 	for _, change := range applied.Services {

@@ -115,11 +115,6 @@ func banName(subject, rangeName string) string {
 	return strings.TrimSuffix(notInName.ReplaceAllString(subject, "_")+"-"+rangeName, "-")
 }
 
-// partSuffix ends the name of each ban of a long list, after the first.
-var partSuffix = regexp.MustCompile(`\.part\d+$`)
-
-func listName(b api.Ban) string { return partSuffix.ReplaceAllString(b.Name, "") }
-
 // putLists stores the lists, and removes what is left of longer ones of their names.
 func putLists(ctx context.Context, berth *client.Client, lists, before []api.Ban, tell func(string)) (made []api.Ban, err error) {
 	for _, list := range lists {
@@ -132,7 +127,7 @@ func putLists(ctx context.Context, berth *client.Client, lists, before []api.Ban
 			made = append(made, stored)
 		}
 		for _, old := range before {
-			if listName(old) == list.Name && !slices.ContainsFunc(made, func(b api.Ban) bool { return b.Name == old.Name }) {
+			if old.List() == list.Name && !slices.ContainsFunc(made, func(b api.Ban) bool { return b.Name == old.Name }) {
 				if err := berth.RemoveBan(ctx, old.Name); err != nil {
 					return nil, err
 				}
@@ -151,7 +146,7 @@ func partsOf(list api.Ban, before []api.Ban) []api.Ban {
 	}
 	parts := map[string][]api.Source{}
 	for _, old := range before {
-		if listName(old) != list.Name {
+		if old.List() != list.Name {
 			continue
 		}
 		for _, source := range old.From {
@@ -200,8 +195,8 @@ func warnOfLoosening(cmd *cobra.Command, before, after map[string]api.Ban) {
 func wholeLists(bans []api.Ban) map[string]api.Ban {
 	lists := map[string]api.Ban{}
 	for _, b := range bans {
-		b.From = slices.Concat(lists[listName(b)].From, b.From)
-		lists[listName(b)] = b
+		b.From = slices.Concat(lists[b.List()].From, b.From)
+		lists[b.List()] = b
 	}
 	return lists
 }
@@ -227,7 +222,7 @@ func bansCommand() *cobra.Command {
 		Use: "remove BAN...", Short: "End bans, by name or by their one source", Args: cobra.MinimumNArgs(1),
 		Example: "  berth bans remove 203.0.113.0/24\n  berth bans remove blocklist.txt-game",
 	}
-	remove.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, listName))
+	remove.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, api.Ban.List))
 	wait := addWait(remove)
 	remove.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		bans, err := berth.Bans(cmd.Context())
@@ -244,7 +239,7 @@ func bansCommand() *cobra.Command {
 					return err
 				}
 			}
-			fmt.Fprintln(cmd.OutOrStdout(), "removed ban", listName(meant[0]))
+			fmt.Fprintln(cmd.OutOrStdout(), "removed ban", meant[0].List())
 		}
 		return wait.until(berth, api.Wait{})
 	})
@@ -257,16 +252,16 @@ func bansMeant(bans []api.Ban, text string) ([]api.Ban, error) {
 	where := func(is func(api.Ban) bool) []api.Ban {
 		return slices.DeleteFunc(slices.Clone(bans), func(b api.Ban) bool { return !is(b) })
 	}
-	if named := where(func(b api.Ban) bool { return b.Name == text || listName(b) == text }); len(named) > 0 {
+	if named := where(func(b api.Ban) bool { return b.Name == text || b.List() == text }); len(named) > 0 {
 		return named, nil
 	}
 	switch holders := where(func(b api.Ban) bool { return slices.Contains(b.From, api.Source(strings.ToLower(text))) }); {
 	case len(holders) == 0:
 		return nil, fmt.Errorf("no ban has the name or the source %q; list them with: berth bans. One that only agents keep must be made again first", text)
 	case len(holders) > 1:
-		return nil, fmt.Errorf("%s is in the bans %s and %s; name one", text, listName(holders[0]), listName(holders[1]))
+		return nil, fmt.Errorf("%s is in the bans %s and %s; name one", text, holders[0].List(), holders[1].List())
 	case len(holders[0].From) > 1:
-		return nil, fmt.Errorf("%s is one of several sources of ban %s; make that again without it", text, listName(holders[0]))
+		return nil, fmt.Errorf("%s is one of several sources of ban %s; make that again without it", text, holders[0].List())
 	default:
 		return holders, nil
 	}

@@ -92,6 +92,7 @@ func nodesAddCommand(conn *connection) *cobra.Command {
 	cmd.Flags().TextVar(&n.PublicAddress, "public-address", netip.Addr{}, "`IP` of the node outside its NAT")
 	cmd.Flags().Var((*labelsFlag)(&n.Labels), "label", "label that ranges can select; repeatable")
 	cmd.Flags().StringSliceVar(&forwardTo, "forward-to", nil, "`CIDR`s into which workload tokens may forward")
+	force := cmd.Flags().Bool("force", false, "go ahead even if the labels take a range from the node, which opens its ports there")
 	_ = cmd.MarkFlagRequired("address") // the flag exists
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		n.Name = args[0]
@@ -102,32 +103,17 @@ func nodesAddCommand(conn *connection) *cobra.Command {
 			}
 			n.ForwardTo = append(n.ForwardTo, network)
 		}
-		was, _ := berth.Node(cmd.Context(), n.Name) // a new node has no range to lose
-		if _, err := berth.PutNode(cmd.Context(), n); err != nil {
+		put := berth.PutNode
+		if *force {
+			put = berth.ForcePutNode
+		}
+		if _, err := put(cmd.Context(), n); err != nil {
 			return err
 		}
 		fmt.Fprintf(cmd.OutOrStdout(), "registered node %s at %s\n", n.Name, n.Address)
-		warnOfLostRanges(cmd, berth, was, n)
 		return nil
 	})
 	return cmd
-}
-
-// warnOfLostRanges names the ranges that a node had by labels which it no longer has.
-func warnOfLostRanges(cmd *cobra.Command, berth *client.Client, was, is api.Node) {
-	if is.Labels.Matches(was.Labels) {
-		return
-	}
-	ranges, err := berth.Ranges(cmd.Context())
-	if err != nil {
-		cmd.PrintErrln("warning: cannot tell whether the node has lost a range with its labels:", err)
-	}
-	for _, r := range ranges {
-		if r.AppliesTo(was.Labels) && !r.AppliesTo(is.Labels) {
-			cmd.PrintErrf("warning: node %s no longer has range %s, so this opens %s there to anyone; to undo it, give --label %s\n",
-				is.Name, r.Name, r.Ports, strings.ReplaceAll(r.Nodes.Text(), ",", " --label "))
-		}
-	}
 }
 
 func nodesDrainCommand(conn *connection) *cobra.Command {
@@ -151,6 +137,7 @@ func nodesRemoveCommand(conn *connection) *cobra.Command {
 still runs closes the freed ports and registers the node again.`,
 		Example: "  berth nodes remove edge-1",
 	}
+	force := cmd.Flags().Bool("force", false, "go ahead even if a node keeps ranges that the servers have lost, which opens their ports")
 	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		if _, err := berth.Node(ctx, name); err != nil {
 			return "", err
@@ -159,7 +146,11 @@ still runs closes the freed ports and registers the node again.`,
 		if err != nil {
 			return "", err
 		}
-		return fmt.Sprintf("removed node %s; claims freed: %d", name, len(claims)), berth.DeleteNode(ctx, name)
+		remove := berth.DeleteNode
+		if *force {
+			remove = berth.ForceDeleteNode
+		}
+		return fmt.Sprintf("removed node %s; claims freed: %d", name, len(claims)), remove(ctx, name)
 	})
 }
 

@@ -246,9 +246,21 @@ func (s *State) PutBan(caller api.Token, b api.Ban, now time.Time) (step Step, s
 	if b.For != 0 {
 		b.Expires = b.Created.Add(time.Duration(b.For))
 	}
-	step.require(Key{KindBan, b.Name}, s.access.bans[b.Name].revision)
+	step = s.changeBan(b.Name, b.Range)
 	step.put(Key{KindBan, b.Name}, encode(b))
 	return step, b
+}
+
+// changeBan starts a step that writes a ban, which is then of this range. Where
+// a range is involved, the step and a change of ranges make each other fail.
+func (s *State) changeBan(name, rangeName string) (step Step) {
+	old := s.access.bans[name]
+	step.require(Key{KindBan, name}, old.revision)
+	if rangeName != "" || old.value.Range != "" {
+		step.require(configKey(), s.config.revision)
+		step.put(rangeBansKey(), nil)
+	}
+	return step
 }
 
 // Ban returns a stored ban, even one that has ended.
@@ -259,8 +271,8 @@ func (s *State) Ban(name string) (api.Ban, bool) {
 
 // RemoveBan decides a request to end a ban.
 func (s *State) RemoveBan(name string) (step Step) {
-	if b, exists := s.access.bans[name]; exists {
-		step.require(Key{KindBan, name}, b.revision)
+	if _, exists := s.access.bans[name]; exists {
+		step = s.changeBan(name, "")
 		step.delete(Key{KindBan, name})
 	}
 	return step

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -57,7 +58,7 @@ func (b *Batch) Join(j api.Join, contact Contact) Decision {
 		}
 		next.recoveryRecord, next.Status = n.recoveryRecord, n.Status
 		next.Status.AgentIdentity = &j.Agent
-		return &next, b.state.keepsRanges(n, j.Node.Labels)
+		return &next, cmp.Or(b.state.keepsRanges(n, j.Node.Labels), b.state.keepsGuarding(n, j.Node.Labels, false))
 	})
 	if waiting {
 		d.Node = api.Node{}

@@ -21,7 +21,7 @@ func (w *world) claiming(name string, specs ...string) func(*Batch) Decision {
 	return func(b *Batch) Decision { return b.Claim(admin(), w.request(name, specs...), w.uid()) }
 }
 
-func removingN1(b *Batch) Decision { return b.RemoveNode("n1") }
+func removingN1(b *Batch) Decision { return b.RemoveNode("n1", false) }
 
 func TestABatchThatGoesBackToANodeRemembersWhatItGrantedThere(t *testing.T) {
 	w := newWorld(t, "default=100-109")

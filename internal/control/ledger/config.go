@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"maps"
 	"slices"
@@ -18,6 +19,9 @@ const shrinkPatience = 15 * time.Second
 // config is the value of the record that versions ranges, policies and reservations.
 type config struct {
 	Shrink *shrink `json:"shrink,omitzero"`
+	// Vacated has the numbers that a range with bans has lost, and that are in no
+	// range now. The next range to have any of them gets those bans.
+	Vacated map[string]api.Spans `json:"vacated,omitempty"`
 }
 
 // shrink marks numbers that are about to leave their ranges. The condition on the
@@ -58,9 +62,13 @@ func (s *State) leaving(r api.Range, labels api.Labels) api.Spans {
 
 // configTxn starts a change to the configuration, with this mark after it.
 func (s *State) configTxn(mark *shrink) Txn {
+	return s.replaceConfig(config{Shrink: mark, Vacated: s.config.value.Vacated})
+}
+
+func (s *State) replaceConfig(next config) Txn {
 	var txn Txn
 	txn.require(configKey(), s.config.revision)
-	txn.put(configKey(), encode(config{Shrink: mark}))
+	txn.put(configKey(), encode(next))
 	return txn
 }
 
@@ -86,6 +94,9 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 	mark := s.config.value.Shrink
 	marked := mark != nil && mark.ID == req.ID
 	applied, left, err := s.planConfig(req)
+	bans := s.moveBans(applied.Ranges, now)
+	banTxn, tooMany := bans.txn()
+	applied.Bans, err = bans.moved, cmp.Or(err, tooMany)
 	switch {
 	case err != nil && marked:
 		return Step{Txn: s.configTxn(nil), Err: err}, api.Applied{}
@@ -96,7 +107,8 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 	case marked:
 		mark = nil
 	}
-	txn := s.configTxn(mark)
+	txn := s.replaceConfig(config{Shrink: mark, Vacated: bans.vacated})
+	txn.Conditions, txn.Writes = append(txn.Conditions, banTxn.Conditions...), append(txn.Writes, banTxn.Writes...)
 	writeChanges(&txn, KindRange, applied.Ranges)
 	writeChanges(&txn, KindService, applied.Services)
 	return Step{Txn: txn}, applied

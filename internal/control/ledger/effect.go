@@ -41,7 +41,7 @@ func (s *State) effectOf(r Record) Effect {
 			return Keeps
 		}
 	case KindMeta:
-		if r.Key == configKey() {
+		if r.Key == configKey() || r.Key == rangeBansKey() {
 			return Closes
 		}
 		return Keeps

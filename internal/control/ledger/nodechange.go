@@ -2,6 +2,9 @@ package ledger
 
 import (
 	"bytes"
+	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/berth/berth/api"
 )
@@ -37,17 +40,35 @@ func (b *Batch) changeNode(name string, edit func(*node) (*nodeRecord, error)) D
 	return p.answer(d)
 }
 
-// PutNode decides a request to register or replace a normalized node. It
-// keeps the node's status.
-func (b *Batch) PutNode(spec api.Node) Decision {
+// PutNode decides a request to register or replace a normalized node. It keeps
+// the node's status. Force lets the node lose ranges that it guards.
+func (b *Batch) PutNode(caller api.Token, spec api.Node, force bool) Decision {
 	return b.changeNode(spec.Name, func(n *node) (*nodeRecord, error) {
 		if n == nil {
 			return &nodeRecord{Node: spec}, nil
 		}
 		next := n.nodeRecord
 		next.Node, next.Status = spec, n.Status
-		return &next, b.state.keepsRanges(n, spec.Labels)
+		if err := b.state.keepsRanges(n, spec.Labels); err != nil || force {
+			return &next, err
+		}
+		// An adapter copies another system's labels, where nobody can ask for force.
+		return &next, b.state.keepsGuarding(n, spec.Labels, caller.Role == api.RoleAdapter)
 	})
+}
+
+// keepsGuarding refuses labels that would take a range out of a node's firewall.
+// With ifListening it does so only while a program listens in that range.
+func (s *State) keepsGuarding(n *node, labels api.Labels, ifListening bool) error {
+	listening := api.MergeSpans(slices.Concat(n.unmanaged(api.TCP), n.unmanaged(api.UDP))...)
+	for _, r := range sortedValues(s.ranges) {
+		lost := n.Status.Firewall && r.AppliesTo(n.Labels) && !r.AppliesTo(labels)
+		if lost && (!ifListening || len(r.Ports.Intersect(listening)) > 0) {
+			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q, which opens %s there to anyone; keep the labels %s, or if that is meant, set the new ones with: berth nodes add %s --force",
+				n.Name, r.Name, r.Ports, r.Nodes.Text(), n.Name).At("labels")
+		}
+	}
+	return nil
 }
 
 // keepsRanges refuses labels that would take a range from under a node's claims.
@@ -80,13 +101,29 @@ func (b *Batch) SetStatus(name string, edit func(*api.NodeStatus)) Decision {
 	})
 }
 
-// RemoveNode decides the removal of a node. It refuses, with
-// api.CodeClaimConflict, while the node has claims.
-func (b *Batch) RemoveNode(name string) Decision {
+// RemoveNode decides the next step of a node's removal. While the node has
+// claims it only drains, and the decision's Node is set. Force lets a node go
+// that keeps ranges, which its agent then stops guarding.
+func (b *Batch) RemoveNode(name string, force bool) Decision {
 	return b.changeNode(name, func(n *node) (*nodeRecord, error) {
-		if n != nil && len(n.claims) > 0 {
-			return nil, api.Errorf(api.CodeClaimConflict, "node %s still has %d claims", name, len(n.claims))
+		switch {
+		case n != nil && len(n.Status.KeptRanges) > 0 && !force:
+			return nil, n.wouldOpenKept("removing", "berth nodes remove")
+		case n == nil || len(n.claims) == 0:
+			return nil, nil
 		}
-		return nil, nil
+		next := n.nodeRecord
+		next.Status.Draining = true
+		return &next, nil
 	})
+}
+
+// wouldOpenKept refuses to make a node give up the ranges that it keeps.
+func (n *node) wouldOpenKept(doing, command string) error {
+	var kept []string
+	for _, r := range n.Status.KeptRanges {
+		kept = append(kept, fmt.Sprintf("%s (%s)", r.Name, r.Ports))
+	}
+	return api.Errorf(api.CodeRangeInUse, "%s node %s would open the ranges that only its agent still knows: %.300s; define them again with berth apply, or give them up: %s %s --force",
+		doing, n.Name, strings.Join(kept, ", "), command, n.Name)
 }

@@ -139,7 +139,7 @@ func (w *world) apply(a api.Apply) error {
 }
 
 func (w *world) putNode(n api.Node) error {
-	return w.decide(func(b *Batch) Decision { return b.PutNode(n) }).Err
+	return w.decide(func(b *Batch) Decision { return b.PutNode(admin(), n, false) }).Err
 }
 
 func (w *world) uid() string {

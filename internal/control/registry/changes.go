@@ -46,13 +46,14 @@ func (r *Registry) ReleaseBecause(ctx context.Context, caller api.Token, name, u
 	return r.submitLogged(ctx, claimEnded, caller.Name, cause, func(b *ledger.Batch) ledger.Decision { return b.Release(caller, name, uid) }).Err
 }
 
-// PutNode registers or replaces a node, and reports whether it is new.
-func (r *Registry) PutNode(ctx context.Context, n api.Node) (api.Node, bool, error) {
+// PutNode registers or replaces a node, and reports whether it is new. Force
+// lets it lose ranges that it guards.
+func (r *Registry) PutNode(ctx context.Context, caller api.Token, n api.Node, force bool) (api.Node, bool, error) {
 	n, err := n.Normalize()
 	if err != nil {
 		return api.Node{}, false, err
 	}
-	d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.PutNode(n) })
+	d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.PutNode(caller, n, force) })
 	return d.Node, d.Created, d.Err
 }
 
@@ -67,22 +68,18 @@ func (r *Registry) Drain(ctx context.Context, node string, drain bool) (api.Node
 }
 
 // RemoveNode frees a node's claims and removes it. The node drains first, so
-// that the claims come to an end.
-func (r *Registry) RemoveNode(ctx context.Context, name string) error {
-	if _, err := r.Drain(ctx, name, true); api.CodeOf(err) == api.CodeNodeUnknown {
-		return nil
-	} else if err != nil {
-		return err
-	}
+// that the claims come to an end. Force gives up the ranges that it keeps.
+func (r *Registry) RemoveNode(ctx context.Context, name string, force bool) error {
 	for {
+		d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.RemoveNode(name, force) })
+		if d.Err != nil || d.Node.Name == "" {
+			return d.Err
+		}
 		claims, _ := r.scan(api.ClaimFilter{Node: name}, "", 0, nil)
 		err := inParallel(claims, func(c api.Claim) error {
 			return r.ReleaseBecause(ctx, api.Token{Name: visitOf(ctx).Name, Role: api.RoleAdmin}, c.Name, c.UID, "its node was removed")
 		})
-		if err == nil {
-			err = r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.RemoveNode(name) }).Err
-		}
-		if api.CodeOf(err) != api.CodeClaimConflict {
+		if err != nil {
 			return err
 		}
 	}

@@ -62,11 +62,11 @@ func racedWrites() map[string]racedWrite {
 	release := func(ctx context.Context, r *registry.Registry) error { return r.Release(ctx, admin(), "x", "") }
 	node := func(address string) change {
 		return func(ctx context.Context, r *registry.Registry) error {
-			_, _, err := r.PutNode(ctx, api.Node{Name: "x", Address: netip.MustParseAddr(address)})
+			_, _, err := r.PutNode(ctx, admin(), api.Node{Name: "x", Address: netip.MustParseAddr(address)}, false)
 			return err
 		}
 	}
-	removeNode := func(ctx context.Context, r *registry.Registry) error { return r.RemoveNode(ctx, "x") }
+	removeNode := func(ctx context.Context, r *registry.Registry) error { return r.RemoveNode(ctx, "x", false) }
 	drain := func(on bool) change {
 		return func(ctx context.Context, r *registry.Registry) error {
 			_, err := r.Drain(ctx, "x", on)
@@ -130,7 +130,7 @@ func racedWrites() map[string]racedWrite {
 		"a released name is claimed":        {x(ledger.KindClaim), 0, claim("a", nil), release, claim("a", nil)},
 		"a node is removed":                 {x(ledger.KindNode), 0, all(), node("10.0.0.8"), removeNode},
 		"a node is replaced":                {x(ledger.KindNode), 0, all(), node("10.0.0.8"), node("10.0.0.9")},
-		"a removed node is registered":      {x(ledger.KindNode), 1, node("10.0.0.8"), removeNode, node("10.0.0.8")},
+		"a removed node is registered":      {x(ledger.KindNode), 0, node("10.0.0.8"), removeNode, node("10.0.0.8")},
 		"a drain is undone":                 {x(ledger.KindNode), 0, node("10.0.0.8"), drain(true), drain(false)},
 		"a range is removed":                {x(ledger.KindRange), 0, all(), putRange, removeRange},
 		"a removed range is defined":        {x(ledger.KindRange), 0, putRange, removeRange, putRange},

@@ -12,10 +12,11 @@ import (
 
 func (s *Server) nodeRoutes() []route {
 	keepers := []api.Role{api.RoleAdapter, api.RoleNode}
+	force := []param{{"force", "With true, from an admin: go ahead even though that opens ports which the node guards."}}
 	routes := []route{
 		get(route{path: "/v1/nodes/{name}", summary: "Get a node", roles: everyone()}, s.getNode),
-		exchange(route{method: http.MethodPut, path: "/v1/nodes/{name}", summary: "Register or replace a node", roles: keepers, creates: true}, s.putNode),
-		remove(route{path: "/v1/nodes/{name}", summary: "Remove a node and free its claims", roles: adapters()}, s.removeNode),
+		exchange(route{method: http.MethodPut, path: "/v1/nodes/{name}", summary: "Register or replace a node", roles: keepers, query: force, creates: true}, s.putNode),
+		remove(route{path: "/v1/nodes/{name}", summary: "Remove a node and free its claims", roles: adapters(), query: force}, s.removeNode),
 		get(route{method: http.MethodPut, path: "/v1/nodes/{name}/drain", summary: "Take no new claims on a node, and withdraw its endpoints", roles: adapters()}, s.drain),
 		get(route{method: http.MethodDelete, path: "/v1/nodes/{name}/drain", summary: "End the draining of a node", roles: adapters()}, s.drain),
 		get(route{path: "/v1/nodes/{name}/ports", summary: "List a node's held and cooling numbers", roles: append(observers(), api.RoleNode)}, s.nodePorts),
@@ -59,17 +60,35 @@ func (s *Server) putNode(c *call, n api.Node) (api.Node, error) {
 			return n, err
 		}
 	}
-	n, created, err := s.registry.PutNode(c.r.Context(), n)
-	c.createdIf(created)
+	force, err := c.force()
+	if err != nil {
+		return n, err
+	}
+	n, created, err := s.registry.PutNode(c.r.Context(), c.caller, n, force)
+	if c.createdIf(created); err == nil && force {
+		s.audit(c, "node replaced by force", "node", n.Name, "labels", n.Labels.Text())
+	}
 	return n, err
 }
 
 func (s *Server) removeNode(c *call, name string) error {
-	err := s.registry.RemoveNode(c.r.Context(), name)
+	force, err := c.force()
 	if err == nil {
-		s.audit(c, "node removed", "node", name)
+		err = s.registry.RemoveNode(c.r.Context(), name, force)
+	}
+	if err == nil {
+		s.audit(c, "node removed", "node", name, "force", force)
 	}
 	return err
+}
+
+// force reads the parameter with which an admin lets a change open ports.
+func (c *call) force() (bool, error) {
+	force, err := c.flag("force", false)
+	if force && c.caller.Role != api.RoleAdmin {
+		return false, api.Errorf(api.CodeForbidden, "token %q has role %s, and only an admin may force a change that opens ports", c.caller.Name, c.caller.Role).At("force")
+	}
+	return force, err
 }
 
 func (s *Server) drain(c *call) (api.Node, error) {

@@ -113,6 +113,9 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 	for _, change := range applied.Ranges {
 		s.audit(c, "range "+change.Verb()+doubt, "range", change.Name, "before", describe(change.Before), "after", describe(change.After))
 	}
+	for _, moved := range applied.Bans {
+		s.audit(c, "bans followed their numbers"+doubt, "range", moved.To, "formerRange", moved.From, "bans", moved.Count)
+	}
 	for _, change := range applied.Services {
 		var allowFrom []string
 		if change.After != nil {

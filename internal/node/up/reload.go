@@ -9,7 +9,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
-	"github.com/berth/berth/internal/node/doctor"
 	"github.com/berth/berth/internal/node/runner"
 	"github.com/berth/berth/internal/ports"
 )
@@ -120,7 +119,6 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 		return r, fmt.Errorf("%s: %w", h.Path, err)
 	}
 	r.Applied.Ranges = rangeChanges(now.ranges, r.change.Ranges)
-	r.Warnings = append(r.Warnings, doctor.LiftedBans(ctx, berth, r.Applied.Ranges)...)
 	return r, nil
 }
 

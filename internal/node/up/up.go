@@ -15,7 +15,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/agent"
-	"github.com/berth/berth/internal/node/doctor"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/node/runner"
@@ -157,11 +156,9 @@ func (h Host) applyRanges(ctx context.Context) error {
 			return err
 		}
 		change, kept := now.replaceRanges(h.Plan.File, now.claims)
-		applied, err := berth.Apply(ctx, change)
-		if err != nil {
+		if _, err := berth.Apply(ctx, change); err != nil {
 			return fmt.Errorf("%s: %w", h.Path, err)
 		}
-		h.warn(doctor.LiftedBans(ctx, berth, applied.Ranges))
 		h.noteKept(kept)
 		return nil
 	}
