@@ -35,6 +35,18 @@ type claimedPort struct {
 	closed bool
 }
 
+// leaveUnclaimed takes the host port out of the claim, and so out of discovery.
+func (p *claimedPort) leaveUnclaimed() {
+	p.Port, p.closed = api.Port{Name: p.Name, Protocol: p.Protocol, Policy: api.PolicyNone, TargetPort: p.Target()}, true
+}
+
+// shut also has the node's agent close the host port to other hosts, where no range would.
+func (p *claimedPort) shut() {
+	number := p.HostPort
+	p.leaveUnclaimed()
+	p.TwinPort = number
+}
+
 func (p *claimedPort) forwarded() bool { return p.Policy == api.PolicyDynamic }
 
 // wantedClaim is a claim that an allocation should have.
@@ -187,8 +199,8 @@ func (c *claimer) addGroupPorts(ranges []api.Range) {
 	}
 }
 
-// addRefusedPort adds one that could not have the range that it asks for. Its
-// number is claimed only where that opens nothing, so that its status is known.
+// addRefusedPort adds one that could not have the range that it asks for. It
+// stays closed. Only on a node without a firewall is it claimed, so that its status is known.
 func (c *claimer) addRefusedPort(label string, m nomadapi.PortMapping, ranges []api.Range) {
 	out := c.observe("", label, m)
 	i := slices.IndexFunc(ranges, func(r api.Range) bool {
@@ -198,13 +210,15 @@ func (c *claimer) addRefusedPort(label string, m nomadapi.PortMapping, ranges []
 	switch {
 	case i >= 0:
 		c.addProblem("port %q stays closed and is not published, since its number would open it to the sources of range %q", label, ranges[i].Name)
+		out.leaveUnclaimed()
 	case len(ranges) == 0:
 		// They may be lost, while the node still guards its number.
 		c.addProblem("port %q waits for its range, since Berth has none at all; run berth apply", label)
-	default:
-		return
+		out.leaveUnclaimed()
+	case c.node.Status.Firewall:
+		c.addProblem("port %q is shut and is not published, since it is not in the range that it asks for", label)
+		out.shut()
 	}
-	out.Port, out.closed = api.Port{Name: out.Name, Protocol: out.Protocol, Policy: api.PolicyNone, TargetPort: out.Target()}, true
 }
 
 func (c *claimer) addPort(p *nomad.PortPlan, m nomadapi.PortMapping) {
@@ -212,7 +226,12 @@ func (c *claimer) addPort(p *nomad.PortPlan, m nomadapi.PortMapping) {
 	out.Aliases, out.Protocol = p.Options.Aliases, cmp.Or(p.Options.Protocol, out.Protocol)
 	// Nomad's scheduler knows nothing of a range's nodes.
 	if p.Range.Name != "" && p.NeedsRange() && p.Method != nomad.ByForwarding && !p.Range.AppliesTo(c.node.Labels) {
-		c.addProblem("port %q is open to anyone: node %s does not have range %q; constrain the group to the range's nodes, or widen those", m.Label, c.node.Name, p.Range.Name)
+		state := "is open to anyone"
+		if c.node.Status.Firewall {
+			state = "is shut and is not published"
+			out.shut()
+		}
+		c.addProblem("port %q %s, since node %s does not have range %q; constrain the group to the range's nodes, or widen those", m.Label, state, c.node.Name, p.Range.Name)
 	}
 	switch {
 	case p.Sidecar != nil:

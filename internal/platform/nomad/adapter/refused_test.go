@@ -21,12 +21,22 @@ func (f *fixture) registeredAt(port int) []wantedClaim {
 	return c.claims(ranges, nil)
 }
 
-func TestAPortThatMissedItsRangeAndIsOpenIsSaidToBe(t *testing.T) {
+func TestAPortThatMissedItsRangeAndIsInNoOtherIsShut(t *testing.T) {
 	f := start(t)
 	f.addAgent()
 	f.place(jobText("j", bridge(`{"Label":"http","Value":19099}`, ""), meta("http", "range=game"), webService), "http:19099:0")
-	if c := f.claims(); len(c) != 1 || c[0].Status.Cause != api.CauseNoRange || f.registeredAt(19099)[0].Ports[0].HostPort != 19099 {
-		t.Errorf("got %+v, and once it is registered %+v", c, f.registeredAt(19099))
+	f.expectShut(19099)
+	if got := f.registeredAt(19099); len(got) != 1 || got[0].IsReady() || got[0].Ports[0].HostPort != 0 {
+		t.Errorf("once it is registered: got %+v", got)
+	}
+}
+
+// expectShut checks that nothing is published, and that the one claim closes Nomad's host port to other hosts.
+func (f *fixture) expectShut(number api.HostPort) {
+	f.Helper()
+	f.expect(1)
+	if ports := f.claims()[0].Ports; len(ports) != 1 || ports[0].HostPort != 0 || ports[0].TwinPort != number {
+		f.Errorf("got %+v", ports)
 	}
 }
 

@@ -296,7 +296,8 @@ func TestWhatGoesWrongIsSaidOnce(t *testing.T) {
 		j := f.rewritten("")
 		newRewriter(t, f.berth, "\n  - {name: sidecar, ports: 21000-21255, nodes: {pool: core}}")
 		f.place(string(textOf(t, j)), "connect-proxy-web:21000:21000")
-		f.expectLog("is open to anyone: node host1 does not have range")
+		f.expectLog("is not published, since node host1 does not have range")
+		f.expectShut(21000)
 	})
 	t.Run("one number at two addresses", func(t *testing.T) {
 		f := start(t)
