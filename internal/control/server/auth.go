@@ -3,7 +3,9 @@ package server
 import (
 	"context"
 	"crypto/subtle"
+	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"slices"
 	"strings"
@@ -37,7 +39,12 @@ func (s *Server) Authenticate(ctx context.Context, secret string, from Peer) (ap
 
 // callerOf authenticates a request.
 func (s *Server) callerOf(r *http.Request) (api.Token, error) {
-	from, _ := r.Context().Value(peerKey{}).(Peer)
+	from, known := r.Context().Value(peerKey{}).(Peer)
+	if local, connected := r.Context().Value(http.LocalAddrContextKey).(net.Addr); !known && connected {
+		// Another http.Server than Serve's has the connection.
+		remote, _ := netip.ParseAddrPort(r.RemoteAddr) // without one, no user is found
+		from = PeerAt(local, net.TCPAddrFromAddrPort(remote))
+	}
 	return s.Authenticate(r.Context(), bearer(r), from)
 }
 
