@@ -1,8 +1,8 @@
 package api
 
 // Report tells a cluster that has lost data what a node holds, and lets the
-// node take claims again. An empty report is how an operator does that without
-// the node. A report without an ID changes nothing unless a backup was restored.
+// node take claims again. A report without an ID is an adapter's. It changes
+// nothing unless a backup was restored, nor on a node whose agent has a say.
 type Report struct {
 	// Node, if set, registers a node that the cluster does not know.
 	Node *Node `json:"node,omitzero"`

@@ -157,6 +157,12 @@ func (c *Client) Report(ctx context.Context, node string, r api.Report) (api.Nod
 	return named[api.Node](ctx, c, http.MethodPost, "node", node, "/report", r)
 }
 
+// RecoverNode lets a node take claims again, without waiting for what was lost. A
+// node with KeptRanges needs force, since their ports then open. It takes an admin.
+func (c *Client) RecoverNode(ctx context.Context, node string, force bool) (api.Node, error) {
+	return named[api.Node](ctx, c, http.MethodPost, "node", node, "/recover?force="+strconv.FormatBool(force), nil)
+}
+
 // Claims lists the claims that match the filter.
 func (c *Client) Claims(ctx context.Context, f api.ClaimFilter) ([]api.Claim, error) {
 	query := params("node", f.Node, "service", f.Service, "range", f.Range, "managedBy", string(f.ManagedBy), "search", f.Search)

@@ -164,12 +164,13 @@ again. This ends that wait:
 
   - A node that has not reported takes claims. Numbers that were granted there
     after the backup may then be granted again.
-  - An agent gives up the ranges that it kept, and stops guarding their ports.
+  - With --force, an agent gives up the ranges that it kept, and their ports open.
   - A report that came too late to be believed is accepted.`,
 		Example: "  berth nodes recover edge-1",
 	}
+	force := cmd.Flags().Bool("force", false, "give up the ranges that a node keeps, which opens their ports")
 	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		n, err := berth.Report(ctx, name, api.Report{})
+		n, err := berth.RecoverNode(ctx, name, *force)
 		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
 	})
 }

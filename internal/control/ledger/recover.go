@@ -136,6 +136,36 @@ func (n *nodeRecord) awaitsReport() bool {
 	return n.Status.Recovering && (n.Awaited || n.Unconfirmed || n.Refused || n.Receiving != "")
 }
 
+// awaitsAgentOrAdmin reports whether the node is recovering for a reason that
+// only its agent knows of, so that an adapter's report says nothing about it.
+func (n *nodeRecord) awaitsAgentOrAdmin() bool {
+	return n.Unconfirmed || n.Refused || n.Receiving != "" || len(n.Status.KeptRanges) > 0
+}
+
+// RecoverNode decides an admin's request to stop waiting for what was lost. It
+// lets in a report that was refused. Otherwise it lifts the fence, and leaves room
+// for a report. Force gives up the ranges that the node keeps.
+func (b *Batch) RecoverNode(name string, force bool) Decision {
+	return b.changeNode(name, func(n *node) (*nodeRecord, error) {
+		if n == nil {
+			return nil, UnknownNode(name)
+		}
+		next := n.nodeRecord
+		switch {
+		case !next.Status.Recovering:
+		case next.Refused:
+			next.Refused, next.Awaited = false, true
+		case len(next.Status.KeptRanges) > 0 && !force:
+			return nil, n.wouldOpenKept("recovering", "berth nodes recover")
+		default:
+			next.Status.Recovering, next.Status.KeptRanges = false, nil
+			next.Awaited = next.Awaited || next.Unconfirmed
+			next.Unconfirmed, next.Receiving = false, ""
+		}
+		return &next, nil
+	})
+}
+
 // recoveryError says why a recovering node takes no claims.
 func (n *node) recoveryError() error {
 	if n.Refused {
@@ -148,7 +178,7 @@ func (n *node) recoveryError() error {
 	for _, r := range n.Status.KeptRanges {
 		names = append(names, r.Name)
 	}
-	return api.Errorf(api.CodeUnavailable, "node %s still guards ranges whose definitions this cluster has lost (%.200s); define them again with berth apply and give the node the labels that they ask for, or give them up: berth nodes recover %s", n.Name, strings.Join(names, ", "), n.Name)
+	return api.Errorf(api.CodeUnavailable, "node %s still guards ranges whose definitions this cluster has lost (%.200s); define them again with berth apply and give the node the labels that they ask for, or give them up: berth nodes recover %s --force", n.Name, strings.Join(names, ", "), n.Name)
 }
 
 // absent is the answer to a request with the uid of a claim that the State

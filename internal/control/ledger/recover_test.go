@@ -27,6 +27,10 @@ func (w *world) report(name string, report api.Report) {
 	w.must(w.steps(func() Step { return w.recover(name, report) }))
 }
 
+func (w *world) recoverNode(name string, force bool) error {
+	return w.decide(func(b *Batch) Decision { return b.RecoverNode(name, force) }).Err
+}
+
 func TestAReportBringsARestoredNodeUpToDate(t *testing.T) {
 	w := newWorld(t, "default=100-109")
 	w.claim("100", "kept", "x")
@@ -74,8 +78,8 @@ func TestAReportAfterTheOperatorLiftedTheFence(t *testing.T) {
 	saved := w.claim("101", "name", "x")
 	report := w.holdings("n1")
 	restore()
-	w.report("n1", api.Report{})
-	w.report("n2", api.Report{})
+	w.must(w.recoverNode("n1", false))
+	w.must(w.recoverNode("n2", false))
 	w.claim("100", "regranted", "x")
 	w.claim("100", "name", "x", `{"node":"n2"}`)
 	w.report("n1", report)
@@ -142,7 +146,7 @@ func TestALateReportOfLostDataNeedsAnAdmin(t *testing.T) {
 	w.must(w.state.Incomplete(w.now)) // nor can it keep proxies waiting
 	w.live()
 
-	w.must(w.steps(step(api.RoleAdmin, api.Report{})))
+	w.must(w.recoverNode("n1", false))
 	w.must(w.steps(step(api.RoleNode, report)))
 	w.claim("101", "next", "x")
 	w.live("live@100", "next@101")

@@ -82,8 +82,10 @@ func (s *State) Recover(r Receipt) Step {
 		return Step{Err: api.Errorf(api.CodeNodeUnknown, "the restored backup did not know node %s, and it is too late to take its word for its claims; stop its workloads, then: berth nodes add %s --address IP", r.NodeName, r.NodeName)}
 	case n == nil && (r.Node == nil || r.ID == "" && !m.believed()):
 		return Step{Err: UnknownNode(r.NodeName)}
+	case n != nil && r.ID == "" && n.awaitsAgentOrAdmin():
+		return Step{}
 	case n != nil && r.ID == "" && r.Epoch == "" && len(r.Claims) == 0:
-		return m.override()
+		return m.liftFence()
 	case n != nil && r.ID != "" && r.ID == n.Status.LastReport && !n.Awaited, r.ID == "" && !m.believed():
 		return Step{}
 	case !m.believed():
@@ -172,20 +174,13 @@ func (m merge) refuse() Step {
 	return step
 }
 
-// override decides an operator's empty report. It lifts the fence, but leaves
-// room for the real report. If that was refused, it lets it in.
-func (m merge) override() Step {
+// liftFence decides an adapter's report of no claims. It leaves room for a later one.
+func (m merge) liftFence() Step {
 	next := m.record()
-	switch {
-	case !next.Status.Recovering || next.Refused && m.Caller.Role == api.RoleNode:
+	if !next.Status.Recovering {
 		return Step{}
-	case next.Refused:
-		next.Refused, next.Awaited = false, true
-	default:
-		next.Status.Recovering, next.Status.KeptRanges = false, nil
-		next.Awaited = next.Awaited || next.Unconfirmed
-		next.Unconfirmed, next.Receiving = false, ""
 	}
+	next.Status.Recovering = false
 	return m.changeRecovery(next)
 }
 

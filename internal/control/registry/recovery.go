@@ -28,6 +28,12 @@ func (r *Registry) Report(ctx context.Context, caller api.Token, node string, re
 	return n, err
 }
 
+// RecoverNode ends a node's wait for what was lost. Force gives up the ranges that it keeps.
+func (r *Registry) RecoverNode(ctx context.Context, name string, force bool) (api.Node, error) {
+	d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.RecoverNode(name, force) })
+	return d.Node, d.Err
+}
+
 // endKeeping lets nodes drop the ranges that they kept, once those are defined
 // again. Applied names the ranges of a request that has just succeeded.
 func (r *Registry) endKeeping(ctx context.Context, applied []string) error {

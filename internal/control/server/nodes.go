@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -23,6 +24,7 @@ func (s *Server) nodeRoutes() []route {
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/join", summary: "Register a node and become its one agent", roles: keepers}, s.join),
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/heartbeat", summary: "Report that a node's agent is alive", roles: keepers}, s.heartbeat),
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/report", summary: "Report what a node holds, after the cluster has lost data", roles: keepers}, s.report),
+		get(route{method: http.MethodPost, path: "/v1/nodes/{name}/recover", summary: "Let a node take claims again, without waiting for what was lost", query: force}, s.recoverNode),
 	}
 	for i, rt := range routes {
 		routes[i].handle = func(c *call) error {
@@ -143,6 +145,18 @@ func (s *Server) report(c *call, r api.Report) (api.Node, error) {
 	n, err := s.registry.Report(c.r.Context(), c.caller, c.name(), r)
 	if err == nil {
 		s.audit(c, "node reported", "node", n.Name, "claims", len(r.Claims))
+	}
+	return n, err
+}
+
+func (s *Server) recoverNode(c *call) (api.Node, error) {
+	force, err := c.force()
+	if err := cmp.Or(err, api.CheckName("node", c.name())); err != nil {
+		return api.Node{}, err
+	}
+	n, err := s.registry.RecoverNode(c.r.Context(), c.name(), force)
+	if err == nil {
+		s.audit(c, "node recovered", "node", n.Name, "force", force)
 	}
 	return n, err
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/testkit/servertest"
 )
 
 func wantRefusal(t *testing.T, err error, code api.Code, text string) {
@@ -51,22 +52,46 @@ func TestLabelsThatWouldOpenARangeNeedAnAdminsForce(t *testing.T) {
 	}
 }
 
-func TestRemovingANodeThatKeepsRangesNeedsAnAdminsForce(t *testing.T) {
-	s, secrets := cluster(t)
-	ctx, adapter := t.Context(), s.ClientFor(t, secrets["adapter"])
-	_, err := s.Client.Report(ctx, "n1", api.Report{
+// keepTools has n1's agent report a lost claim, and the lost range that it is in.
+func keepTools(t *testing.T, s *servertest.Server) {
+	_, err := s.Client.Report(t.Context(), "n1", api.Report{
 		ID: "lost", Epoch: "another", Revision: 9, KeptRanges: []api.KeptRange{{Name: "tools", Ports: api.Spans{{First: 7100, Last: 7199}}}},
 		Claims: []api.Claim{{Name: "a", UID: "uid-a", Node: "n1", Ports: []api.Port{{HostPort: 7100}}}},
 	})
 	must(t, err)
+}
+
+func TestRemovingANodeThatKeepsRangesNeedsAnAdminsForce(t *testing.T) {
+	s, secrets := cluster(t)
+	ctx, adapter := t.Context(), s.ClientFor(t, secrets["adapter"])
+	keepTools(t, s)
 	wantRefusal(t, s.Client.DeleteNode(ctx, "n1"), api.CodeRangeInUse, "tools (7100-7199); define them again with berth apply, or give them up: berth nodes remove n1 --force")
 	wantRefusal(t, adapter.ForceDeleteNode(ctx, "n1"), api.CodeForbidden, "only an admin")
 	if n, err := s.Client.Node(ctx, "n1"); err != nil || n.Status.Draining {
 		t.Errorf("the refusal left %+v, %v", n, err)
 	}
-	_, err = s.Client.Claim(ctx, "a")
+	_, err := s.Client.Claim(ctx, "a")
 	must(t, err)
 	must(t, s.Client.ForceDeleteNode(ctx, "n1"))
 	_, err = s.Client.Claim(ctx, "a")
 	wantRefusal(t, err, api.CodeNotFound, "no claim")
+}
+
+func TestOnlyAnAdminsForceGivesUpKeptRanges(t *testing.T) {
+	s, secrets := cluster(t)
+	ctx := t.Context()
+	keepTools(t, s)
+	observed := api.Claim{Name: "b", UID: "uid-b", Node: "n1", ManagedBy: api.ManagedByNomad, Ports: []api.Port{{HostPort: 22000}}}
+	for _, role := range []string{"adapter", "node", "admin"} {
+		for _, report := range []api.Report{{}, {Claims: []api.Claim{observed}}} {
+			if n, err := s.ClientFor(t, secrets[role]).Report(ctx, "n1", report); err != nil || len(n.Status.KeptRanges) != 1 || !n.Status.Recovering {
+				t.Fatalf("a report of %s with %d claims left %+v, %v", role, len(report.Claims), n.Status, err)
+			}
+		}
+	}
+	_, err := s.Client.RecoverNode(ctx, "n1", false)
+	wantRefusal(t, err, api.CodeRangeInUse, "berth nodes recover n1 --force")
+	if n, err := s.Client.RecoverNode(ctx, "n1", true); err != nil || len(n.Status.KeptRanges) > 0 || n.Status.Recovering {
+		t.Errorf("with force: got %+v, %v", n.Status, err)
+	}
 }

@@ -128,6 +128,7 @@ func access() [][3]string {
 		{"POST /v1/nodes/{name}/join", `n2 {"node":{"address":"10.0.0.2"},"agent":{"id":"a"}}`, "adapter"},
 		{"POST /v1/nodes/{name}/report", "n1 {}", "adapter node"},
 		{"POST /v1/nodes/{name}/report", "n2 {}", "adapter"},
+		{"POST /v1/nodes/{name}/recover", "n1", ""},
 		{"PUT /v1/nodes/{name}/drain", "n1", "adapter"},
 		{"DELETE /v1/nodes/{name}/drain", "n1", "adapter"},
 		{"DELETE /v1/nodes/{name}", "n1", "adapter"},

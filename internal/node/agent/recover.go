@@ -170,7 +170,7 @@ func (a *agent) send(ctx context.Context, report api.Report) error {
 func (a *agent) checkFence(node api.Node) {
 	var err error
 	if len(a.Kept) > 0 && !a.GivesUpRanges {
-		err = fmt.Errorf("the servers have lost the definitions of ranges %v, which stay guarded as they were; define them again with berth apply, or give them up: berth nodes recover %s", slices.Sorted(maps.Keys(a.Kept)), a.Node)
+		err = fmt.Errorf("the servers have lost the definitions of ranges %v, which stay guarded as they were; define them again with berth apply, or give them up: berth nodes recover %s --force", slices.Sorted(maps.Keys(a.Kept)), a.Node)
 	} else if len(a.Kept) == 0 && node.Status.Recovering && a.reportID == "" {
 		err = fmt.Errorf("the data was restored, and this agent has no record of what the node held; stop the workloads that \"berth claims --node %s\" does not list, then run: berth nodes recover %s", a.Node, a.Node)
 	}

@@ -63,7 +63,7 @@ func TestAnEmptyServerLoosensNothing(t *testing.T) {
 			return firewall.ReasonSource
 		},
 		"an admin gives it up": func(t *testing.T, s *servertest.Server) firewall.Reason {
-			must(s.Client.Report(t.Context(), "n1", api.Report{}))(t)
+			must(s.Client.RecoverNode(t.Context(), "n1", true))(t)
 			return firewall.ReasonUnguarded
 		},
 	}

@@ -112,7 +112,7 @@ func node(name string, s api.NodeStatus) (findings []Finding) {
 	add(s.Recovering && len(s.KeptRanges) == 0, Error, "node_recovering", "takes no claims, since it has not reported what it holds after data was lost",
 		"start its agent or adapter; if it has none: berth nodes recover "+name)
 	add(len(s.KeptRanges) > 0, Error, "node_recovering", "takes no claims, since it guards ranges whose definitions the servers have lost",
-		"run berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name)
+		"run berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name+" --force")
 	add(s.ContainerProblem != "", Error, "containers_not_followed", "does not follow its containers, so their claims are missing or stale: "+s.ContainerProblem,
 		"mend that cause, or check Docker and the agent's --docker and --docker-token-file; a new token needs the name of the old. Release the claims of containers that are gone for good")
 	add(len(s.Strangers.TCP)+len(s.Strangers.UDP) > 0, Warning, "stranger", "has programs without a claim listening in its ranges, on "+portsText(s.Strangers),

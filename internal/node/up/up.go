@@ -86,7 +86,7 @@ func (h Host) Run(ctx context.Context) error {
 		for _, r := range node.Status.KeptRanges {
 			h.Runner.Log.Warn("a range of an earlier run is given up, and only the file's ranges hold", "range", r.Name, "ports", r.Ports)
 		}
-		node, err = berth.Report(ctx, h.Agent.Node, api.Report{})
+		node, err = berth.RecoverNode(ctx, h.Agent.Node, true)
 	}
 	if err != nil {
 		return err
