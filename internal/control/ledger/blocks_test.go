@@ -83,3 +83,25 @@ func TestBothTargetAddressesAreKeptAndChecked(t *testing.T) {
 		t.Errorf("the targets are %v", stored.Targets())
 	}
 }
+
+func TestABlockThatNeedsRoomCostsNoOtherNameItsNumber(t *testing.T) {
+	for _, kept := range []string{"ctl,sticky", "ctl"} {
+		w := newWorld(t, "default=100-109")
+		w.claim("104", "media", kept, `{"avoid":"100-103"}`)
+		w.claim("106", "victim", kept, `{"avoid":"100-105"}`)
+		w.release("victim")
+		w.release("media")
+		w.claim("107 100-105", "media", kept, "rtp,count=6")
+		w.claim("106", "victim", kept)
+	}
+}
+
+func TestANumberDoesNotGoBackOffABlocksEdge(t *testing.T) {
+	w := newWorld(t, "default=100-129")
+	w.claim("105", "a", "x", `{"avoid":"100-104"}`)
+	w.release("a")
+	ranges := w.ranges("default=100-129")
+	ranges[0].BlockSize = 10
+	w.must(w.apply(api.Apply{Ranges: ranges}))
+	w.claim("110", "a", "x")
+}

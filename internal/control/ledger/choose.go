@@ -29,18 +29,36 @@ func (c *chooser) choose() error {
 		return err
 	}
 	dynamic := c.dynamicInOrder()
-	c.takeBack(dynamic, c.node.lastReleaseOf(c.claim.Name, c.caller))
-	c.takeBack(dynamic, c.node.lastName[ownedName{c.claim.Name, c.caller.Name, true}])
-	if c.takeDynamic(dynamic, true) == nil {
-		return nil
+	err := c.takePreferred(dynamic)
+	// Preferring old or cool numbers may have split the run that a block needs. So the
+	// blocks go first, and then without regard to cooldown, and at last every port does.
+	blocks := slices.IndexFunc(dynamic, func(i int) bool { return c.claim.Ports[i].Size() == 1 })
+	if blocks < 0 {
+		blocks = len(dynamic)
 	}
-	// Preferring old or cool numbers may have split the run that a block needs.
-	c.undo(dynamic)
-	err := c.takeDynamic(dynamic, false)
+	for _, pass := range [...]struct {
+		first        int
+		mindCooldown bool
+	}{{blocks, true}, {blocks, false}, {len(dynamic), false}} {
+		if err == nil {
+			return nil
+		}
+		c.undo(dynamic)
+		if err = c.takeDynamic(dynamic[:pass.first], pass.mindCooldown); err == nil {
+			err = c.takePreferred(dynamic[pass.first:])
+		}
+	}
 	if err != nil {
 		c.undoUpTo(len(c.claim.Ports))
 	}
 	return err
+}
+
+// takePreferred gives ports the numbers that their name had, and else the coolest.
+func (c *chooser) takePreferred(dynamic []int) error {
+	c.takeBack(dynamic, c.node.lastReleaseOf(c.claim.Name, c.caller))
+	c.takeBack(dynamic, c.node.lastName[ownedName{c.claim.Name, c.caller.Name, true}])
+	return c.takeDynamic(dynamic, true)
 }
 
 // observe accepts numbers that another system chose, whoever holds them.
