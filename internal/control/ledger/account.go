@@ -15,7 +15,8 @@ const recordOverhead = 256
 type account struct {
 	owner string
 	// These are in bytes, with their overhead. Sticky counts the releases that outlast their cooldown.
-	claims, releases, sticky int64
+	// Lost counts those of claims that the cluster did not know.
+	claims, releases, sticky, lost int64
 }
 
 func (s *State) account(owner string) *account {
@@ -42,6 +43,18 @@ func labelBytes(labels api.Labels) int64 {
 	return size
 }
 
+func quotaMiB(caller api.Token) int { return cmp.Or(caller.QuotaMiB, api.DefaultQuotaMiB) }
+
+// checkLostQuota bounds the releases of unknown claims that one token, of any
+// role, has stored. Callers choose their uids.
+func (s *State) checkLostQuota(caller api.Token) error {
+	if used := s.accounts[caller.Name]; used != nil && used.lost >= int64(quotaMiB(caller))<<20 {
+		return api.Errorf(api.CodeQuotaExceeded, "token %q has used its quota of %d MiB for releases of claims that this cluster does not know; each is stored for %s in case a node reports the claim, so repeat this later",
+			caller.Name, quotaMiB(caller), api.Duration(reportWindow))
+	}
+	return nil
+}
+
 // checkQuota refuses to let a workload token's claims grow past its quota.
 //
 // Released claims are stored until their cooldown ends. They have an allowance
@@ -50,7 +63,7 @@ func (b *Batch) checkQuota(caller api.Token, growth int64) error {
 	if caller.Role != api.RoleWorkload || growth <= 0 {
 		return nil
 	}
-	mib := cmp.Or(caller.QuotaMiB, api.DefaultQuotaMiB)
+	mib := quotaMiB(caller)
 	quota := int64(mib) << 20
 	used := cmp.Or(b.state.accounts[caller.Name], &account{})
 	if used.claims+b.grown[caller.Name]+growth > quota {

@@ -32,9 +32,12 @@ func (r *release) ownedName() ownedName { return ownedName{r.name, r.account.own
 // charge adds the release to its owner's account, or with -1 takes it out. One
 // that has no numbers is forgotten at once.
 func (r *release) charge(sign int64) {
-	if r.sticky {
+	switch {
+	case r.sticky:
 		r.account.sticky += sign * cost(r.data)
-	} else if r.until != r.at {
+	case r.node.Name == allNodes:
+		r.account.lost += sign * cost(r.data)
+	case r.until != r.at:
 		r.account.releases += sign * cost(r.data)
 	}
 }

@@ -182,3 +182,25 @@ func TestATokenMayNotForwardToItsNodesPublicAddress(t *testing.T) {
 	w.refused(w.put(tenant("a"), w.forwarding("a", "10.244.0.1")).Err, api.CodeForbidden, "not to the node itself")
 	w.must(w.put(tenant("a"), w.forwarding("a", "10.244.0.2")).Err)
 }
+
+func TestReleasesOfUnknownClaimsCountAgainstTheirSenderAlone(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	w.commit(nil, w.state.BeginTimeline("start", w.revision, "", w.now))
+	release := func(caller api.Token) Decision {
+		uid := w.uid()
+		return w.decide(func(b *Batch) Decision { return b.Release(caller, "x", uid) })
+	}
+	flooder := tenant("flooder")
+	flooder.QuotaMiB = 1
+	var err error
+	for i := 0; err == nil && i < 1<<20/recordOverhead; i++ {
+		err = release(flooder).Err
+	}
+	w.refused(err, api.CodeQuotaExceeded, "claims that this cluster does not know")
+	if d := release(tenant("other")); d.Err != nil || !d.Writes {
+		t.Errorf("another owner's release gave %+v", d)
+	}
+	w.wait(reportWindow)
+	w.commit(nil, w.state.BeginTimeline("restart", w.revision, "", w.now))
+	w.must(release(flooder).Err)
+}

@@ -254,8 +254,7 @@ func (s *State) AwaitsAgent(claim string) error {
 // may still bring. A server cannot tell that it has lost data before the
 // report comes, so that is so for a while after every start.
 func (s *State) mayHaveLost(name, uid string, now time.Time) bool {
-	const most = 100_000 // callers choose the uids
-	if api.CheckName("uid", uid) != nil || api.CheckName("claim", name) != nil || s.releases[uid] != nil || len(s.recovery.lostReleases) >= most {
+	if api.CheckName("uid", uid) != nil || api.CheckName("claim", name) != nil || s.releases[uid] != nil {
 		return false
 	}
 	if e := s.entry(name); e != nil && e.claim().UID == uid {
@@ -271,6 +270,9 @@ func (b *Batch) releaseLost(caller api.Token, name, uid string) Decision {
 	key := Key{KindRelease, uid}
 	if p == nil || b.names[key.String()] {
 		return Decision{Later: true}
+	}
+	if err := b.state.checkLostQuota(caller); err != nil {
+		return p.answer(Decision{Err: err})
 	}
 	b.names[key.String()] = true
 	p.require(key, 0)
