@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -48,6 +49,20 @@ func (s *State) resolveRanges(n *node, c api.Claim) error {
 		p.Range = r.Name
 		if err := cmp.Or(ports.CheckGrantable(r), ports.CheckBlockEdge(r, *p)); err != nil && !c.Observed() {
 			return portError(i, *p, api.CodeInvalid, "%v", err)
+		}
+	}
+	return nil
+}
+
+// CheckRanges refuses a name that is neither a range's, nor one that a node keeps.
+func (s *State) CheckRanges(names []string) error {
+	for _, name := range names {
+		_, known := s.ranges[name]
+		for _, n := range s.recovery.nodes {
+			known = known || slices.ContainsFunc(n.Status.KeptRanges, func(r api.KeptRange) bool { return r.Name == name })
+		}
+		if !known {
+			return api.Errorf(api.CodeRangeUnknown, "%s", s.noSuchRange(fmt.Sprintf("%.60s", name))).At("ranges")
 		}
 	}
 	return nil

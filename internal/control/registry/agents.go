@@ -103,7 +103,7 @@ func (p *pulse) hear(b beat, now time.Time) {
 		p.agent, p.confirmed = b.Agent, 0
 	}
 	p.checked = p.checked || b.Checked
-	if b.Checked && b.Revision >= p.confirmed && len(b.Queued) <= api.MaxQueued {
+	if b.Checked && b.Revision >= p.confirmed {
 		p.confirmed, p.queued = b.Revision, b.Queued
 	}
 	p.heard, p.lag = now, b.Lag

@@ -68,11 +68,10 @@ func TestWhichHeartbeatsConfirmARevision(t *testing.T) {
 		next beat
 		want int64
 	}{
-		"a newer one":                   {beat{Agent: "a", Revision: 9, Checked: true}, 9},
-		"an older one from the store":   {beat{Agent: "a", Revision: 3, Checked: true}, 5},
-		"one about other data":          {beat{Agent: "a", Revision: 9}, 5},
-		"one whose queue was cut short": {beat{Agent: "a", Revision: 9, Checked: true, Queued: make([]string, api.MaxQueued+1)}, 5},
-		"the join of another agent":     {beat{Agent: "b"}, 0},
+		"a newer one":                 {beat{Agent: "a", Revision: 9, Checked: true}, 9},
+		"an older one from the store": {beat{Agent: "a", Revision: 3, Checked: true}, 5},
+		"one about other data":        {beat{Agent: "a", Revision: 9}, 5},
+		"the join of another agent":   {beat{Agent: "b"}, 0},
 	} {
 		var p pulse
 		p.hear(beat{Agent: "a", Revision: 5, Checked: true}, time.Now())

@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -19,6 +20,9 @@ func (r *Registry) confirmation(node string) ledger.Confirmation {
 	if p := a.pulses[node]; p != nil && p.heard.After(since) {
 		c, since = ledger.Confirmation{Heard: true, Agent: p.agent, Revision: p.confirmed, Queued: p.queued}, p.heard
 	}
+	if len(c.Queued) > api.MaxQueued {
+		c.Revision = 0 // the list is cut off, so any claim may be on it
+	}
 	c.Quiet = time.Since(since)
 	c.Silent = c.Quiet > r.takeoverAfter()
 	return c
@@ -35,9 +39,9 @@ func (r *Registry) WithStatus(claims []api.Claim) {
 	}
 }
 
-// rangesOn returns a node's ranges, among those named if any are.
+// rangesOn returns a node's ranges, with those that it keeps, among those named if any are.
 func rangesOn(n api.Node, all []api.Range, names []string) (ranges []api.Range) {
-	for _, each := range all {
+	for _, each := range slices.Concat(all, ports.Kept(n)) {
 		if each.AppliesTo(n.Labels) && (len(names) == 0 || slices.Contains(names, each.Name)) {
 			ranges = append(ranges, each)
 		}
@@ -49,8 +53,7 @@ func rangesOn(n api.Node, all []api.Range, names []string) (ranges []api.Range) 
 func (r *Registry) Enforcement(node string, ranges ...string) (e api.Enforcement) {
 	r.View(func(s *ledger.State) {
 		n, _ := s.Node(node)
-		known := slices.Concat(s.Ranges(), ports.Kept(n))
-		e = s.NodeEnforcement(node, rangesOn(n, known, ranges), r.revision, r.confirmation(node))
+		e = s.NodeEnforcement(node, rangesOn(n, s.Ranges(), ranges), r.revision, r.confirmation(node))
 	})
 	return e
 }
@@ -115,9 +118,10 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 	var claim api.Claim
 	var upTo int64
 	var ranges []api.Range
+	var unknown error
 	byName := map[string]api.Node{}
 	err = r.Read(ctx, func(s *ledger.State) {
-		upTo, ranges = r.revision, s.Ranges()
+		upTo, ranges, unknown = r.revision, s.Ranges(), s.CheckRanges(w.Ranges)
 		switch {
 		case w.Claim != "":
 			claim, _ = s.Claim(w.Claim)
@@ -147,7 +151,7 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 	if err == nil && w.Claim != "" && claim.Name == "" {
 		err = api.Errorf(api.CodeNotFound, "claim %.253q has been released", w.Claim)
 	}
-	return nodes, look, err
+	return nodes, look, cmp.Or(err, unknown)
 }
 
 // awaitBeat looks at a condition after each heartbeat of a node, and reports

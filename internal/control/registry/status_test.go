@@ -205,3 +205,37 @@ func TestAWaitNamesOnlyTheNodesThatItsTokenMaySee(t *testing.T) {
 		t.Errorf("got %+v, %v", waited, err)
 	}
 }
+
+func TestAHeartbeatWithTooManyWithheldClaimsTakesItsConfirmationBack(t *testing.T) {
+	s, _ := start(t, "7000-7099", registry.Config{})
+	mustClaim(t, s, claimOn("n1", "a"))
+	_, err := s.Client.Join(t.Context(), joinAs("agent", "10.0.0.1"))
+	must(t, err)
+	healthy := api.Heartbeat{Agent: "agent", Firewall: true}
+	confirm(t, s, healthy)
+	wantStatus(t, s, "a", api.Enforced, "")
+
+	// The list is cut off, so a claim that it lacks may be withheld too.
+	overflowing := healthy
+	for i := range api.MaxQueued + 1 {
+		overflowing.Queued = append(overflowing.Queued, fmt.Sprint("other", i))
+	}
+	confirm(t, s, overflowing)
+	wantStatus(t, s, "a", api.Pending, "has not confirmed")
+	confirm(t, s, healthy)
+	wantStatus(t, s, "a", api.Enforced, "")
+}
+
+func TestAWaitKnowsWhichRangesExist(t *testing.T) {
+	s, _ := start(t, "7000-7099", registry.Config{})
+	for _, w := range []api.Wait{{Ranges: []string{"defualt"}}, {Node: "n1", Ranges: []string{"default", "defualt"}}} {
+		if waited, err := s.Client.Wait(t.Context(), w); api.CodeOf(err) != api.CodeRangeUnknown {
+			t.Errorf("%+v: got %+v, %v", w, waited, err)
+		}
+	}
+	_, err := s.Client.Report(t.Context(), "n1", api.Report{ID: "lost", Epoch: "another", Revision: 9, KeptRanges: []api.KeptRange{{Name: "tools", Ports: api.Spans{{First: 7100, Last: 7199}}}}})
+	must(t, err)
+	if waited, err := s.Client.Wait(t.Context(), api.Wait{Ranges: []string{"tools"}}); err != nil || len(waited.Lagging) != 1 {
+		t.Errorf("for a range that only a node keeps: got %+v, %v", waited, err)
+	}
+}
