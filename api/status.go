@@ -45,6 +45,14 @@ const (
 	CauseDoubt         Cause = "data_path_unknown"
 )
 
+// Condition is one reason why something is not plainly enforced.
+type Condition struct {
+	// Firewall is the state that it would lead to alone.
+	Firewall FirewallState `json:"firewall"`
+	Cause    Cause         `json:"cause"`
+	Reason   string        `json:"reason"`
+}
+
 // Enforcement is the state of a node's rules, for some or all of its ranges.
 type Enforcement struct {
 	Firewall FirewallState `json:"firewall"`
@@ -55,6 +63,8 @@ type Enforcement struct {
 	Cause Cause `json:"cause,omitempty"`
 	// Settled is set if waiting will not make it Enforced: somebody has to act.
 	Settled bool `json:"settled,omitzero"`
+	// Conditions lists all that apply. The fields above are those of the first.
+	Conditions []Condition `json:"conditions,omitempty"`
 }
 
 // ClaimStatus is what the servers have seen of a claim.
@@ -66,6 +76,8 @@ type ClaimStatus struct {
 	Reason string `json:"reason"`
 	// Cause is the code for the first of those.
 	Cause Cause `json:"cause,omitempty"`
+	// Conditions is as in [Enforcement].
+	Conditions []Condition `json:"conditions,omitempty"`
 }
 
 // Withheld says why proxies are not told of a claim on this node. It returns

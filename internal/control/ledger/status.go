@@ -39,69 +39,95 @@ type scope struct {
 	queued bool
 }
 
-// enforcement is the one place that decides whether something is enforced.
+// enforcement is the one place that decides whether something is enforced. It
+// lists every condition that applies, and the first decides.
 func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
-	say := func(state api.FirewallState, cause api.Cause, settled bool, format string, args ...any) api.Enforcement {
-		return api.Enforcement{Firewall: state, Reason: fmt.Sprintf(format, args...), Cause: cause, Settled: settled}
+	e := api.Enforcement{Firewall: api.Enforced}
+	add := func(state api.FirewallState, cause api.Cause, settled bool, format string, args ...any) {
+		found := api.Condition{Firewall: state, Cause: cause, Reason: fmt.Sprintf(format, args...)}
+		if len(e.Conditions) == 0 {
+			e = only(found, settled)
+		} else {
+			e.Conditions = append(e.Conditions, found)
+		}
 	}
 	status := n.Status
-	var heldBack, kept string
-	for _, r := range slices.Backward(sc.ranges) {
-		if slices.Contains(status.HeldBack, r.Name) {
-			heldBack = r.Name
-		}
-		// The servers may have a kept range's numbers under another name.
-		for _, k := range status.KeptRanges {
+	// Without a firewall there are no rules of which anything else could be said.
+	if !status.Agent {
+		add(api.Unguarded, api.CauseNoAgent, status.AgentIdentity == nil, "node %s has no agent", n.Name)
+		return e
+	}
+	if !status.Firewall {
+		add(api.Unguarded, api.CauseFirewallOff, true, "the firewall of node %s is off", n.Name)
+		return e
+	}
+	if sc.exposed != "" {
+		add(api.Unguarded, api.CauseNoRange, true, "%s", sc.exposed)
+	}
+	switch {
+	case c.Heard && c.Silent:
+		add(api.Unknown, api.CauseSilent, false, "the agent of node %s has been silent for %s", n.Name, c.Quiet.Round(time.Second))
+	case c.Silent || status.Silent:
+		add(api.Unknown, api.CauseSilent, false, "the agent of node %s is silent", n.Name)
+	case status.Stopped:
+		add(api.Unknown, api.CauseSilent, false, "the agent of node %s has stopped", n.Name)
+	case !c.Heard:
+		add(api.Unknown, api.CauseNotHeardYet, false, "this server has not heard from the agent of node %s yet", n.Name)
+	}
+	if status.Problem != "" {
+		add(api.Unguarded, api.CauseFailing, false, "the agent of node %s cannot apply its rules: %s", n.Name, status.Problem)
+	}
+	if status.Bypass != "" {
+		add(api.Unguarded, api.CauseBypass, true, "on node %s, %s", n.Name, status.Bypass)
+	}
+	if i := slices.IndexFunc(sc.ranges, func(r api.Range) bool { return slices.Contains(status.HeldBack, r.Name) }); i >= 0 {
+		// Claimed ports are guarded all the same, so their rules are worth waiting for.
+		add(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds range %q back, so its unclaimed ports are open to anyone", n.Name, sc.ranges[i].Name)
+	}
+	switch kept := keptAmong(status.KeptRanges, sc.ranges); {
+	case status.AgentIdentity == nil && s.restricts(sc.ranges):
+		add(api.Unguarded, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot enforce bans or limits, nor grants; upgrade it", n.Name)
+	case status.AgentIdentity == nil:
+		add(api.Pending, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot confirm its rules, nor open a port for a grant; upgrade it", n.Name)
+	case kept != "":
+		add(api.Pending, api.CauseKept, true, "node %s keeps its own definition of range %q, which the servers have lost; run berth apply", n.Name, kept)
+	case sc.queued:
+		add(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s is still writing a large change, or finds that the Pod or allocation does not have its address", n.Name)
+	case c.Agent != status.AgentIdentity.ID || c.Revision < sc.revision:
+		add(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s has not confirmed the latest change yet", n.Name)
+	}
+	if status.Doubt != "" {
+		add(api.Enforced, api.CauseDoubt, false, "on node %s, %s", n.Name, status.Doubt)
+	}
+	if status.KeptBans != "" {
+		add(api.Enforced, api.CauseKeptBans, false, "node %s also enforces bans that the servers have lost: %s", n.Name, status.KeptBans)
+	}
+	return e
+}
+
+// only returns the state that one condition leads to.
+func only(c api.Condition, settled bool) api.Enforcement {
+	return api.Enforcement{Firewall: c.Firewall, Cause: c.Cause, Reason: c.Reason, Settled: settled, Conditions: []api.Condition{c}}
+}
+
+// keptAmong names a kept range that is one of the ranges, or returns "". The
+// servers may have its numbers under another name.
+func keptAmong(kept []api.KeptRange, ranges []api.Range) string {
+	for _, r := range ranges {
+		for _, k := range kept {
 			if k.Name == r.Name || len(k.Ports.Intersect(r.Ports)) > 0 {
-				kept = k.Name
+				return k.Name
 			}
 		}
 	}
-	switch {
-	case !status.Agent:
-		return say(api.Unguarded, api.CauseNoAgent, status.AgentIdentity == nil, "node %s has no agent", n.Name)
-	case !status.Firewall:
-		return say(api.Unguarded, api.CauseFirewallOff, true, "the firewall of node %s is off", n.Name)
-	case sc.exposed != "":
-		return say(api.Unguarded, api.CauseNoRange, true, "%s", sc.exposed)
-	case c.Heard && c.Silent:
-		return say(api.Unknown, api.CauseSilent, false, "the agent of node %s has been silent for %s", n.Name, c.Quiet.Round(time.Second))
-	case c.Silent || status.Silent:
-		return say(api.Unknown, api.CauseSilent, false, "the agent of node %s is silent", n.Name)
-	case status.Stopped:
-		return say(api.Unknown, api.CauseSilent, false, "the agent of node %s has stopped", n.Name)
-	case !c.Heard:
-		return say(api.Unknown, api.CauseNotHeardYet, false, "this server has not heard from the agent of node %s yet", n.Name)
-	case status.Problem != "":
-		return say(api.Unguarded, api.CauseFailing, false, "the agent of node %s cannot apply its rules: %s", n.Name, status.Problem)
-	case status.Bypass != "":
-		return say(api.Unguarded, api.CauseBypass, true, "on node %s, %s", n.Name, status.Bypass)
-	case heldBack != "":
-		// Claimed ports are guarded all the same, so their rules are worth waiting for.
-		return say(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds range %q back, so its unclaimed ports are open to anyone", n.Name, heldBack)
-	case status.AgentIdentity == nil && s.restricts(sc.ranges):
-		return say(api.Unguarded, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot enforce bans or limits, nor grants; upgrade it", n.Name)
-	case status.AgentIdentity == nil:
-		return say(api.Pending, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot confirm its rules, nor open a port for a grant; upgrade it", n.Name)
-	case kept != "":
-		return say(api.Pending, api.CauseKept, true, "node %s keeps its own definition of range %q, which the servers have lost; run berth apply", n.Name, kept)
-	case sc.queued:
-		return say(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s is still writing a large change, or finds that the Pod or allocation does not have its address", n.Name)
-	case c.Agent != status.AgentIdentity.ID || c.Revision < sc.revision:
-		return say(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s has not confirmed the latest change yet", n.Name)
-	case status.Doubt != "":
-		return say(api.Enforced, api.CauseDoubt, false, "on node %s, %s", n.Name, status.Doubt)
-	case status.KeptBans != "":
-		return say(api.Enforced, api.CauseKeptBans, false, "node %s also enforces bans that the servers have lost: %s", n.Name, status.KeptBans)
-	}
-	return api.Enforcement{Firewall: api.Enforced}
+	return ""
 }
 
 // ClaimEnforcement says whether a claim, as a query returned it, is enforced.
 func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforcement {
 	e := s.entry(c.Name)
 	if e == nil || e.node.Name != c.Node {
-		return api.Enforcement{Firewall: api.Pending, Cause: api.CauseUnconfirmed, Reason: "the claim has just been released"}
+		return only(api.Condition{Firewall: api.Pending, Cause: api.CauseUnconfirmed, Reason: "the claim has just been released"}, false)
 	}
 	n := e.node
 	sc := scope{revision: max(e.ruled, n.described, n.granted, s.access.bansChanged), queued: slices.Contains(confirmed.Queued, c.Name)}
@@ -145,7 +171,7 @@ func (s *State) ClaimStatus(c api.Claim, confirmed Confirmation) api.ClaimStatus
 	if unpublished != "" && c.Service != "" {
 		reasons = append(reasons, "not published: "+unpublished)
 	}
-	return api.ClaimStatus{Firewall: e.Firewall, Published: withheld == "" && c.Service != "", Reason: strings.Join(reasons, "; "), Cause: e.Cause}
+	return api.ClaimStatus{Firewall: e.Firewall, Published: withheld == "" && c.Service != "", Reason: strings.Join(reasons, "; "), Cause: e.Cause, Conditions: e.Conditions}
 }
 
 // NodeEnforcement says whether a node's kernel has every change that bears on
@@ -153,7 +179,7 @@ func (s *State) ClaimStatus(c api.Claim, confirmed Confirmation) api.ClaimStatus
 func (s *State) NodeEnforcement(name string, ranges []api.Range, upTo int64, confirmed Confirmation) api.Enforcement {
 	n := s.registeredNode(name)
 	if n == nil {
-		return api.Enforcement{Firewall: api.Unguarded, Reason: fmt.Sprintf("node %s is not registered", name), Cause: api.CauseNoAgent, Settled: true}
+		return only(api.Condition{Firewall: api.Unguarded, Cause: api.CauseNoAgent, Reason: fmt.Sprintf("node %s is not registered", name)}, true)
 	}
 	// A removal leaves no record, so what was removed before the data was loaded counts from then.
 	latest := max(n.ruled, n.described, s.rangesChanged, s.access.bansChanged, s.recovery.history.revision)

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/berth/berth/api"
@@ -37,6 +38,7 @@ func TestWhatKeepsAConfirmedClaimFromBeingEnforced(t *testing.T) {
 		"its rules are queued":  {func(_ *world, c *Confirmation) { c.Queued = []string{"a"} }, api.Pending, api.CauseUnconfirmed},
 		"a former agent's word": {func(_ *world, c *Confirmation) { c.Agent = "former" }, api.Pending, api.CauseUnconfirmed},
 		"no heartbeat has come": {func(_ *world, c *Confirmation) { *c = Confirmation{} }, api.Unknown, api.CauseNotHeardYet},
+		"there is a new ban":    {func(w *world, _ *Confirmation) { w.ban("flood", "", "192.0.2.1") }, api.Pending, api.CauseUnconfirmed},
 		"the node has new labels": {func(w *world, _ *Confirmation) {
 			n, _ := w.state.Node("n1")
 			n.Labels = api.Labels{"pool": "edge"}
@@ -86,4 +88,27 @@ func TestANodeIsPendingWhileItClosesAClaimButNotWhileItOpensOne(t *testing.T) {
 	expect(api.Enforced)
 	w.release("a")
 	expect(api.Pending)
+}
+
+func TestOneConditionHidesNoOther(t *testing.T) {
+	w := newEnforcedWorld(t)
+	expect := func(state api.FirewallState, confirmed Confirmation, want ...api.Cause) {
+		t.Helper()
+		claim, _ := w.state.Claim("a")
+		status := w.state.ClaimStatus(claim, confirmed)
+		var got []api.Cause
+		for _, c := range w.state.NodeEnforcement("n1", w.state.Ranges(), w.revision, confirmed).Conditions {
+			got = append(got, c.Cause)
+		}
+		if !slices.Equal(got, want) || status.Firewall != state || status.Cause != want[0] || len(status.Conditions) != len(want) {
+			t.Errorf("the node has %v and the claim %+v, want %s with %v", got, status, state, want)
+		}
+	}
+	w.setStatus(func(s *api.NodeStatus) { s.Doubt, s.KeptBans = "a program may take packets", "flood" })
+	expect(api.Enforced, w.confirmation(), api.CauseDoubt, api.CauseKeptBans)
+	w.setStatus(func(s *api.NodeStatus) { s.Bypass, s.Problem = "Cilium takes host ports", "no memory" })
+	expect(api.Unguarded, w.confirmation(), api.CauseFailing, api.CauseBypass, api.CauseDoubt, api.CauseKeptBans)
+	silent := w.confirmation()
+	silent.Silent = true
+	expect(api.Unknown, silent, api.CauseSilent, api.CauseFailing, api.CauseBypass, api.CauseDoubt, api.CauseKeptBans)
 }

@@ -55,7 +55,9 @@ func Cluster(nodes []api.Node, ranges []api.Range, usage []api.Usage, local stri
 				n.Status.Strangers = api.PortSet{TCP: found.TCP.Without(r.Ports), UDP: found.UDP.Without(r.Ports)}
 			}
 		}
-		findings = append(findings, enforcement(n)...)
+		for _, c := range n.Status.Enforcement.Conditions {
+			findings = append(findings, condition(n, c)...)
+		}
 		findings = append(findings, node(n.Name, n.Status)...)
 	}
 	return findings
@@ -63,9 +65,8 @@ func Cluster(nodes []api.Node, ranges []api.Range, usage []api.Usage, local stri
 
 const readAgentLog = "read its agent's log (journalctl -u berth-agent, or that of its Pod), and check that it reaches a server"
 
-// enforcement turns the servers' verdict on a node into a finding.
-func enforcement(n api.Node) []Finding {
-	e := n.Status.Enforcement
+// condition turns one of a node's into a finding.
+func condition(n api.Node, e api.Condition) []Finding {
 	f := Finding{Severity: Error, Code: string(e.Cause), Message: e.Reason}
 	switch e.Cause {
 	case api.CauseNoAgent:

@@ -10,22 +10,27 @@ import (
 
 func TestCluster(t *testing.T) {
 	well := api.NodeStatus{Agent: true, Firewall: true, Lag: api.Duration(time.Millisecond), InRanges: 1}
-	because := func(cause api.Cause) func(*api.NodeStatus) {
-		return func(s *api.NodeStatus) { s.Enforcement.Cause = cause }
+	because := func(causes ...api.Cause) func(*api.NodeStatus) {
+		return func(s *api.NodeStatus) {
+			for _, cause := range causes {
+				s.Enforcement.Conditions = append(s.Enforcement.Conditions, api.Condition{Cause: cause})
+			}
+		}
 	}
-	empty := api.Node{Name: "no-agent-and-no-claims", Status: api.NodeStatus{Enforcement: api.Enforcement{Cause: api.CauseNoAgent}}}
+	empty := api.Node{Name: "no-agent-and-no-claims", Status: api.NodeStatus{Enforcement: api.Enforcement{Conditions: []api.Condition{{Cause: api.CauseNoAgent}}}}}
 	for want, edit := range map[string]func(*api.NodeStatus){
-		"":                    because(api.CauseUnconfirmed),
-		"no_agent":            because(api.CauseNoAgent),
-		"agent_silent":        because(api.CauseSilent),
-		"agent_not_heard_yet": because(api.CauseNotHeardYet),
-		"agent_failing":       because(api.CauseFailing),
-		"firewall_off":        because(api.CauseFirewallOff),
-		"range_held_back":     because(api.CauseHeldBack),
-		"data_path_bypass":    because(api.CauseBypass),
-		"agent_lagging":       func(s *api.NodeStatus) { s.Lag = api.Duration(5 * time.Second) },
-		"node_recovering":     func(s *api.NodeStatus) { s.Recovering = true },
-		"stranger":            func(s *api.NodeStatus) { s.Strangers.UDP = api.Spans{{First: 53, Last: 53}} },
+		"":                            because(api.CauseUnconfirmed),
+		"no_agent":                    because(api.CauseNoAgent),
+		"agent_silent":                because(api.CauseSilent),
+		"agent_not_heard_yet":         because(api.CauseNotHeardYet),
+		"agent_failing":               because(api.CauseFailing),
+		"firewall_off":                because(api.CauseFirewallOff),
+		"range_held_back":             because(api.CauseHeldBack),
+		"data_path_bypass":            because(api.CauseBypass),
+		"data_path_unknown bans_kept": because(api.CauseUnconfirmed, api.CauseDoubt, api.CauseKeptBans),
+		"agent_lagging":               func(s *api.NodeStatus) { s.Lag = api.Duration(5 * time.Second) },
+		"node_recovering":             func(s *api.NodeStatus) { s.Recovering = true },
+		"stranger":                    func(s *api.NodeStatus) { s.Strangers.UDP = api.Spans{{First: 53, Last: 53}} },
 	} {
 		n := api.Node{Name: "n1", Status: well}
 		edit(&n.Status)
