@@ -116,6 +116,7 @@ func TestKubelet(t *testing.T) {
 		t.Run("the agent's rights let it see eBPF data paths", c.testDataPaths) &&
 		t.Run("the agent's rights let it see the node's sshd", c.testLockOut) &&
 		t.Run("a game displaces no part of Berth", c.testPriority) &&
+		t.Run("a range can guard a GameServer's own address", c.testGameServersOwnAddress) &&
 		t.Run("a Pod that is bound without berth-kube starts only with its ports", c.testBoundInAnOutage) &&
 		t.Run("a server without its volume gets everything back", c.testLostVolume) &&
 		t.Run("secrets of the user's own, and an external etcd", c.testOwnSecrets) &&
