@@ -9,7 +9,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
-	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/ports"
 )
 
@@ -97,21 +96,6 @@ func noWider(written, old api.Range) (r api.Range, heldBack bool) {
 }
 
 func (k Kept) String() string { return k.Message + ". Then run berth reload" }
-
-// unfiltered warns of the ports that an earlier run's rules guard, and these ranges do not.
-// It goes by the kernel, since a new data directory knows nothing of that run.
-func unfiltered(earlier firewall.Listing, ranges ports.Ranges) (warnings []string) {
-	for _, old := range earlier.Ranges {
-		open := old.Ports
-		for _, r := range ranges {
-			open = open.Without(r.Ports)
-		}
-		if len(open) > 0 {
-			warnings = append(warnings, fmt.Sprintf("%s is no longer filtered: an earlier run had it in range %s, and the file has it in none. To guard it, add it to a range, and run berth reload", open, old.Name))
-		}
-	}
-	return warnings
-}
 
 // heldAmong returns those of the numbers that are held, and says how to free one.
 func (s stored) heldAmong(numbers api.Spans, claims []api.Claim) (held api.Spans, holder string) {

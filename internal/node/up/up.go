@@ -58,12 +58,15 @@ func (h Host) Run(ctx context.Context) error {
 	if err := h.Runner.Succeed(ctx, filepath.Join(h.DataDir, "up.json")); err != nil {
 		return err
 	}
-	if err := h.applyRanges(ctx); err != nil {
-		return err
-	}
 	var earlier firewall.Listing
 	if h.Agent.Firewall && h.Agent.GivesUpRanges {
 		earlier, _ = nft.Show() // the agent reports a table that is out of reach, and mends a broken one
+	}
+	if err := h.checkTakeover(ctx, earlier); err != nil {
+		return err
+	}
+	if err := h.applyRanges(ctx); err != nil {
+		return err
 	}
 	stopAgent, err := startAgent(ctx, h.Agent)
 	if err != nil {

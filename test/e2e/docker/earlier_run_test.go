@@ -25,17 +25,18 @@ func TestUpWithNewDataSaysWhatBecomesOfEarlierRanges(t *testing.T) {
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:5432")
 	up.end("TERM")
 
-	t.Log("a file replaces them")
-	s.write("berth.yaml", "ranges: [{name: tools, ports: 6100-6149, managedBy: docker}]")
-	up = s.up("--data /var/lib/third")
-	s.reaches(s.outside, "tcp 198.51.100.1:5432", "tcp 198.51.100.1:6150")
-	s.isKeptFrom(s.outside, "tcp 198.51.100.1:6100")
+	t.Log("a file that would open a port in use is refused")
+	s.write("berth.yaml", "ranges: [{name: tools, ports: 6100-6150, managedBy: docker}]")
+	s.start("berth up -f berth.yaml --address 10.1.0.1 --data /var/lib/third").Await("would open 5432 to anyone.*range db")
+	s.isKeptFrom(s.outside, "tcp 198.51.100.1:5432")
+
+	t.Log("another replaces them")
+	s.write("berth.yaml", "ranges: [{name: tools, ports: 6100-6150, managedBy: docker}, {name: public, ports: 5432, managedBy: docker, open: always, allow: [any]}]")
+	up = s.up("--data /var/lib/fourth")
+	s.reaches(s.outside, "tcp 198.51.100.1:5432")
+	s.isKeptFrom(s.outside, "tcp 198.51.100.1:6100", "tcp 198.51.100.1:6150")
 	up.end("TERM")
-	for text, want := range map[string]bool{
-		"stay guarded":                    false,
-		"5432 is no longer filtered":      true,
-		"6150-6199 is no longer filtered": true,
-	} {
+	for text, want := range map[string]bool{"stay guarded": false, "6151-6199 is no longer filtered": true} {
 		if strings.Contains(up.Output(), text) != want {
 			t.Errorf("the log should have %q: %t\n%s", text, want, up.Output())
 		}
