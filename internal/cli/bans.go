@@ -100,6 +100,9 @@ func banLists(cmd *cobra.Command, request api.Ban, args []string, file string) (
 		}
 	}
 	for _, list := range lists {
+		if list.List() != list.Name {
+			return nil, usagef("the name %s would be taken for a part of list %s; give another with --name", list.Name, list.List())
+		}
 		for _, part := range partsOf(list, nil) {
 			if _, err := part.Normalize(); err != nil {
 				return nil, usageError{err}
@@ -260,7 +263,7 @@ func bansMeant(bans []api.Ban, text string) ([]api.Ban, error) {
 		return nil, fmt.Errorf("no ban has the name or the source %q; list them with: berth bans. One that only agents keep must be made again first", text)
 	case len(holders) > 1:
 		return nil, fmt.Errorf("%s is in the bans %s and %s; name one", text, holders[0].List(), holders[1].List())
-	case len(holders[0].From) > 1:
+	case len(holders[0].From) > 1 || len(where(func(b api.Ban) bool { return b.List() == holders[0].List() })) > 1:
 		return nil, fmt.Errorf("%s is one of several sources of ban %s; make that again without it", text, holders[0].List())
 	default:
 		return holders, nil
