@@ -6,6 +6,8 @@ type Apply struct {
 	Services []ServicePolicy `json:"services,omitempty"`
 	// Prune removes the ranges and policies that are not listed.
 	Prune bool `json:"prune,omitzero"`
+	// PruneServices removes the policies that are not listed, and no range.
+	PruneServices bool `json:"pruneServices,omitzero"`
 	// DryRun checks the change and reports it, but does not make it.
 	DryRun bool `json:"dryRun,omitzero"`
 }

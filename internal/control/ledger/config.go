@@ -189,7 +189,7 @@ func (s *State) nextPolicies(req api.Apply) (map[string]api.ServicePolicy, error
 		next[p.Name] = p
 	}
 	for name, p := range s.policies {
-		if _, given := next[name]; !given && !req.Prune {
+		if _, given := next[name]; !given && !req.Prune && !req.PruneServices {
 			next[name] = p
 		}
 	}

@@ -97,3 +97,12 @@ func TestAReservationHoldsOnEveryNode(t *testing.T) {
 	w.commit(nil, w.state.Unreserve(admin(), "r").Txn)
 	w.claim("102", "c", "x,host=102", `{"node":"n2"}`)
 }
+
+func TestPoliciesArePrunedWithoutTouchingARange(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	w.must(w.apply(api.Apply{Services: []api.ServicePolicy{{Name: "old"}, {Name: "listed"}}}))
+	step, applied := w.state.Reconfigure(Reconfigure{Apply: api.Apply{Services: []api.ServicePolicy{{Name: "listed"}}, PruneServices: true}}, w.now)
+	if step.Err != nil || len(applied.Ranges) > 0 || len(applied.Services) != 1 || applied.Services[0].Name != "old" || applied.Services[0].After != nil {
+		t.Errorf("got %+v, %v", applied, step.Err)
+	}
+}

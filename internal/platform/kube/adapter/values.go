@@ -120,33 +120,15 @@ func (k *keeper) saveRange(ctx context.Context, object *portRange, r api.Range) 
 	return k.savePortRange(ctx, object)
 }
 
-// keepServices applies the values' service policies. It removes others only
-// when the values change, since Berth can prune policies only along with
-// ranges, which must then all be listed.
+// keepServices applies the values' service policies. It removes others only when the values change.
 func (k *keeper) keepServices(ctx context.Context, v *values) error {
-	if len(v.Services) > 0 {
-		if _, err := k.admin.Apply(ctx, api.Apply{Services: v.Services}); err != nil {
-			return err
-		}
-	}
-	if !v.prune || v.version == k.pruned {
+	prune := v.prune && v.version != k.pruned
+	if len(v.Services) == 0 && !prune {
 		return nil
 	}
-	ranges, err := k.admin.Ranges(ctx)
-	if err != nil {
-		return err
+	_, err := k.admin.Apply(ctx, api.Apply{Services: v.Services, PruneServices: prune})
+	if err == nil && prune {
+		k.pruned = v.version
 	}
-	request := api.Apply{Ranges: ranges, Services: v.Services, Prune: true, DryRun: true}
-	would, err := k.admin.Apply(ctx, request)
-	if err != nil || len(would.Ranges) > 0 {
-		return err // the next pass tries again
-	}
-	if len(would.Services) > 0 {
-		request.DryRun = false
-		if _, err := k.admin.Apply(ctx, request); err != nil {
-			return err
-		}
-	}
-	k.pruned = v.version
-	return nil
+	return err
 }
