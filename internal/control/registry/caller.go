@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/go-json-experiment/json"
 	"golang.org/x/sync/singleflight"
 
 	"github.com/berth/berth/internal/control/ledger"
@@ -59,26 +60,48 @@ func visitOf(ctx context.Context) *visit {
 // that does not answer.
 const SoonestGiveUp = 900 * time.Millisecond
 
-var errPerhapsGivenUp = errors.New("the request has been waiting, and a caller has told another server that it gave up on one; send it again")
+var errPerhapsGivenUp = errors.New("the request has been waiting, and its token has told another server that it gave up on one; send it again")
 
-// abandoned returns why a change must not be committed any more, or nil. The
-// fences are those that its commit will be conditional on.
-func abandoned(ctx context.Context, f fences) error {
+// abandoned returns why a change must not be committed any more, or nil. Call
+// it after reading the fences that the commit will be conditional on.
+func (r *Registry) abandoned(ctx context.Context) error {
 	v := visitOf(ctx)
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case v.Gone == nil:
 		return nil
-	case f.gaveUp.Revision > v.gaveUp && time.Since(v.began) > SoonestGiveUp:
+	case time.Since(v.began) > SoonestGiveUp && r.lastGaveUp(v.Name) > v.gaveUp:
 		// A proxy may keep the connection of a caller who has gone.
 		return errPerhapsGivenUp
 	}
 	return v.Gone()
 }
 
-// gaveUpKey is rewritten when a caller says that it gave up on a request.
+// gaveUpKey is rewritten, with their tokens' names, when callers say that they gave up on a request.
 func gaveUpKey() ledger.Key { return ledger.Key{Kind: ledger.KindMeta, Name: "gave-up"} }
+
+// giveUps has the revisions at which gaveUpKey was written. The registry's mu guards it.
+type giveUps struct {
+	byName map[string]int64
+	// unseen is the last before the state was loaded, which may have been anybody's.
+	unseen int64
+}
+
+func (g *giveUps) observe(record ledger.Record) {
+	var names []string
+	if record.Key == gaveUpKey() && json.Unmarshal(record.Value, &names) == nil {
+		for _, name := range names {
+			g.byName[name] = record.Revision
+		}
+	}
+}
+
+func (r *Registry) lastGaveUp(name string) int64 {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return max(r.giveUps.unseen, r.giveUps.byName[name])
+}
 
 // fences are the conditions that stop a commit which has been held up.
 type fences struct {
@@ -106,21 +129,33 @@ type fencer struct {
 	rounds singleflight.Group
 	mu     sync.Mutex // held during a round
 	last   time.Time
+	// names is the set of tokens that the next rewrite is for.
+	names sync.Map
 }
 
-// Fence returns once no server can commit what it decided before the call.
-func (r *Registry) Fence(ctx context.Context) error {
+// Fence returns once no server can commit what it decided before the call,
+// and each will drop the changes of this token that have been waiting.
+func (r *Registry) Fence(ctx context.Context, token string) error {
 	if r.Writable() != nil {
 		return nil // nothing that opens a port or takes one can land
 	}
 	f := &r.fencer
+	f.names.Store(token, true)
 	round := f.rounds.DoChan("", func() (any, error) {
 		ctx := context.Background() // the round outlives any one caller; Patience bounds it
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		wait.For(ctx, time.Until(f.last.Add(fenceEvery)))
 		f.rounds.Forget("") // whoever asks from here on needs a later write
-		err := r.broadcast(ctx, gaveUpKey(), nil)
+		var names []string
+		for name := range f.names.Range {
+			f.names.Delete(name)
+			names = append(names, name.(string))
+		}
+		err := r.broadcast(ctx, gaveUpKey(), names)
+		for i := 0; err != nil && i < len(names); i++ {
+			f.names.Store(names[i], true) // its caller may be waiting for the next round
+		}
 		f.last = time.Now()
 		return nil, err
 	})

@@ -137,7 +137,7 @@ func (r *Registry) decide(waiting []*request) (p proposal, decided, later []*req
 	p.effect = effect
 	p.abandoned = func() (first error) {
 		for _, req := range decided {
-			req.gaveUp = abandoned(req.ctx, f)
+			req.gaveUp = r.abandoned(req.ctx)
 			first = cmp.Or(first, req.gaveUp)
 		}
 		return first
@@ -271,7 +271,7 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 		r.View(func(s *ledger.State) { f = fencesOf(s) })
 		out, err := r.commit(ctx, deadline, proposal{
 			conditions: append(f.conditions(), epoch), parts: []ledger.Txn{step.Txn}, effect: effect,
-			abandoned: func() error { return abandoned(ctx, f) },
+			abandoned: func() error { return r.abandoned(ctx) },
 		})
 		if err != nil {
 			return giveUp(err)

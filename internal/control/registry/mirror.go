@@ -86,6 +86,7 @@ func (r *Registry) load(ctx context.Context) (listed int64, err error) {
 	r.receipts.reloaded()
 	r.mu.Lock()
 	r.state, r.revision = state, revision
+	r.giveUps = giveUps{byName: map[string]int64{}, unseen: state.MetaCondition(gaveUpKey()).Revision}
 	r.watchers.resetAll()
 	hooks := r.currentHooks()
 	claims := state.ClaimCount()
@@ -133,6 +134,7 @@ func (r *Registry) apply(commit []ledger.Record) error {
 	r.mu.Lock()
 	d := delivery{registry: r, revision: commit[0].Revision, hooks: r.currentHooks()}
 	for _, record := range commit {
+		r.giveUps.observe(record)
 		if err := d.apply(record); err != nil {
 			r.mu.Unlock()
 			return unreadable{fmt.Errorf("the store cannot be read: %w", err)}

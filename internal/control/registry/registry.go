@@ -67,6 +67,7 @@ type Registry struct {
 	hooks    map[*changeHook]struct{}
 	// othersLoss is when the mirror last saw a commit that wrote nothing.
 	othersLoss time.Time
+	giveUps    giveUps
 
 	progress progress
 	health   health

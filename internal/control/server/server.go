@@ -121,8 +121,9 @@ func (s *Server) run(rt route, c *call) error {
 		return err
 	}
 	defer leave()
-	if c.r.Header.Get(api.GaveUpHeader) != "" {
-		if err := s.registry.Fence(c.r.Context()); err != nil {
+	// A reader has made no change that it could have given up on.
+	if c.r.Header.Get(api.GaveUpHeader) != "" && c.caller.Role != api.RoleReader {
+		if err := s.registry.Fence(c.r.Context(), c.caller.Name); err != nil {
 			return err
 		}
 	}
