@@ -25,7 +25,7 @@ func layers() [][]string {
 		{"api"},
 		{"internal/loopback"},
 		{"client"},
-		{"internal/ports", "internal/version", "internal/wait"},
+		{"internal/ports", "internal/systemd", "internal/version", "internal/wait"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan", "internal/platform"},
 		{"internal/node/firewall", "internal/node/sockets", "internal/node/addresses", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
 		{"internal/connect", "internal/node/doctor"},

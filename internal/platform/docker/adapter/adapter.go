@@ -5,6 +5,7 @@ package adapter
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync/atomic"
@@ -105,6 +106,9 @@ func (a *Adapter) look(ctx context.Context) ([]running, error) {
 	ctx, cancel := context.WithTimeout(ctx, answerWithin)
 	defer cancel()
 	containers, err := a.Engine.containers(ctx)
+	if errors.Is(err, errStopped) { // without the request's URL
+		return nil, errStopped
+	}
 	if err != nil {
 		return nil, fmt.Errorf("asking Docker: %w", err)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"path/filepath"
 	"strings"
 
@@ -33,7 +34,9 @@ func NewEngine(socket string) (*Engine, error) {
 	if !filepath.IsAbs(path) {
 		return nil, fmt.Errorf("%q is not the full path of a socket, such as %s; Berth follows only this host's Docker", socket, DefaultSocket)
 	}
-	client, err := moby.New(moby.WithHost("unix://" + path))
+	client, err := moby.New(moby.WithHost("unix://"+path), moby.WithDialContext(func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return dial(ctx, path)
+	}))
 	return &Engine{client: client}, err
 }
 
