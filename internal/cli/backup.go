@@ -59,7 +59,7 @@ func fetchBackup(ctx context.Context, conn *connection, storeFlags *storeFlags, 
 		if err != nil {
 			return err
 		}
-		return berth.Backup(ctx, w)
+		return conn.advise(berth.Backup(ctx, w))
 	}
 	if storeFlags.dir != "" && !store.HasData(storeFlags.dir) {
 		return fmt.Errorf("%s holds no data of Berth's", storeFlags.dir)

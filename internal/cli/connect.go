@@ -1,30 +1,44 @@
 package cli
 
 import (
+	"cmp"
+	"context"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/connect"
 )
 
 // connection holds the flags that say how to reach the servers.
-type connection struct{ connect.Flags }
+type connection struct {
+	connect.Flags
+	// borrows is set where the settings of this host's unit stand in for missing flags.
+	borrows bool
+	// unit is the one that config found.
+	unit connect.Unit
+}
 
 // addConnection gives a command, and its subcommands, the connection flags.
 func addConnection(cmd *cobra.Command) *connection {
-	c := &connection{}
+	// An agent is a unit itself, and must not depend on which of the others has started.
+	c := &connection{borrows: cmd.Name() != "agent"}
 	flags := cmd.PersistentFlags()
-	flags.StringVar(&c.Server, "server", "", "server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
+	flags.StringVar(&c.Server, "server", "", "server `URL`s, separated by commas (default $BERTH_SERVER, else that of this host's unit, else "+client.DefaultServer+")")
 	flags.StringVar(&c.CAFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
 	flags.StringVar(&c.TokenFile, "token-file", "", "`FILE` with the token (default $BERTH_TOKEN, else $BERTH_TOKEN_FILE)")
 	return c
 }
 
-// config resolves the flags and the environment.
+// config resolves the flags, the environment and this host's unit.
 func (c *connection) config() (client.Config, error) {
-	cfg, err := c.Config()
+	if c.borrows {
+		c.unit = c.FindUnit(context.Background())
+	}
+	cfg, err := c.unit.Config(c.Flags)
 	// Long enough to ride out a restart, short enough for a person who is waiting.
 	cfg.RetryFor = 5 * time.Second
 	return cfg, err
@@ -50,6 +64,19 @@ func (c *connection) withClient(run func(cmd *cobra.Command, berth *client.Clien
 			return err
 		}
 		defer berth.Close()
-		return run(cmd, berth, args)
+		return c.advise(run(cmd, berth, args))
 	}
+}
+
+// hasUnitsAgent reports whether the local agent is a unit's, and this user may have that unit's token too.
+func (c *connection) hasUnitsAgent(ctx context.Context) bool {
+	return os.Geteuid() == 0 && os.Getenv("BERTH_RUN_DIR") == "" && c.FindUnit(ctx) != connect.Unit{}
+}
+
+// advise replaces the servers' refusal where this host knows more of its cause.
+func (c *connection) advise(err error) error {
+	if api.CodeOf(err) == api.CodeUnauthenticated {
+		return cmp.Or(c.unit.Locked(c.Flags), err)
+	}
+	return err
 }

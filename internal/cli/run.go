@@ -89,7 +89,7 @@ func (f *runFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return usageError{err}
 	}
-	if local, ok := agent.ReadLocal(); ok && f.connection.Server == "" && os.Getenv("BERTH_SERVER") == "" {
+	if local, ok := agent.ReadLocal(); ok && f.connection.Server == "" && os.Getenv("BERTH_SERVER") == "" && !f.connection.hasUnitsAgent(cmd.Context()) {
 		f.connection.Server = strings.Join(local.Servers, ",")
 		f.connection.CAFile = cmp.Or(f.connection.CAFile, os.Getenv("BERTH_CA_FILE"), local.CAFile)
 	}

@@ -1,5 +1,5 @@
 // Package connect turns the connection flags of Berth's programs, and the
-// variables that stand in for them, into a client's configuration.
+// variables and units that stand in for them, into a client's configuration.
 package connect
 
 import (
@@ -17,9 +17,16 @@ type Flags struct {
 	Server, CAFile, TokenFile string
 }
 
+func (f Flags) servers() string { return cmp.Or(f.Server, os.Getenv("BERTH_SERVER")) }
+func (f Flags) caFile() string  { return cmp.Or(f.CAFile, os.Getenv("BERTH_CA_FILE")) }
+
+func (f Flags) hasToken() bool {
+	return cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN"), os.Getenv("BERTH_TOKEN_FILE")) != ""
+}
+
 // Config reads the environment and the files. It leaves the time limits to the caller.
 func (f Flags) Config() (cfg client.Config, err error) {
-	cfg.Servers = strings.Fields(strings.ReplaceAll(cmp.Or(f.Server, os.Getenv("BERTH_SERVER")), ",", " "))
+	cfg.Servers = strings.Fields(strings.ReplaceAll(f.servers(), ",", " "))
 	if cfg.Token = os.Getenv("BERTH_TOKEN"); cfg.Token == "" {
 		f.TokenFile = cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN_FILE"))
 	}
@@ -30,7 +37,7 @@ func (f Flags) Config() (cfg client.Config, err error) {
 		}
 		cfg.Token = strings.TrimSpace(string(token))
 	}
-	if caFile := cmp.Or(f.CAFile, os.Getenv("BERTH_CA_FILE")); caFile != "" {
+	if caFile := f.caFile(); caFile != "" {
 		cfg.TLS, err = pki.ClientConfig(caFile, "", "", nil)
 	}
 	return cfg, err
