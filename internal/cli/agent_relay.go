@@ -3,15 +3,20 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"path/filepath"
+	"sync"
+	"syscall"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/berth/berth/internal/mesh/relay"
 	"github.com/berth/berth/internal/node/agent"
+	"github.com/berth/berth/internal/wait"
 )
 
 // startAgentRelay runs the agent's relay and metrics, and notes the relay's
@@ -43,7 +48,7 @@ func startAgentRelay(ctx context.Context, cfg *agent.Config, conn *connection, l
 			cfg.Log.Warn("running without an xDS relay; give another --relay-listen, or off", "error", err)
 		}
 	}
-	stopMetrics, err := serveMetrics(ctx, metrics, cfg.Log, collectors...)
+	stopMetrics, err := serveMetricsOnceUp(ctx, metrics, cfg.Log, collectors)
 	if err != nil {
 		stopRelay()
 		return nil, err
@@ -51,6 +56,30 @@ func startAgentRelay(ctx context.Context, cfg *agent.Config, conn *connection, l
 	return func() {
 		stopMetrics()
 		stopRelay()
+	}, nil
+}
+
+// serveMetricsOnceUp is serveMetrics for an agent, which starts before the
+// network: it waits in the background for an address or a name that is not there yet.
+func serveMetricsOnceUp(ctx context.Context, address string, log *slog.Logger, collectors []prometheus.Collector) (stop func(), err error) {
+	stop, err = serveMetrics(ctx, address, log, collectors...)
+	if _, unresolved := errors.AsType[*net.DNSError](err); !unresolved && !errors.Is(err, syscall.EADDRNOTAVAIL) {
+		return stop, err
+	}
+	log.Warn("serving no metrics until this host has their address", "error", err)
+	ctx, cancel := context.WithCancel(ctx)
+	var trying sync.WaitGroup
+	trying.Go(func() {
+		for wait.For(ctx, time.Second) {
+			if stop, err := serveMetrics(ctx, address, log, collectors...); err == nil {
+				<-ctx.Done()
+				stop()
+			}
+		}
+	})
+	return func() {
+		cancel()
+		trying.Wait()
 	}, nil
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/runner"
+	"github.com/berth/berth/internal/wait"
 )
 
 func claimsCommand() *cobra.Command {
@@ -102,11 +103,12 @@ host (a fixed number), target, count (a block), alias, expose and sticky.`,
 	flags.Var((*labelsFlag)(&claim.Labels), "label", "label of the claim; repeatable")
 	flags.DurationVar((*time.Duration)(&claim.TTL), "ttl", 0, "free the claim unless it is repeated within this time")
 	claim.Ready = flags.Bool("ready", true, "publish the claim's ports")
+	patient := flags.Bool("keep-trying", false, "wait for as long as the servers are away, or do not know the node or the token")
 	_ = cmd.MarkFlagRequired("port") // the flag exists
 	out := output{addChoice(cmd, "output", "o", "output format; env is the variables that berth run would set", "table", "json", "env")}
-	conn, wait := addConnection(cmd), addWait(cmd)
+	conn, enforced := addConnection(cmd), addWait(cmd)
 	conn.completeFlag(cmd, "node", nodeNames())
-	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) (err error) {
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		claim.Name = args[0]
 		for _, spec := range specs {
 			p, err := api.ParsePort(spec)
@@ -125,28 +127,63 @@ host (a fixed number), target, count (a block), alias, expose and sticky.`,
 		if len(claim.TargetAddresses) == 1 { // which older servers take too
 			claim.TargetAddress, claim.TargetAddresses = claim.TargetAddresses[0], nil
 		}
-		if claim.Node, err = defaultNode(cmd.Context(), berth, claim.Node); err != nil {
-			return err
+		try := conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+			return makeClaim(cmd, berth, claim, enforced, out)
+		})
+		if *patient {
+			return keepTrying(cmd, func() error { return try(cmd, args) })
 		}
-		granted, err := berth.PutClaim(cmd.Context(), claim)
-		if err != nil {
-			return err
-		}
-		waitErr := wait.until(berth, api.Wait{Claim: granted.Name})
-		// Only a GET has the status. The ports must be printed even if it fails.
-		if now, err := berth.Claim(cmd.Context(), granted.Name); err == nil && now.UID == granted.UID {
-			granted = now
-		}
-		if out.format.value == "env" {
-			if status := granted.Status; status != nil && status.Firewall == api.Unguarded && waitErr == nil {
-				cmd.PrintErrln("warning: the claim is unguarded:", printable(status.Reason))
-			}
-			return cmp.Or(printClaimEnv(cmd, berth, granted), waitErr)
-		}
-		one := []api.Claim{granted}
-		return cmp.Or(out.print(cmd, granted, func(t *table) { claimTable(t, one, overlappingWith(cmd.Context(), berth, one)) }), waitErr)
-	})
+		return try(cmd, args)
+	}
 	return cmd
+}
+
+// nodeNotFound is a failure to tell which node this host is.
+type nodeNotFound struct{ error }
+
+func (e nodeNotFound) Unwrap() error { return e.error }
+
+// keepTrying repeats a claim until the servers have decided it. Each try reads
+// its settings anew, since at boot the units that they come from start late too.
+func keepTrying(cmd *cobra.Command, try func() error) error {
+	// Servers that have lost their data know neither the node nor the token, until those are made again.
+	passing := []api.Code{api.CodeUnavailable, api.CodeOutcomeUnknown, api.CodeNodeUnknown, api.CodeUnauthenticated}
+	for said := ""; ; {
+		err := try()
+		if _, noNode := errors.AsType[nodeNotFound](err); !noNode && !slices.Contains(passing, api.CodeOf(err)) {
+			return err
+		}
+		if err.Error() != said {
+			said = err.Error()
+			cmd.PrintErrln("waiting:", said)
+		}
+		if !wait.For(cmd.Context(), 2*time.Second) {
+			return err
+		}
+	}
+}
+
+func makeClaim(cmd *cobra.Command, berth *client.Client, claim api.Claim, enforced *waitFlag, out output) (err error) {
+	if claim.Node, err = defaultNode(cmd.Context(), berth, claim.Node); err != nil {
+		return nodeNotFound{err}
+	}
+	granted, err := berth.PutClaim(cmd.Context(), claim)
+	if err != nil {
+		return err
+	}
+	waitErr := enforced.until(berth, api.Wait{Claim: granted.Name})
+	// Only a GET has the status. The ports must be printed even if it fails.
+	if now, err := berth.Claim(cmd.Context(), granted.Name); err == nil && now.UID == granted.UID {
+		granted = now
+	}
+	if out.format.value == "env" {
+		if status := granted.Status; status != nil && status.Firewall == api.Unguarded && waitErr == nil {
+			cmd.PrintErrln("warning: the claim is unguarded:", printable(status.Reason))
+		}
+		return cmp.Or(printClaimEnv(cmd, berth, granted), waitErr)
+	}
+	one := []api.Claim{granted}
+	return cmp.Or(out.print(cmd, granted, func(t *table) { claimTable(t, one, overlappingWith(cmd.Context(), berth, one)) }), waitErr)
 }
 
 func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error {
@@ -161,7 +198,7 @@ func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error 
 func releaseCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "release CLAIM...", Short: "Release claims, and close their ports", Example: "  berth release arena-1"}
 	uid := cmd.Flags().String("uid", "", "release the claim only if it still has this `UID`")
-	wait := addWait(cmd)
+	enforced := addWait(cmd)
 	names := namesOf(func(berth *client.Client, ctx context.Context) ([]api.Claim, error) {
 		return berth.Claims(ctx, api.ClaimFilter{})
 	},
@@ -192,11 +229,11 @@ func releaseCommand() *cobra.Command {
 		var lagging []error
 		for _, node := range slices.Sorted(maps.Keys(closing)) {
 			ranges := slices.Compact(slices.Sorted(slices.Values(closing[node])))
-			lagging = append(lagging, wait.until(berth, api.Wait{Node: node, Ranges: ranges}))
+			lagging = append(lagging, enforced.until(berth, api.Wait{Node: node, Ranges: ranges}))
 		}
 		if goneAlready {
 			// Its port may still be open, and nothing says on which node.
-			lagging = append(lagging, wait.until(berth, api.Wait{UntilSettled: true}))
+			lagging = append(lagging, enforced.until(berth, api.Wait{UntilSettled: true}))
 		}
 		return errors.Join(lagging...)
 	})
