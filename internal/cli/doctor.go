@@ -2,8 +2,10 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"path/filepath"
 	"slices"
 
@@ -16,6 +18,7 @@ import (
 	"github.com/berth/berth/internal/node/doctor"
 	"github.com/berth/berth/internal/node/runner"
 	"github.com/berth/berth/internal/node/up"
+	"github.com/berth/berth/internal/systemd"
 )
 
 // diagnosis is the output of "berth doctor".
@@ -37,7 +40,8 @@ func doctorCommand() *cobra.Command {
 		Long: `Doctor checks the nodes and ranges that the servers know. On a node it also
 checks the kernel: ephemeral ports, other programs in a range, forwarding, and,
 as root, other firewalls. As the user of berth up, it finds the workloads that do
-not keep running. With -f it checks this host against a file, and needs no
+not keep running. Where berth.service is in use, it reads the file that the next
+start will read. With -f it checks this host against a file, and needs no
 server. It changes nothing. The exit status is 1 if it finds an error.`,
 		Example: "  sudo berth doctor\n  sudo berth doctor -f berth.yaml",
 		Args:    cobra.NoArgs,
@@ -52,7 +56,11 @@ server. It changes nothing. The exit status is 1 if it finds an error.`,
 		if *file != "" {
 			err = d.ofFile(cmd, *file)
 		} else {
+			d.ofPackagedFile(cmd.Context())
 			err = d.ofCluster(cmd.Context(), berth, *node)
+			if api.CodeOf(err) == api.CodeUnavailable && slices.ContainsFunc(d.Findings, isBrokenFile) { // which is why no server runs
+				d.Skipped, err = append(d.Skipped, "the rest, since no server answers"), nil
+			}
 		}
 		if err != nil {
 			return err
@@ -79,9 +87,41 @@ func (d *diagnosis) ofFile(cmd *cobra.Command, file string) error {
 		cfg.Ranges[i].Nodes = nil // this host has no labels yet
 	}
 	d.examine(doctor.Host{Node: api.Node{Address: agent.DefaultAddress()}, Ranges: cfg.Ranges})
+	d.ofPrograms(cfg, file)
+	return nil
+}
+
+// packagedFile is the berth.yaml of berth.service.
+const packagedFile = "/etc/berth/berth.yaml"
+
+func isBrokenFile(f doctor.Finding) bool { return f.Code == "file_broken" }
+
+// ofPackagedFile finds a mistake that would keep berth.service from starting,
+// while the one that runs still has the file as it was.
+func (d *diagnosis) ofPackagedFile(ctx context.Context) {
+	if unit := systemd.Units(ctx, "berth.service")["berth.service"]; !unit.Enabled && !unit.Wanted() {
+		return
+	}
+	cfg, err := config.Load(packagedFile)
+	if err == nil {
+		_, err = up.NewPlan(cfg, packagedFile, agent.DefaultNodeName())
+	}
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		d.Skipped = append(d.Skipped, fmt.Sprintf("%v; run doctor with sudo", err))
+	case err != nil:
+		d.Findings = append(d.Findings, doctor.Finding{
+			Severity: doctor.Error, Code: "file_broken", Message: fmt.Sprintf("berth.service cannot start with its file: %v", err),
+			Fix: "correct " + packagedFile + "; until then a start fails, and the last good rules stay in force",
+		})
+	default:
+		d.ofPrograms(cfg, packagedFile)
+	}
+}
+
+func (d *diagnosis) ofPrograms(cfg config.File, file string) {
 	checkProgram := func(w config.Workload) error { return runner.CheckProgram(w, filepath.Dir(file)) }
 	d.Findings = append(d.Findings, doctor.Programs(cfg.Workloads, checkProgram)...)
-	return nil
 }
 
 func (d *diagnosis) ofCluster(ctx context.Context, berth *client.Client, local string) error {
