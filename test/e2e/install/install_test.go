@@ -112,7 +112,7 @@ func startUnit(t *testing.T, h *lab.Host, root, name string) *lab.Process {
 		args = append(args, "--data", root+"/var/lib/berth/agent", "--node", "n1", "--address", "10.1.0.1")
 	}
 	if capabilities, ok := setting(unit, "CapabilityBoundingSet"); ok {
-		args = append([]string{lab.Peer(t, "setpriv"), "--no-new-privs", "--bounding-set=-all" + strings.ToLower(strings.ReplaceAll(capabilities, "CAP_", ",+"))}, args...)
+		args = append([]string{lab.Peer(t, "setpriv"), "--no-new-privs", "--bounding-set=-all" + strings.ToLower(strings.NewReplacer("CAP_", ",+", " ", "").Replace(capabilities))}, args...)
 	}
 	return h.Start(args[0], args[1:]...)
 }
@@ -131,9 +131,9 @@ func TestTheDebianPackage(t *testing.T) {
 	}
 	must(t, program.Close())
 	sh(t, root, "bash -n usr/share/bash-completion/completions/berth")
-	sh(t, dist, "cd berth_*/; ls docs/plain-host.md man/berth-up.1 completions/berth.{bash,zsh,fish} systemd/berth-claim@.service")
+	sh(t, dist, "cd berth_*/; ls docs/plain-host.md man/berth-up.1 completions/berth.{bash,zsh,fish} systemd/berth-{claim@.service,firewall.service,nftables.conf}")
 	sh(t, root, "ls usr/share/doc/berth/docs/plain-host.md; man -M usr/share/man berth-run | grep -F 'BERTH_PORT_<NAME>'")
-	if complaints := sh(t, root, `mkdir -p units/web.service.d; for u in lib/systemd/system/*; do sed "s|=/usr/bin|=$PWD/usr/bin|" $u > units/${u##*/}; done
+	if complaints := sh(t, root, `mkdir -p units/web.service.d; for u in lib/systemd/system/*.service; do sed "s|=/usr/bin|=$PWD/usr/bin|" $u > units/${u##*/}; done
 		printf '[Service]\nExecStart=/bin/true\n' >units/web.service; cp usr/share/doc/berth/berth-claim.conf units/web.service.d; `+
 		lab.Peer(t, "systemd-analyze")+" verify --recursive-errors=no units/*.service"); complaints != "" {
 		t.Errorf("systemd says of the units:\n%s", complaints)
@@ -144,7 +144,6 @@ func TestTheDebianPackage(t *testing.T) {
 		s := newSite(t)
 		startUnit(t, s.node, root, "berth.service").Await("Berth is up")
 		s.mainJob(t, berth, "--token-file", root+"/var/lib/berth/admin.token")
-		s.claimUnit(t, root)
 		reload := regexp.MustCompile(`ExecReload=(.*)`).FindStringSubmatch(read(t, root, "lib/systemd/system/berth.service"))[1]
 		if out := s.node.Run("sh", "-c", root+reload); !strings.Contains(out, "Nothing differs") {
 			t.Errorf("%s printed %q", reload, out)

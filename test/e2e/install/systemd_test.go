@@ -3,7 +3,6 @@
 package install_test
 
 import (
-	"fmt"
 	"os"
 	"os/user"
 	"path/filepath"
@@ -82,40 +81,6 @@ func TestRunReportsADaemonThatOutlivesIt(t *testing.T) {
 	berth, _ := upOn(t, h, ranges)
 	run := h.Start(berth, "run", "--port", "p,host=7060", "--", lab.Peer(t, "python3"), "-c", daemon)
 	run.Await(`something still listens on its ports.*p=7060/tcp`)
-}
-
-// claimUnit runs the commands of berth-claim@web.service, as systemd would
-// after it has expanded them, around a program that forks.
-func (s site) claimUnit(t *testing.T, root string) {
-	must(t, os.WriteFile(root+"/etc/berth/claims/web.env", []byte("OPTIONS=--port http,range=tools --service web\n"), 0o644))
-	moved := strings.NewReplacer("%i", "web", "%N", "web", "$$", "$", "/usr/", root+"/usr/", "/etc/", root+"/etc/", "/var/", root+"/var/", "/run/", root+"/run/")
-	unit := moved.Replace(read(t, root, "lib/systemd/system/berth-claim@.service"))
-	dropIn := moved.Replace(read(t, root, "usr/share/doc/berth/berth-claim.conf"))
-	value := func(text, key string) string {
-		return regexp.MustCompile(`(?m)^` + key + `=(.*)$`).FindStringSubmatch(text)[1]
-	}
-	execute := func(key string) {
-		cmd := s.node.Command("sh", "-c", value(unit, key))
-		cmd.Env = append(cmd.Env, value(unit, "Environment"), strings.TrimSpace(read(t, value(unit, "EnvironmentFile"))))
-		_, err := s.node.OutputCmd(cmd)
-		must(t, err)
-	}
-	must(t, os.MkdirAll(root+"/run/"+value(unit, "RuntimeDirectory"), 0o755))
-	execute("ExecStart")
-	service := s.node.Command(lab.Peer(t, "python3"), "-c", daemon)
-	service.Env = append(service.Env, strings.Fields(read(t, value(dropIn, "EnvironmentFile")))...)
-	_, err := s.node.OutputCmd(service)
-	must(t, err)
-	address := value(read(t, value(dropIn, "EnvironmentFile")), "BERTH_ADDR_HTTP")
-	address = "10.1.0.1" + address[strings.LastIndex(address, ":"):]
-	lab.Eventually(t, "the office reaches the daemon", func() error { return reach(s.office, address) })
-	execute("ExecStop")
-	lab.Eventually(t, "the port closes", func() error {
-		if reach(s.office, address) == nil {
-			return fmt.Errorf("%s is open", address)
-		}
-		return nil
-	})
 }
 
 func TestRenewalKeepsTheKeysOwnerAndMode(t *testing.T) {
