@@ -1,7 +1,7 @@
 export CGO_ENABLED := 0
 export BERTH_PEERS ?= /opt/berth-peers
 
-.PHONY: build test lint compat peers e2e bench dist clean
+.PHONY: build test lint compat peers e2e machine bench dist clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -26,7 +26,12 @@ peers:
 
 # Two packages at a time: each starts real clusters, and spends much of its time waiting.
 e2e: peers
-	go test -tags e2e -p 2 -count 1 -timeout 15m ./test/e2e/... ./internal/node/firewall/nft
+	go test -tags e2e -p 2 -count 1 -timeout 15m $$(go list -tags e2e ./test/e2e/... | grep -v '/machine$$') ./internal/node/firewall/nft
+
+# Run nothing beside it: its guest is emulated, and needs the cores.
+machine: peers
+	scripts/build-guest
+	go test -tags e2e -count 1 -timeout 40m ./test/e2e/machine
 
 # BENCH narrows it, as in: make bench BENCH=DurableClaims
 bench: peers
