@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"os"
 	"strings"
@@ -25,7 +27,7 @@ func addStoreFlags(cmd *cobra.Command) *storeFlags {
 	f := &storeFlags{}
 	flags := cmd.Flags()
 	flags.StringVar(&f.dir, "data", "", "`DIR` of the embedded etcd")
-	flags.Int64Var(&f.quotaMiB, "quota-mib", store.DefaultQuota>>20, "size of the embedded etcd's data at which new claims are refused")
+	flags.Int64Var(&f.quotaMiB, "quota-mib", 0, fmt.Sprintf("size of the embedded etcd's data at which new claims are refused (default %d); with --etcd, the quota of an etcd before 3.6 (default 2048)", store.DefaultQuota>>20))
 	flags.StringVar(&f.endpoints, "etcd", "", "`URL`s of an external etcd, separated by commas")
 	flags.StringVar(&f.prefix, "etcd-prefix", store.DefaultPrefix, "`PREFIX` of Berth's keys in the external etcd")
 	flags.StringVar(&f.caFile, "etcd-ca-file", "", "`FILE` with the CA of etcd's certificates")
@@ -35,7 +37,6 @@ func addStoreFlags(cmd *cobra.Command) *storeFlags {
 	for _, external := range []string{"etcd", "etcd-prefix", "etcd-ca-file", "etcd-cert-file", "etcd-key-file", "etcd-user"} {
 		cmd.MarkFlagsMutuallyExclusive("data", external)
 	}
-	cmd.MarkFlagsMutuallyExclusive("etcd", "quota-mib")
 	return f
 }
 
@@ -45,12 +46,12 @@ func (f *storeFlags) open(ctx context.Context, log *slog.Logger) (_ *store.Store
 	switch {
 	case !f.given():
 		return nil, usagef("say where the state is: --data DIR, or --etcd URL")
-	case f.quotaMiB < 1:
-		return nil, usagef("--quota-mib must be at least 1")
+	case f.quotaMiB < 0:
+		return nil, usagef("--quota-mib cannot be negative")
 	case f.dir != "":
-		return store.Open(ctx, store.Embedded{Dir: f.dir, Quota: f.quotaMiB << 20, Log: log})
+		return store.Open(ctx, store.Embedded{Dir: f.dir, Quota: cmp.Or(f.quotaMiB<<20, store.DefaultQuota), Log: log})
 	}
-	cfg := store.External{Endpoints: splitList(f.endpoints), Prefix: f.prefix, Username: f.user, Password: os.Getenv("BERTH_ETCD_PASSWORD")}
+	cfg := store.External{Endpoints: splitList(f.endpoints), Prefix: f.prefix, Username: f.user, Password: os.Getenv("BERTH_ETCD_PASSWORD"), Quota: f.quotaMiB << 20}
 	hasFiles := f.caFile != "" || f.certFile != "" || f.keyFile != ""
 	for _, endpoint := range cfg.Endpoints {
 		if hasFiles && strings.HasPrefix(endpoint, "http://") {

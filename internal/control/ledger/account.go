@@ -30,9 +30,6 @@ func (s *State) account(owner string) *account {
 
 func cost[T string | []byte](data T) int64 { return int64(len(data)) + recordOverhead }
 
-// ClaimBytes returns about how much room all claims take.
-func (s *State) ClaimBytes() int64 { return s.claimBytes }
-
 // labelBytes is about how much the labels add to a packed claim.
 func labelBytes(labels api.Labels) int64 {
 	const framing = 6

@@ -36,8 +36,7 @@ type State struct {
 	expiring map[*entry]time.Time
 	releases map[string]*release // by uid
 
-	accounts   map[string]*account // by owner
-	claimBytes int64
+	accounts map[string]*account // by owner
 
 	adapters map[string]api.Adapter
 	access   access
@@ -239,7 +238,6 @@ func (s *State) applyClaim(r Record) error {
 	e.node.hold(e, c.Ports)
 	e.node.targets.count(c, e.account.owner, 1)
 	e.account.claims += cost(data)
-	s.claimBytes += cost(data)
 	if c.Service != "" {
 		set := s.services[c.Service]
 		if set == nil {
@@ -259,7 +257,6 @@ func (s *State) unindex(e *entry) {
 	e.node.free(e, c.Ports)
 	e.node.targets.count(c, e.account.owner, -1)
 	e.account.claims -= cost(e.data)
-	s.claimBytes -= cost(e.data)
 	delete(s.expiring, e)
 	if delete(s.services[e.service], e); len(s.services[e.service]) == 0 {
 		delete(s.services, e.service)

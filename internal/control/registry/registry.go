@@ -27,7 +27,7 @@ type Store interface {
 	Commit(ctx context.Context, shared []ledger.Condition, parts ...ledger.Txn) (store.Outcome, error)
 	List(ctx context.Context, each func([]ledger.Record) error) (int64, error)
 	Watch(ctx context.Context, after int64, each func([]ledger.Record) error) error
-	MayGrow(ctx context.Context, stored int64) error
+	MayGrow(ctx context.Context) error
 	Backup(ctx context.Context) (*store.Backup, error)
 }
 

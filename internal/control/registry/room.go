@@ -21,11 +21,9 @@ func (r *Registry) roomFor(ctx context.Context, effect ledger.Effect) (ledger.Ef
 	if effect == ledger.Keeps {
 		return effect, nil
 	}
-	var stored int64
-	r.View(func(s *ledger.State) { stored = s.ClaimBytes() })
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	err := r.store.MayGrow(ctx, stored)
+	err := r.store.MayGrow(ctx)
 	full := errors.Is(err, store.ErrFull)
 	if err != nil && !full {
 		return effect, nil // the commit meets the same trouble, and knows how to wait it out

@@ -17,11 +17,10 @@ import (
 var ErrFull = errors.New("the store is full")
 
 // MayGrow must be asked before a commit that stores more. It returns ErrFull if
-// that would use up the room which is kept for other changes. Stored is about
-// how many bytes the records take now.
-func (s *Store) MayGrow(ctx context.Context, stored int64) error {
+// that would use up the room which is kept for other changes.
+func (s *Store) MayGrow(ctx context.Context) error {
 	if s.embedded == nil {
-		return s.reserve.keep(ctx, stored)
+		return s.quota.mayGrow(ctx)
 	}
 	if s.embedded.inUse() >= s.embedded.Quota {
 		return fmt.Errorf("%w: its data has reached the quota of %d MiB; release claims, or raise the server's --quota-mib", ErrFull, s.embedded.Quota>>20)

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -63,8 +64,8 @@ func CommitID(commit []ledger.Record) string {
 type Store struct {
 	etcd     *clientv3.Client
 	prefix   string
-	embedded *embedded // nil for an external etcd
-	reserve  *reserve  // nil for an embedded etcd
+	embedded *embedded      // nil for an external etcd
+	quota    *externalQuota // nil for an embedded etcd
 }
 
 // External says how to reach an etcd cluster.
@@ -75,6 +76,8 @@ type External struct {
 	TLS    *tls.Config
 	// Username and Password are for an etcd with authentication turned on.
 	Username, Password string
+	// Quota is etcd's, in bytes. Zero means the one that etcd tells, which it does from 3.6 on, or else its default.
+	Quota int64
 }
 
 // Connect returns a store on an external etcd. Without a Username it does not
@@ -102,7 +105,7 @@ func Connect(cfg External) (*Store, error) {
 	if cfg.Prefix != "" {
 		prefix = strings.TrimSuffix(cfg.Prefix, "/") + "/"
 	}
-	return &Store{etcd: etcd, prefix: prefix, reserve: newReserve(etcd, prefix)}, nil
+	return &Store{etcd: etcd, prefix: prefix, quota: &externalQuota{status: etcdserverpb.NewMaintenanceClient(etcd.ActiveConnection()), given: cfg.Quota}}, nil
 }
 
 // keepCause saves what gRPC knows of a call that found no connection, such as
@@ -121,7 +124,6 @@ func (s *Store) Close() {
 		s.embedded.close()
 		return
 	}
-	s.reserve.close()
 	_ = s.etcd.Close() // it reports only that the connection was closed
 }
 
@@ -146,8 +148,13 @@ func (s *Store) Epoch(ctx context.Context) (ledger.Epoch, error) {
 // Init starts the first epoch, unless the store has data.
 func (s *Store) Init(ctx context.Context) error {
 	epoch, err := s.Epoch(ctx)
-	if err != nil || epoch.ID != "" {
+	if err != nil {
 		return err
+	}
+	if epoch.ID != "" {
+		// Stored data may have up to 32 MiB of filler there. If this fails, the next start tries again.
+		_, _ = s.etcd.Delete(ctx, s.prefix+"room/reserve/", clientv3.WithPrefix())
+		return nil
 	}
 	first := ledger.Epoch{ID: rand.Text(), Format: ledger.Format}
 	_, err = s.Commit(ctx, []ledger.Condition{{Key: ledger.EpochKey()}}, ledger.Txn{Writes: []ledger.Record{first.Record()}})
@@ -200,8 +207,8 @@ func (s *Store) Commit(ctx context.Context, shared []ledger.Condition, parts ...
 		id = parts[0].ID
 	}
 	resp, err := s.etcd.Txn(ctx).If(s.compares(shared)...).Then(append(ops, clientv3.OpPut(head, id))...).Else(clientv3.OpGet(head)).Commit()
-	if s.reserve != nil && errors.Is(err, rpctypes.ErrNoSpace) {
-		return Outcome{}, s.reserve.alarmed()
+	if s.embedded == nil && errors.Is(err, rpctypes.ErrNoSpace) {
+		return Outcome{}, fmt.Errorf("%w; compact and defragment it, then run: etcdctl alarm disarm", translate(err))
 	}
 	if err != nil {
 		return Outcome{}, translate(err)

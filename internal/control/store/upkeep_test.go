@@ -21,7 +21,7 @@ func TestHistoryStopsCountingAgainstTheQuotaWithNoFurtherWrite(t *testing.T) {
 				write(t, s, secret("renewed", strings.Repeat("x", 100<<10)))
 			}
 			s.embedded.server.Server.Backend().ForceCommit()
-			lab.Eventually(t, "room", func() error { return s.MayGrow(t.Context(), 0) })
+			lab.Eventually(t, "room", func() error { return s.MayGrow(t.Context()) })
 		})
 	}
 }

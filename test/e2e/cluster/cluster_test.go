@@ -160,6 +160,13 @@ func (c *cluster) leader() (leader *machine, revision int64) {
 	return leader, revision
 }
 
+// compact drops all of etcd's history, as its operator would.
+func (c *cluster) compact() {
+	m, revision := c.leader()
+	_, err := c.etcdctl(m, "compact", "--physical", fmt.Sprint(revision))
+	must(c.t, err)
+}
+
 // etcdVersions are the oldest and the newest that Berth supports, unless
 // $BERTH_TEST_ETCD names a program to take the place of both.
 func etcdVersions(t *testing.T) map[string]string {

@@ -57,9 +57,7 @@ func (c *cluster) faults() []fault {
 			frozen.process.Signal(syscall.SIGSTOP)
 			frozen.Run(lab.Peer(c.t, "nft"), "add table ip deaf; add chain ip deaf in { type filter hook input priority 0; }; add rule ip deaf in tcp sport 2379 reject with tcp reset")
 			return func() {
-				m, revision := c.leader()
-				_, err := c.etcdctl(m, "compact", "--physical", fmt.Sprint(revision))
-				must(c.t, err)
+				c.compact()
 				frozen.Run(lab.Peer(c.t, "nft"), "delete table ip deaf")
 				frozen.process.Signal(syscall.SIGCONT)
 				frozen.process.Await("loading the state anew.*compacted")
