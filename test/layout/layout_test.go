@@ -31,7 +31,7 @@ func layers() [][]string {
 		{"internal/connect", "internal/node/doctor"},
 		{"internal/control/ledger"},
 		{"internal/control/store"},
-		{"internal/control/registry"},
+		{"internal/control/registry", "internal/control/gate"},
 		{"internal/discovery"},
 		{"internal/control/explain", "internal/control/server", "internal/control/web"},
 		{"internal/control/serve", "internal/verify"},

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/control/gate"
 	"github.com/berth/berth/internal/control/registry"
 	"github.com/berth/berth/internal/control/server"
 	"github.com/berth/berth/internal/discovery/dns"
@@ -38,6 +39,8 @@ type Config struct {
 	TLS *tls.Config
 	// MaxStreams limits the open xDS streams. Zero means no limit.
 	MaxStreams int
+	// MaxConnections limits those of API and XDS together. Zero means what the limit on open files allows.
+	MaxConnections int
 	// Name, if set, is how the server announces itself to the others.
 	Name string
 	// AdminSecret, Node and Starting are as in [server.Config].
@@ -73,6 +76,10 @@ func Start(cfg Config) (*Server, error) {
 		return nil, err
 	}
 
+	connections := gate.New(cfg.MaxConnections)
+	if cfg.API = connections.Listen(cfg.API); cfg.XDS != nil {
+		cfg.XDS = connections.Listen(cfg.XDS)
+	}
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	apiConfig := server.Config{Registry: s.Registry, AdminSecret: cfg.AdminSecret, Node: cfg.Node, Starting: cfg.Starting, Metrics: metrics, Log: cfg.Log}

@@ -11,12 +11,21 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/gate"
 	"github.com/berth/berth/internal/loopback"
 )
 
 // Authenticate returns the token that has this secret. On a server without an
 // admin token, a caller who shows no known token has the rights of its user.
 func (s *Server) Authenticate(ctx context.Context, secret string, from Peer) (api.Token, error) {
+	token, err := s.tokenOf(ctx, secret, from)
+	if err == nil {
+		gate.Know(from.remote, token)
+	}
+	return token, err
+}
+
+func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Token, error) {
 	open := s.cfg.AdminSecret == ""
 	if !open && subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret)) == 1 {
 		return adminToken(), nil

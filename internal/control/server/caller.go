@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"crypto/tls"
 	"net"
 	"net/http"
 	"syscall"
@@ -19,8 +18,12 @@ type (
 // withConnection lets the requests of a connection find its peer, and for TCP its socket.
 func withConnection(ctx context.Context, conn net.Conn) context.Context {
 	ctx = context.WithValue(ctx, peerKey{}, PeerAt(conn.LocalAddr(), conn.RemoteAddr()))
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
+	for {
+		wrapper, ok := conn.(interface{ NetConn() net.Conn }) // TLS, and the gate
+		if !ok {
+			break
+		}
+		conn = wrapper.NetConn()
 	}
 	tcp, ok := conn.(*net.TCPConn)
 	if !ok {

@@ -19,12 +19,13 @@ import (
 // by the user who has that end.
 type Peer struct {
 	// token is what its user may do without showing one.
-	token func() api.Token
+	token  func() api.Token
+	remote net.Addr
 }
 
 // PeerAt returns the peer of the connection that has these addresses.
 func PeerAt(local, remote net.Addr) Peer {
-	return Peer{sync.OnceValue(func() api.Token { return localToken(local, remote) })}
+	return Peer{sync.OnceValue(func() api.Token { return localToken(local, remote) }), remote}
 }
 
 // localToken makes root and this process's user admins, and all others readers.

@@ -10,10 +10,14 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/gate"
 )
 
 // firstRequestWithin is how long a stream may stay open without saying who it is.
 const firstRequestWithin = 30 * time.Second
+
+// streamBytes is about what a stream takes while it waits for its first request.
+const streamBytes = 16 << 10
 
 // replayed is a stream whose first request has been read, and is read again.
 type replayed[Request, Response any] struct {
@@ -36,12 +40,18 @@ func peek[Request, Response any, Message interface {
 	*Request
 	proto.Message
 }](s *Server, stream grpc.BidiStreamingServer[Request, Response]) (*replayed[Request, Response], error) {
+	// A header's token is looked at first, so that what its holder sends counts against no bound on unknown callers.
+	caller := newStream(stream.Context(), nil)
+	if caller.secret != "" {
+		_, _ = s.cfg.Authenticate(caller.secret, caller.local, caller.remote) // a wrong one is refused later
+	}
+	gate.Charge(caller.remote, streamBytes)
 	data, err := receiveBytes(stream)
 	if err != nil {
 		return nil, err
 	}
 	if len(data) > api.MaxRequestBytes {
-		if _, err := s.check(newStream(stream.Context(), nil)); err != nil {
+		if _, err := s.check(caller); err != nil {
 			refusal := status.Convert(err)
 			return nil, status.Errorf(refusal.Code(), "a first request of more than %d MiB needs a token in the authorization header: %s", api.MaxRequestBytes>>20, refusal.Message())
 		}
