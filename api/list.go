@@ -1,5 +1,7 @@
 package api
 
+import "time"
+
 // List is one page of a listing, in order of name.
 type List[T any] struct {
 	Items []T `json:"items"`
@@ -26,7 +28,12 @@ type Server struct {
 	Name       string `json:"name"`
 	Version    string `json:"version"`
 	XDSStreams int    `json:"xdsStreams"`
+	// CertificateExpires is zero for a server without TLS.
+	CertificateExpires time.Time `json:"certificateExpires,omitzero"`
 }
+
+// CertificateNotice is how long before its end a server's certificate is warned of.
+const CertificateNotice = 14 * 24 * time.Hour
 
 // Info describes a server, and the caller as that server sees it.
 type Info struct {

@@ -2,6 +2,7 @@ package client
 
 import (
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -29,11 +30,21 @@ func (f *failure) Unwrap() error { return f.err }
 
 func transportFailure(server string, err error) *failure {
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return &failure{err: fmt.Errorf("cannot trust %s: %w; give the CA that signed its certificate", server, err)}
+		return &failure{err: fmt.Errorf("cannot trust %s: %w; %s", server, err, certificateAdvice(err))}
 	}
 	op, ok := errors.AsType[*net.OpError](err)
 	neverSent := ok && (op.Op == "dial" || op.Op == "proxyconnect")
 	return &failure{err: fmt.Errorf("cannot reach a Berth server at %s: %w", server, err), uncertain: !neverSent}
+}
+
+func certificateAdvice(err error) string {
+	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
+		return "renew that certificate on the server, as with berth tls init, or correct this host's clock"
+	}
+	if _, ok := errors.AsType[x509.HostnameError](err); ok {
+		return "call the server by a name in its certificate, or add this one: berth tls init --host"
+	}
+	return "give the CA that signed its certificate"
 }
 
 func succeeded(status int) bool { return status/100 == 2 }

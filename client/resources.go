@@ -63,6 +63,11 @@ func (c *Client) Info(ctx context.Context) (api.Info, error) {
 	return call[api.Info](ctx, c, http.MethodGet, "/v1/info", nil)
 }
 
+// RunningServers lists the cluster's servers that have announced themselves lately.
+func (c *Client) RunningServers(ctx context.Context) ([]api.Server, error) {
+	return list[api.Server](ctx, c, "/v1/servers", params())
+}
+
 // Apply sets ranges and service policies, all or nothing.
 func (c *Client) Apply(ctx context.Context, a api.Apply) (api.Applied, error) {
 	return call[api.Applied](ctx, c, http.MethodPost, "/v1/apply", a)

@@ -78,9 +78,11 @@ func TestTheTokenGoesOnlyToATrustedServer(t *testing.T) {
 	trusting := s.Client().Transport.(*http.Transport).TLSClientConfig
 	misnamed := trusting.Clone()
 	misnamed.ServerName = "another.test"
-	for _, config := range []*tls.Config{nil, misnamed} {
+	late := trusting.Clone()
+	late.Time = func() time.Time { return s.Certificate().NotAfter.Add(time.Hour) }
+	for advice, config := range map[string]*tls.Config{"give the CA": nil, "by a name in its certificate": misnamed, "renew that certificate": late} {
 		_, err := connect(t, client.Config{Servers: []string{s.URL}, Token: "secret", TLS: config, RetryFor: -1}).Info(t.Context())
-		if api.CodeOf(err) != api.CodeUnavailable || !strings.Contains(err.Error(), "cannot trust") || shown.Load() != nil {
+		if api.CodeOf(err) != api.CodeUnavailable || !strings.Contains(err.Error(), "cannot trust") || !strings.Contains(err.Error(), advice) || shown.Load() != nil {
 			t.Errorf("got %v; the server saw %v", err, shown.Load())
 		}
 	}

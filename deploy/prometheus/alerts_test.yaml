@@ -34,7 +34,8 @@ tests:
       - {series: 'berth_nodes_in_state{state="silent"}', values: 1x30}
       - {series: 'berth_commit_duration_seconds_bucket{le="1.024"}', values: 0x30}
       - {series: 'berth_commit_duration_seconds_bucket{le="+Inf"}', values: 0+10x30}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{instance="a"}', values: 86400x30}
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 30m
-        exp_samples: [{labels: "{}", value: 13}]
+        exp_samples: [{labels: "{}", value: 14}]

@@ -103,7 +103,7 @@ func (f *serverFlags) loadTLS() error {
 	}
 	files, err := pki.LoadFiles(f.certFile, f.keyFile, f.config.Log)
 	if err == nil {
-		f.config.TLS = files.ServerConfig()
+		f.config.TLS, f.config.CertificateExpires = files.ServerConfig(), files.Expires
 	}
 	return err
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -93,7 +94,9 @@ add them with berth apply.`,
 		defer stopServer()
 		log.Info("listening", "url", s.URL, "version", version.String())
 		if err := s.AwaitReady(ctx); err == nil {
-			log.Info("ready")
+			if expires := serverFlags.config.CertificateExpires; expires == nil || time.Now().Before(expires()) {
+				log.Info("ready")
+			}
 			notifyReady(log)
 		} else if ctx.Err() == nil {
 			return err

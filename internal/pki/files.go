@@ -123,6 +123,10 @@ func (f *Files) Certificate() *tls.Certificate {
 	return f.current
 }
 
+// Expires returns when the current certificate ends. Its issuers do not count,
+// since a caller may trust it through others than those in the file.
+func (f *Files) Expires() time.Time { return f.Certificate().Leaf.NotAfter }
+
 // ServerConfig returns the TLS configuration of a server with this certificate.
 func (f *Files) ServerConfig() *tls.Config {
 	return &tls.Config{

@@ -37,16 +37,19 @@ type Config struct {
 	DNS      *dns.Listener
 	// TLS, if set, is used on API and XDS.
 	TLS *tls.Config
+	// CertificateExpires, if set, says when the certificate of TLS ends.
+	CertificateExpires func() time.Time
 	// MaxStreams limits the open xDS streams. Zero means no limit.
 	MaxStreams int
 	// MaxConnections limits those of API and XDS together. Zero means what the limit on open files allows.
 	MaxConnections int
 	// Name, if set, is how the server announces itself to the others.
 	Name string
-	// AdminSecret, Node and Starting are as in [server.Config].
+	// AdminSecret and Node are as in [server.Config].
 	AdminSecret, Node string
-	Starting          func() error
-	Log               *slog.Logger
+	// Starting, if set, says what the process must still do before a claim can work.
+	Starting func() error
+	Log      *slog.Logger
 }
 
 // Server is a running server.
@@ -82,7 +85,7 @@ func Start(cfg Config) (*Server, error) {
 	}
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	apiConfig := server.Config{Registry: s.Registry, AdminSecret: cfg.AdminSecret, Node: cfg.Node, Starting: cfg.Starting, Metrics: metrics, Log: cfg.Log}
+	apiConfig := server.Config{Registry: s.Registry, AdminSecret: cfg.AdminSecret, Node: cfg.Node, NotReady: cfg.notReady, Metrics: metrics, Log: cfg.Log}
 	if cfg.XDS != nil {
 		apiConfig.XDS = cfg.XDS.Addr().String()
 	}
@@ -94,6 +97,11 @@ func Start(cfg Config) (*Server, error) {
 		func() float64 { return float64(ads.Streams()) }))
 
 	s.spawn(s.Registry.Run)
+	if cfg.CertificateExpires != nil {
+		metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_certificate_expiry_timestamp_seconds", Help: "When this server's certificate ends."},
+			func() float64 { return float64(cfg.CertificateExpires().Unix()) }))
+		s.spawn(cfg.watchCertificate)
+	}
 	s.spawn(func(ctx context.Context) error { return ads.Serve(ctx, cfg.XDS, xdsPipe) })
 	if cfg.DNS != nil {
 		s.spawn(func(ctx context.Context) error { return dns.Serve(ctx, cfg.DNS, s.Registry) })
@@ -101,7 +109,7 @@ func Start(cfg Config) (*Server, error) {
 	if cfg.Name != "" {
 		s.spawn(func(ctx context.Context) error {
 			s.Registry.Announce(ctx, func() api.Server {
-				return api.Server{Name: cfg.Name, Version: version.String(), XDSStreams: ads.Streams()}
+				return api.Server{Name: cfg.Name, Version: version.String(), XDSStreams: ads.Streams(), CertificateExpires: cfg.certificateExpires()}
 			})
 			return nil
 		})

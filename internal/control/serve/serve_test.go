@@ -2,10 +2,14 @@ package serve_test
 
 import (
 	"bufio"
+	"errors"
+	"fmt"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
@@ -19,6 +23,8 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/gate"
 	"github.com/berth/berth/internal/control/serve"
+	"github.com/berth/berth/internal/node/doctor"
+	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
 )
 
@@ -94,5 +100,44 @@ func TestXDSBoundsWhatItReadsOnlyWithoutAToken(t *testing.T) {
 			t.Errorf("with token %q the second large request gave %v, want %s", token, err, want)
 		}
 		_ = conn.Close()
+	}
+}
+
+func TestACertificatesEndIsToldInTime(t *testing.T) {
+	for name, c := range map[string]struct {
+		left    time.Duration
+		ready   int
+		finding doctor.Severity
+	}{
+		"far off": {api.CertificateNotice + time.Hour, http.StatusOK, ""},
+		"soon":    {time.Hour, http.StatusOK, doctor.Warning},
+		"past":    {-time.Hour, http.StatusServiceUnavailable, doctor.Error},
+	} {
+		t.Run(name, func(t *testing.T) {
+			end := time.Now().Add(c.left).Truncate(time.Second)
+			s := start(t, &serve.Config{Name: "one", CertificateExpires: func() time.Time { return end }})
+			get := func(path string) *httptest.ResponseRecorder {
+				reply, req := httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, path, nil)
+				req.Header.Set("Authorization", "Bearer "+secret)
+				s.API.ServeHTTP(reply, req)
+				return reply
+			}
+			if reply := get("/readyz"); reply.Code != c.ready {
+				t.Errorf("/readyz gave %d %s", reply.Code, reply.Body)
+			}
+			if metric := fmt.Sprintf("berth_certificate_expiry_timestamp_seconds %g\n", float64(end.Unix())); !strings.Contains(get("/metrics").Body.String(), metric) {
+				t.Errorf("the metrics lack %s", metric)
+			}
+			lab.Eventually(t, "the server's announcement", func() error {
+				if len(s.Registry.Servers()) == 0 {
+					return errors.New("there is none yet")
+				}
+				return nil
+			})
+			findings, skipped := doctor.Certificates(t.Context(), s.Client)
+			if got := append(findings, doctor.Finding{})[0].Severity; got != c.finding || len(skipped) > 0 {
+				t.Errorf("doctor found %+v, and skipped %q", findings, skipped)
+			}
+		})
 	}
 }

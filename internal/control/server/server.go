@@ -26,9 +26,9 @@ type Config struct {
 	AdminSecret string
 	// Node and XDS are reported in api.Info.
 	Node, XDS string
-	// Starting, if set, says what the process must still do before a claim can
-	// work. /readyz fails until it returns nil.
-	Starting func() error
+	// NotReady, if set, says what else keeps the process from serving. /readyz
+	// fails unless it returns nil.
+	NotReady func() error
 	// Metrics is served at /metrics. Nil means a registry of the server's own.
 	Metrics *prometheus.Registry
 	// MaxInFlight is how many requests may be under way, not counting those

@@ -69,8 +69,8 @@ func (s *Server) ready(c *call) error {
 	if err := cmp.Or(s.registry.Ready(), s.registry.Writable()); err != nil {
 		return err
 	}
-	if s.cfg.Starting != nil {
-		if err := s.cfg.Starting(); err != nil {
+	if s.cfg.NotReady != nil {
+		if err := s.cfg.NotReady(); err != nil {
 			return err
 		}
 	}

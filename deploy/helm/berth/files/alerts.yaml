@@ -93,3 +93,10 @@ groups:
         annotations:
           summary: etcd takes over half a second for a commit.
           fix: Check the latency of etcd's disks and links.
+      - alert: BerthCertificateExpiresSoon
+        expr: berth_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate of {{ $labels.instance }} ends within 14 days.
+          fix: Renew it, as with berth tls init. The server notices the new files.
