@@ -240,3 +240,43 @@ func TestAReportedClaimWhoseNumberIsTakenIsSaidToHaveEnded(t *testing.T) {
 		t.Errorf("displaced %+v", displaced)
 	}
 }
+
+func TestANodeIsBelievedOnceInATimeline(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	lost := func(name string, number api.HostPort) api.Report {
+		report, err := NormalizeReport("n1", api.Report{ID: name, Epoch: "other", Revision: 9, Claims: []api.Claim{{Name: name, UID: name, Node: "n1", Ports: []api.Port{{HostPort: number}}}}})
+		w.must(err)
+		return report
+	}
+	w.commit(nil, w.state.BeginTimeline("start", w.revision, "", w.now))
+	w.report("n1", lost("first", 100))
+	w.refused(w.steps(func() Step { return w.recover("n1", lost("second", 101)) }), api.CodeClaimConflict, "too late")
+	w.live("first@100")
+	w.commit(nil, w.state.BeginTimeline("restart", w.revision, "", w.now))
+	w.report("n1", lost("second", 101))
+	w.live("first@100", "second@101")
+}
+
+func TestAPageOfAReportFreesOnlyClaimsOfItsOwnNames(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	for i, name := range []string{"a", "b", "c", "d", "e"} {
+		w.claim(fmt.Sprint(100+i), name, "x")
+	}
+	restore := w.backUp()
+	w.release("b")
+	w.release("e")
+	first := w.holdings("n1")
+	first.ID = "paged"
+	last := first
+	first.Claims, first.More = first.Claims[:2], true
+	last.Claims, last.After = last.Claims[2:], "c"
+
+	restore()
+	w.report("n1", first)
+	w.live("a@100", "c@102", "d@103", "e@104")
+	w.refused(w.try("early", "x"), api.CodeUnavailable, "has not yet reported")
+	w.report("n1", api.Report{}) // an adapter's, which knows nothing of the pages
+	w.refused(w.try("early", "x"), api.CodeUnavailable, "has not yet reported")
+	w.report("n1", last)
+	w.live("a@100", "c@102", "d@103")
+}
