@@ -228,7 +228,7 @@ func TestAHeartbeatWithTooManyWithheldClaimsTakesItsConfirmationBack(t *testing.
 
 func TestAWaitKnowsWhichRangesExist(t *testing.T) {
 	s, _ := start(t, "7000-7099", registry.Config{})
-	for _, w := range []api.Wait{{Ranges: []string{"defualt"}}, {Node: "n1", Ranges: []string{"default", "defualt"}}} {
+	for _, w := range []api.Wait{{Ranges: []string{"absent"}}, {Node: "n1", Ranges: []string{"default", "absent"}}} {
 		if waited, err := s.Client.Wait(t.Context(), w); api.CodeOf(err) != api.CodeRangeUnknown {
 			t.Errorf("%+v: got %+v, %v", w, waited, err)
 		}
