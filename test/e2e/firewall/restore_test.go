@@ -17,7 +17,7 @@ import (
 )
 
 // loseTable does to the kernel what a reboot does.
-func (s *site) loseTable() { s.node.Run(lab.Peer(s.t, "nft"), "flush ruleset") }
+func (s *site) loseTable() { s.nft("flush ruleset") }
 
 func TestRestoreLoadsTheSavedRulesWithoutForwards(t *testing.T) {
 	t.Parallel()

@@ -279,3 +279,24 @@ func (s *site) untracked(port int) {
 		return nil
 	})
 }
+
+// ip runs a command of iproute2's on a host.
+func (s *site) ip(h *lab.Host, command string) {
+	s.t.Helper()
+	h.Run(lab.Peer(s.t, "ip"), strings.Fields(command)...)
+}
+
+// nft runs commands on the node.
+func (s *site) nft(commands string) string {
+	s.t.Helper()
+	return s.node.Run(lab.Peer(s.t, "nft"), commands)
+}
+
+// awaitEarlyRefusals waits until forbidden sources are refused before connection tracking.
+func (s *site) awaitEarlyRefusals() {
+	s.t.Helper()
+	lab.Eventually(s.t, "early refusals", func() error {
+		_, err := s.node.Output(lab.Peer(s.t, "nft"), "list chain inet berth early")
+		return err
+	})
+}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -21,13 +20,9 @@ const (
 	guardChain = "guard"
 
 	setRanges   = "ranges"
-	setCalling  = "calling"
 	setOwn      = "own"      // and a family
 	setServices = "services" // and a family
 )
-
-// callingFor is far longer than connection tracking remembers a quiet UDP flow.
-const callingFor = time.Hour
 
 // route sends the packets for some numbers to a chain.
 type route struct {
@@ -67,7 +62,7 @@ func (b *builder) arriving() {
 		hostPorts = append(hostPorts, rule(ip4.only(), ip4.daddr().within(loopbackNetwork()), s.holds(), goTo(sourcesChain(""))))
 	}
 	b.refuseEarly()
-	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress("host_ports", slices.Concat(hostPorts, ranges, []step{discarded()}))...)
+	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress(slices.Concat(hostPorts, ranges, []step{discarded()}))...)
 
 	// What is delivered to the host without being at one of its addresses: broadcasts,
 	// and calls to a Service's address that IPVS, at 99, has not taken.
@@ -103,10 +98,10 @@ func (b *builder) addressSet(name string, f family, networks []netip.Prefix) {
 
 // atOwnAddress applies rules to the packets that may be for one of the host's own
 // addresses. A routing lookup is dear, so for most it is left to the chain spare.
-func (b *builder) atOwnAddress(name string, rules []step) []step {
+func (b *builder) atOwnAddress(rules []step) []step {
 	if b.lacks[featureFib] {
-		b.chain(name, rules...)
-		return b.ifOwn(destination, goTo(name))
+		b.chain("host_ports", rules...)
+		return b.ifOwn(destination, goTo("host_ports"))
 	}
 	// A bridge passes a broadcast on, so only the host's copy may be judged.
 	broadcast := rule(packetType().isNot(unix.PACKET_HOST), addressType(destination).isNot(native(unix.RTN_LOCAL)...), accept())
@@ -130,36 +125,4 @@ func (b *builder) ifOwn(e end, then step) []step {
 // atServices does something to a packet for a Service's address.
 func (b *builder) atServices(then step) []step {
 	return when(len(b.host.Services) > 0, perFamily(func(f family) step { return rule(in(setServices+string(f), f.daddr()), then) })...)
-}
-
-// refuseEarly refuses a forbidden source before connection tracking, which costs more
-// than all the rules. That is safe only for what cannot be a reply: a SYN, or
-// UDP to a port from which nobody has called. The rest is judged later anyway.
-func (b *builder) refuseEarly() {
-	if len(b.private) == 0 {
-		return
-	}
-	b.set(nftables.Set{Name: setCalling, KeyType: nftables.TypeInetService, Dynamic: true, HasTimeout: true, Timeout: callingFor, Size: 1 << 17})
-	if !b.early {
-		return
-	}
-	var routes []route
-	built := map[string]bool{}
-	for _, s := range b.private {
-		name, sources := "early_"+s.Guard.Name, goTo(sourcesChain(s.Guard.Name))
-		routes = append(routes, route{s.Span, name})
-		if !built[name] {
-			built[name] = true
-			b.chain(name, rule(isUDP(), notIn(setCalling, dport()), sources), rule(isSYN(), sources))
-		}
-	}
-	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.atOwnAddress("private", b.byPort("private", routes))...)
-}
-
-// noteCalling keeps a port of the host from being refused early, if it could be.
-func (b *builder) noteCalling(port field) []step {
-	if len(b.private) == 0 {
-		return nil
-	}
-	return []step{rule(isUDP(), port.span(expr.CmpOpEq, boundsOf(b.private)), remember(setCalling, port))}
 }

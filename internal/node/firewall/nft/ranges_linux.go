@@ -82,31 +82,34 @@ func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []
 	return slices.Concat(rules, []step{jump(sourcesChain(g.Name))}, atHost.refusal(firewall.DropUnclaimed, g.Name))
 }
 
-// allowRules return for a range's own sources. A few are quicker to compare than to look up.
-func allowRules(g firewall.Guard) (rules []step) {
-	const few = 8
-	if len(g.Sources) > few {
-		return perFamily(func(f family) step { return rule(in(allowSet(f, g.Name), f.saddr()), leave()) })
-	}
-	for _, p := range g.Sources {
-		f := familyOf(p.Addr())
-		rules = append(rules, rule(f.only(), f.saddr().within(p), leave()))
-	}
-	return rules
-}
-
 // sourcesRules return for the callers that a range or a grant allows and no ban has, and refuse the rest.
 func (b *builder) sourcesRules(s side, g firewall.Guard) []step {
-	rules := slices.Concat(when(len(b.bans[""]) > 0, jump(s.bansChain())), s.banRules(b.bans[g.Name]))
 	if allowsAnyone(&g) {
-		return rules
+		return b.banRules(s, g)
 	}
-	rules = append(rules, allowRules(g)...)
+	return slices.Concat(b.banRules(s, g), b.allowRules(s, g), s.refusal(firewall.DropSource, g.Name))
+}
+
+func (b *builder) banRules(s side, g firewall.Guard) []step {
+	return append(when(len(b.bans[""]) > 0, jump(s.bansChain())), s.dropBanned(b.bans[g.Name])...)
+}
+
+// allowRules return for a range's sources and grants.
+func (b *builder) allowRules(s side, g firewall.Guard) (rules []step) {
+	const few = 8 // are quicker to compare than to look up
+	if len(g.Sources) > few {
+		rules = perFamily(func(f family) step { return rule(in(allowSet(f, g.Name), f.saddr()), leave()) })
+	} else {
+		for _, p := range g.Sources {
+			f := familyOf(p.Addr())
+			rules = append(rules, rule(f.only(), f.saddr().within(p), leave()))
+		}
+	}
 	for _, class := range b.grants[g.Name] {
 		// A grant at every address of the host is none for another claim's target on the same number.
 		if s == atHost || class.At {
 			rules = append(rules, rule(accessHolds(class), leave()))
 		}
 	}
-	return append(rules, s.refusal(firewall.DropSource, g.Name)...)
+	return rules
 }

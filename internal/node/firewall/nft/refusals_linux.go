@@ -39,7 +39,7 @@ func (s side) sourcesChain(rangeName string) string {
 	return string(s) + "sources_" + rangeName
 }
 
-func (s side) banRules(classes []firewall.AccessClass) (rules []step) {
+func (s side) dropBanned(classes []firewall.AccessClass) (rules []step) {
 	for _, class := range classes {
 		rules = append(rules, rule(accessHolds(class), goTo(string(s)+"banned")))
 	}
@@ -60,7 +60,7 @@ func (b *builder) refusalsAt(s side) {
 	b.chain(s.excuseChain(), jump(s.spareChain()), rule(isReply(), labelled(flows.LabelCalled), unlabelled(flows.LabelServed), accept()))
 	b.chain(s.sourcesChain(""), s.refusal(firewall.DropShut, "")...)
 	if len(b.bans) > 0 {
-		b.chain(s.bansChain(), s.banRules(b.bans[""])...)
+		b.chain(s.bansChain(), s.dropBanned(b.bans[""])...)
 		// A ban holds also where the workload has sent first.
 		b.chain(string(s)+"banned", jump(s.spareChain()), goTo(dropChain(firewall.DropBanned)))
 	}
@@ -70,11 +70,8 @@ func (b *builder) refusals() {
 	b.refusalsAt(atHost)
 	passesThrough := rule(packetType().is(unix.PACKET_HOST), addressType(destination).isNoneOf(unix.RTN_LOCAL, unix.RTN_BROADCAST, unix.RTN_ANYCAST, unix.RTN_MULTICAST), accept())
 	b.chain(atHost.spareChain(), slices.Concat(
-		[]step{
-			rule(l4proto().isNot(unix.IPPROTO_UDP), l4proto().isNot(unix.IPPROTO_TCP), accept()),
-			rule(iif().is(native(loopbackIndex)...), accept()),
-			rule(in(setOpened, dport()), accept()),
-		},
+		[]step{rule(l4proto().isNot(unix.IPPROTO_UDP), l4proto().isNot(unix.IPPROTO_TCP), accept())},
+		sparedAnyway(),
 		when(!b.lacks[featureFib], passesThrough),
 		[]step{rule(isReply(), goTo("host_replies"))},
 	)...)
@@ -84,6 +81,11 @@ func (b *builder) refusals() {
 	for _, cause := range slices.Sorted(maps.Keys(firewall.DropCauses())) {
 		b.chain(dropChain(cause), append(b.noteDrop(cause), drop())...)
 	}
+}
+
+// sparedAnyway lets in the host's own packets, and those for ports that an operator has opened.
+func sparedAnyway() []step {
+	return []step{rule(iif().is(native(loopbackIndex)...), accept()), rule(in(setOpened, dport()), accept())}
 }
 
 // replyRules let in the replies that no range has a say in. Not all that is
