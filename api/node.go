@@ -3,6 +3,7 @@ package api
 import (
 	"fmt"
 	"net/netip"
+	"strings"
 	"time"
 )
 
@@ -47,11 +48,13 @@ type NodeStatus struct {
 	Strangers PortSet `json:"strangers,omitzero"`
 	// Firewall is true if the agent keeps kernel rules.
 	Firewall bool `json:"firewall,omitzero"`
-	// HeldBack names the ranges whose unclaimed numbers the agent has not
-	// begun to close, because a program without a claim already listened in them.
+	// HeldBack names the ranges with a number that the agent has not closed,
+	// because a program without a claim already listened there.
 	HeldBack []string `json:"heldBack,omitempty"`
-	// HeldBackPorts, if set, are the only numbers of those ranges that are held back.
+	// HeldBackPorts are those numbers, and the ones that the host's own machinery has.
 	HeldBackPorts Spans `json:"heldBackPorts,omitzero"`
+	// Notices are what else the agent has found.
+	Notices []Notice `json:"notices,omitempty"`
 	// Problem is why the agent cannot apply its rules, if it cannot.
 	Problem string `json:"problem,omitempty"`
 	// Bypass describes a data path that takes host ports ahead of the rules.
@@ -85,6 +88,23 @@ func (n Node) Published() bool { return !n.Status.Silent && !n.Status.Draining }
 type PortSet struct {
 	TCP Spans `json:"tcp,omitzero"`
 	UDP Spans `json:"udp,omitzero"`
+}
+
+// Overlaps reports whether the sets share a number in some protocol.
+func (s PortSet) Overlaps(o PortSet) bool {
+	return len(s.TCP.Intersect(o.TCP))+len(s.UDP.Intersect(o.UDP)) > 0
+}
+
+// String gives the numbers with their protocols.
+func (s PortSet) String() string {
+	var parts []string
+	if len(s.TCP) > 0 {
+		parts = append(parts, s.TCP.String()+"/tcp")
+	}
+	if len(s.UDP) > 0 {
+		parts = append(parts, s.UDP.String()+"/udp")
+	}
+	return strings.Join(parts, " and ")
 }
 
 // Normalize checks the node and returns it without its status.
@@ -149,6 +169,7 @@ type Heartbeat struct {
 	Firewall         bool     `json:"firewall,omitzero"`
 	HeldBack         []string `json:"heldBack,omitempty"`
 	HeldBackPorts    Spans    `json:"heldBackPorts,omitzero"`
+	Notices          []Notice `json:"notices,omitempty"`
 	Problem          string   `json:"problem,omitempty"`
 	Bypass           string   `json:"bypass,omitempty"`
 	Doubt            string   `json:"doubt,omitempty"`
@@ -160,6 +181,8 @@ type Heartbeat struct {
 	// Drops counts, by range, the packets that the node's rules have dropped.
 	// The counts start again when the rules are rebuilt.
 	Drops map[string]uint64 `json:"drops,omitempty"`
+	// Unlimited counts likewise those that got past a range's limits, since it could count no more callers.
+	Unlimited map[string]uint64 `json:"unlimited,omitempty"`
 }
 
 // MaxQueued bounds [Heartbeat.Queued]. A heartbeat with more confirms nothing.

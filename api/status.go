@@ -43,7 +43,40 @@ const (
 	CauseUnconfirmed   Cause = "unconfirmed"
 	CauseKeptBans      Cause = "bans_kept"
 	CauseDoubt         Cause = "data_path_unknown"
+
+	// These come of an agent's [Notice].
+
+	CauseMachinery      Cause = "machinery_in_range"
+	CauseCutOff         Cause = "range_cuts_agent_off"
+	CauseOpenedByHand   Cause = "opened_by_hand"
+	CauseForwardStopped Cause = "forward_stopped"
+	CauseLimitFull      Cause = "limit_full"
+	CauseKernelLacks    Cause = "kernel_lacks_feature"
 )
+
+// Notice is something that an agent has found at some of its node's numbers.
+type Notice struct {
+	Cause Cause   `json:"cause"`
+	Ports PortSet `json:"ports"`
+	Text  string  `json:"text"`
+}
+
+// MaxNotices bounds those of a node, and MaxNoticeSpans the spans of one in a protocol.
+const (
+	MaxNotices     = 16
+	MaxNoticeSpans = 256
+)
+
+// Shortened returns the notice within its limits. Too many spans become one that holds them all.
+func (n Notice) Shortened() Notice {
+	n.Cause, n.Text = Cause(fmt.Sprintf("%.*s", MaxShortName, n.Cause)), fmt.Sprintf("%.1000s", n.Text)
+	for _, spans := range []*Spans{&n.Ports.TCP, &n.Ports.UDP} {
+		if s := *spans; len(s) > MaxNoticeSpans {
+			*spans = Spans{{s[0].First, s[len(s)-1].Last}}
+		}
+	}
+	return n
+}
 
 // Condition is one reason why something is not plainly enforced.
 type Condition struct {
@@ -65,6 +98,15 @@ type Enforcement struct {
 	Settled bool `json:"settled,omitzero"`
 	// Conditions lists all that apply. The fields above are those of the first.
 	Conditions []Condition `json:"conditions,omitempty"`
+}
+
+// GuardsClaims reports whether all claimed ports are guarded. They are also where
+// numbers are held back, since that ends for a number which is claimed.
+func (e Enforcement) GuardsClaims() bool {
+	matters := func(c Condition) bool {
+		return c.Firewall != Enforced && c.Cause != CauseHeldBack && c.Cause != CauseCutOff
+	}
+	return e.Firewall == Enforced || e.Settled && len(e.Conditions) > 0 && !slices.ContainsFunc(e.Conditions, matters)
 }
 
 // ClaimStatus is what the servers have seen of a claim.

@@ -170,13 +170,10 @@ func rangeEffects(change api.Change[api.Range], all []api.Change[api.Range]) (ef
 // holdBackNotes say where an agent's lock-out guard makes an exception, which
 // only that agent can know.
 func holdBackNotes(r api.Range) []string {
-	switch {
-	case r.ManagedBy.Foreign():
-		return nil
-	case r.Open == api.OpenAlways:
-		return []string{"except an SSH server's port, until the range is seen to allow those logged in; berth doctor lists such nodes"}
+	if r.ManagedBy.Foreign() || r.Open == api.OpenAlways {
+		return []string{"except where SSH, a tunnel, the kubelet or a scheduler listens; berth doctor lists such nodes"}
 	}
-	return []string{"except on a node where another program already listens there; berth doctor lists such nodes"}
+	return []string{"except a number on which another program already listens; berth doctor lists such nodes"}
 }
 
 func openPorts(r api.Range) string {

@@ -23,7 +23,7 @@ func firewallCommand() *cobra.Command {
 		Short:   "Show this host's rules and drops, restore or remove the rules, or export the ranges",
 		Example: "  sudo berth firewall show",
 	}
-	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallRestoreCommand(), firewallRemoveCommand(), firewallExportCommand())
+	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallOpenCommand(), firewallRestoreCommand(), firewallRemoveCommand(), firewallExportCommand())
 	return cmd
 }
 
@@ -67,6 +67,9 @@ func listRules(t *table, listing firewall.Listing) {
 			sources += "; each up to " + r.PerSource.String()
 		}
 		t.row(r.Name, r.Ports, at, unclaimed[r.Mode], r.Drops, sources)
+	}
+	if len(listing.Opened) > 0 {
+		t.row("(by hand)", listing.Opened, "any", "NOT FILTERED", "", "anyone")
 	}
 	defer listAccess(t, listing.Access)
 	if len(listing.Ports) == 0 {

@@ -1,11 +1,15 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"os"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/agent"
 	"github.com/berth/berth/internal/node/firewall/nft"
 )
@@ -38,6 +42,41 @@ changes nothing if the kernel has Berth's rules already.`,
 			message = "No rules are saved."
 		} else if restored.Loaded {
 			message = "Loaded the rules that are saved in " + restored.Dir + "."
+		}
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), message)
+		return err
+	}
+	return cmd
+}
+
+func firewallOpenCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "open [PORTS]",
+		Short: "Stop filtering some ports for a while, to get out of a lock-out",
+		Long: `Open stops filtering the ports on this host, or all if none are named, so that
+you can mend a range that cuts off something which you need. It takes effect at
+once, needs no agent and no server, and replaces what it opened before. The
+ports close by themselves, or at a reboot.`,
+		Example: `  sudo berth firewall open 8472
+  sudo berth firewall open --for 0   # close them again`,
+		Args: cobra.MaximumNArgs(1),
+	}
+	var duration api.Duration
+	cmd.Flags().TextVar(&duration, "for", api.Duration(15*time.Minute), "the `DURATION` for which they stay open")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		ports, err := api.ParseSpans(cmp.Or(strings.Join(args, ""), fmt.Sprint("1-", api.MaxPort)))
+		if err != nil {
+			return usageError{err}
+		}
+		if duration < 0 {
+			return usagef("--for %s is negative; to close the ports again, give --for 0", duration)
+		}
+		if err := nft.OpenByHand(ports, time.Duration(duration)); err != nil {
+			return err
+		}
+		message := fmt.Sprintf("Berth does not filter %s for %s: anyone who reaches this host reaches those ports.", ports, duration)
+		if duration == 0 {
+			message = "No ports are open by hand."
 		}
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), message)
 		return err

@@ -70,7 +70,7 @@ Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 	flags.Var((*labelsFlag)(&f.agent.Labels), "label", "a label of the node; repeatable")
 	flags.BoolVar(&f.agent.Firewall, "firewall", true, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&f.unguarded, "unguarded", false, "keep the firewall, but start a workload even though its ports' sources are not enforced")
-	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close a new or widened range even if another program, such as sshd, listens in it")
+	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close every number of the ranges, even where another program, such as sshd, listens")
 	return cmd
 }
 

@@ -65,11 +65,8 @@ func (r *upReport) audience(rangeName string) string {
 	switch {
 	case i < 0:
 		return "anyone (in no range, so not filtered)"
-	case slices.Contains(r.node.Status.HeldBack, rangeName):
-		open := r.ranges[i].Ports
-		if only := r.node.Status.HeldBackPorts; len(only) > 0 {
-			open = open.Intersect(only)
-		}
+	case len(r.ranges[i].Ports.Intersect(r.node.Status.HeldBackPorts)) > 0:
+		open := r.ranges[i].Ports.Intersect(r.node.Status.HeldBackPorts)
 		return fmt.Sprintf("%s (NOT on %s, which stays open to anyone unless claimed; see the log)", r.ranges[i].Audience(), open)
 	}
 	return r.ranges[i].Audience()

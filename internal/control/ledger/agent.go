@@ -81,12 +81,13 @@ func (n *node) heard(h api.Heartbeat, current bool) (nodeRecord, bool) {
 	next, was := n.nodeRecord, n.Status
 	same := was.Agent && !was.Silent && was.Firewall == h.Firewall && was.Problem == h.Problem &&
 		was.Bypass == h.Bypass && was.Doubt == h.Doubt && was.KeptBans == h.KeptBans && was.Stopped == h.Stopped &&
-		was.ContainerProblem == h.ContainerProblem && slices.Equal(was.HeldBack, h.HeldBack) &&
+		was.ContainerProblem == h.ContainerProblem && slices.Equal(was.HeldBack, h.HeldBack) && slices.EqualFunc(was.Notices, h.Notices, sameNotice) &&
 		slices.Equal(was.HeldBackPorts, h.HeldBackPorts) && slices.Equal(was.Strangers.TCP, h.Strangers.TCP) && slices.Equal(was.Strangers.UDP, h.Strangers.UDP)
 	status := &next.Status
 	status.Agent, status.Silent = true, false
 	status.Firewall, status.Problem, status.Strangers = h.Firewall, h.Problem, h.Strangers
 	status.HeldBack, status.HeldBackPorts, status.Bypass, status.Doubt = h.HeldBack, h.HeldBackPorts, h.Bypass, h.Doubt
+	status.Notices = h.Notices
 	status.KeptBans, status.Stopped, status.ContainerProblem = h.KeptBans, h.Stopped, h.ContainerProblem
 	if h.Agent == "" && status.AgentIdentity != nil {
 		status.AgentIdentity, same = nil, false
@@ -95,6 +96,10 @@ func (n *node) heard(h api.Heartbeat, current bool) (nodeRecord, bool) {
 		next.Unconfirmed, status.Recovering, same = false, false, false
 	}
 	return next, !same
+}
+
+func sameNotice(a, b api.Notice) bool {
+	return a.Cause == b.Cause && a.Text == b.Text && slices.Equal(a.Ports.TCP, b.Ports.TCP) && slices.Equal(a.Ports.UDP, b.Ports.UDP)
 }
 
 // HeartbeatWrites reports whether a heartbeat needs a decision of [Batch.Heartbeat].

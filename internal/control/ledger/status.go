@@ -31,6 +31,8 @@ type Confirmation struct {
 // scope is what must be in a node's kernel for a state to be api.Enforced.
 type scope struct {
 	ranges []api.Range
+	// claim is nil for a node's ranges as a whole.
+	claim *api.Claim
 	// revision is that of the latest change that matters.
 	revision int64
 	// exposed says what no range guards, if there is such a thing.
@@ -80,10 +82,20 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 	if status.Bypass != "" {
 		add(api.Unguarded, api.CauseBypass, true, "on node %s, %s", n.Name, status.Bypass)
 	}
-	if i := slices.IndexFunc(sc.ranges, func(r api.Range) bool { return slices.Contains(status.HeldBack, r.Name) }); i >= 0 {
-		// Claimed ports are guarded all the same, so their rules are worth waiting for.
-		add(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds range %q back, so its unclaimed ports are open to anyone", n.Name, sc.ranges[i].Name)
+	notices := func(state api.FirewallState) {
+		for _, notice := range status.Notices {
+			if sc.effectOf(notice) == state {
+				add(state, notice.Cause, state != api.Enforced, "on node %s, %s", n.Name, notice.Text)
+			}
+		}
 	}
+	notices(api.Unguarded)
+	// A claimed number is guarded whatever is held back.
+	if i := slices.IndexFunc(sc.ranges, func(r api.Range) bool { return slices.Contains(status.HeldBack, r.Name) }); i >= 0 && sc.claim == nil {
+		r := sc.ranges[i]
+		add(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds back %s of range %q, where anyone reaches a program that has no claim", n.Name, status.HeldBackPorts.Intersect(r.Ports), r.Name)
+	}
+	notices(api.Pending)
 	switch kept := keptAmong(status.KeptRanges, sc.ranges); {
 	case status.AgentIdentity == nil && s.restricts(sc.ranges):
 		add(api.Unguarded, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot enforce bans or limits, nor grants; upgrade it", n.Name)
@@ -102,7 +114,40 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 	if status.KeptBans != "" {
 		add(api.Enforced, api.CauseKeptBans, false, "node %s also enforces bans that the servers have lost: %s", n.Name, status.KeptBans)
 	}
+	notices(api.Enforced)
 	return e
+}
+
+// effectOf returns the state to which an agent's notice leads, or "" if it has no bearing.
+func (sc scope) effectOf(n api.Notice) api.FirewallState {
+	if !n.Ports.Overlaps(sc.ports()) {
+		return ""
+	}
+	switch ofClaim := sc.claim != nil; {
+	case n.Cause == api.CauseOpenedByHand, n.Cause == api.CauseCutOff && !ofClaim:
+		return api.Unguarded
+	case n.Cause == api.CauseForwardStopped && ofClaim && sc.claim.Forwarded():
+		return api.Pending
+	case !ofClaim, n.Cause == api.CauseLimitFull, n.Cause == api.CauseKernelLacks:
+		return api.Enforced
+	}
+	return ""
+}
+
+func (sc scope) ports() api.PortSet {
+	spans := map[api.Protocol][]api.Span{}
+	if sc.claim == nil {
+		for _, r := range sc.ranges {
+			spans[api.TCP], spans[api.UDP] = append(spans[api.TCP], r.Ports...), append(spans[api.UDP], r.Ports...)
+		}
+	} else {
+		for p := range numbered(sc.claim.Ports) {
+			for _, protocol := range p.Protocol.Each() {
+				spans[protocol] = append(spans[protocol], p.Span())
+			}
+		}
+	}
+	return api.PortSet{TCP: api.MergeSpans(spans[api.TCP]...), UDP: api.MergeSpans(spans[api.UDP]...)}
 }
 
 // only returns the state that one condition leads to.
@@ -130,7 +175,7 @@ func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforc
 		return only(api.Condition{Firewall: api.Pending, Cause: api.CauseUnconfirmed, Reason: "the claim has just been released"}, false)
 	}
 	n := e.node
-	sc := scope{revision: max(e.ruled, n.described, n.granted, s.access.bansChanged), queued: slices.Contains(confirmed.Queued, c.Name)}
+	sc := scope{claim: &c, revision: max(e.ruled, n.described, n.granted, s.access.bansChanged), queued: slices.Contains(confirmed.Queued, c.Name)}
 	for p := range numbered(c.Ports) {
 		unranged := api.Spans{p.Span()}
 		for len(unranged) > 0 {

@@ -27,18 +27,34 @@ func (w *world) confirmation() Confirmation {
 	return Confirmation{Heard: true, Agent: "agent", Revision: w.revision}
 }
 
+func noticing(cause api.Cause, port api.HostPort) func(*world, *Confirmation) {
+	return func(w *world, _ *Confirmation) {
+		w.setStatus(func(s *api.NodeStatus) {
+			s.Notices = []api.Notice{{Cause: cause, Ports: api.PortSet{TCP: api.Spans{{First: port, Last: port}}}}}
+		})
+	}
+}
+
 func TestWhatKeepsAConfirmedClaimFromBeingEnforced(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(*world, *Confirmation)
 		state  api.FirewallState
 		cause  api.Cause
 	}{
-		"nothing":               {func(*world, *Confirmation) {}, api.Enforced, ""},
-		"another claim's queue": {func(_ *world, c *Confirmation) { c.Queued = []string{"b"} }, api.Enforced, ""},
-		"its rules are queued":  {func(_ *world, c *Confirmation) { c.Queued = []string{"a"} }, api.Pending, api.CauseUnconfirmed},
-		"a former agent's word": {func(_ *world, c *Confirmation) { c.Agent = "former" }, api.Pending, api.CauseUnconfirmed},
-		"no heartbeat has come": {func(_ *world, c *Confirmation) { *c = Confirmation{} }, api.Unknown, api.CauseNotHeardYet},
-		"there is a new ban":    {func(w *world, _ *Confirmation) { w.ban("flood", "", "192.0.2.1") }, api.Pending, api.CauseUnconfirmed},
+		"nothing": {func(*world, *Confirmation) {}, api.Enforced, ""},
+		"another number is held back": {func(w *world, _ *Confirmation) {
+			w.setStatus(func(s *api.NodeStatus) {
+				s.HeldBack, s.HeldBackPorts = []string{"default"}, api.Spans{{First: 105, Last: 105}}
+			})
+		}, api.Enforced, ""},
+		"its port is opened by hand":     {noticing(api.CauseOpenedByHand, 100), api.Unguarded, api.CauseOpenedByHand},
+		"another port is opened by hand": {noticing(api.CauseOpenedByHand, 101), api.Enforced, ""},
+		"its range's limit is full":      {noticing(api.CauseLimitFull, 100), api.Enforced, api.CauseLimitFull},
+		"another claim's queue":          {func(_ *world, c *Confirmation) { c.Queued = []string{"b"} }, api.Enforced, ""},
+		"its rules are queued":           {func(_ *world, c *Confirmation) { c.Queued = []string{"a"} }, api.Pending, api.CauseUnconfirmed},
+		"a former agent's word":          {func(_ *world, c *Confirmation) { c.Agent = "former" }, api.Pending, api.CauseUnconfirmed},
+		"no heartbeat has come":          {func(_ *world, c *Confirmation) { *c = Confirmation{} }, api.Unknown, api.CauseNotHeardYet},
+		"there is a new ban":             {func(w *world, _ *Confirmation) { w.ban("flood", "", "192.0.2.1") }, api.Pending, api.CauseUnconfirmed},
 		"the node has new labels": {func(w *world, _ *Confirmation) {
 			n, _ := w.state.Node("n1")
 			n.Labels = api.Labels{"pool": "edge"}

@@ -16,12 +16,13 @@ import (
 
 // beat is one heartbeat, as servers pass it on.
 type beat struct {
-	Node     string            `json:"node"`
-	Agent    string            `json:"agent,omitempty"`
-	Revision int64             `json:"revision,omitzero"`
-	Lag      api.Duration      `json:"lag,omitzero"`
-	Drops    map[string]uint64 `json:"drops,omitempty"`
-	Queued   []string          `json:"queued,omitempty"`
+	Node      string            `json:"node"`
+	Agent     string            `json:"agent,omitempty"`
+	Revision  int64             `json:"revision,omitzero"`
+	Lag       api.Duration      `json:"lag,omitzero"`
+	Drops     map[string]uint64 `json:"drops,omitempty"`
+	Unlimited map[string]uint64 `json:"unlimited,omitempty"`
+	Queued    []string          `json:"queued,omitempty"`
 	// Checked is set if the data has all that the agent has seen.
 	Checked bool `json:"checked,omitzero"`
 }
@@ -34,7 +35,8 @@ type agents struct {
 	unsent  map[string]beat
 	unasked map[string]bool
 	share   chan struct{}
-	drops   map[string]uint64 // by range, over all nodes
+	// drops and unlimited are by range, over all nodes.
+	drops, unlimited map[string]uint64
 	// holdUntil suspends marking nodes as silent while most of them are late.
 	holdUntil time.Time
 	// loaded is when the server last loaded the data.
@@ -42,7 +44,7 @@ type agents struct {
 }
 
 func newAgents() agents {
-	return agents{pulses: map[string]*pulse{}, unsent: map[string]beat{}, unasked: map[string]bool{}, share: make(chan struct{}, 1), drops: map[string]uint64{}}
+	return agents{pulses: map[string]*pulse{}, unsent: map[string]beat{}, unasked: map[string]bool{}, share: make(chan struct{}, 1), drops: map[string]uint64{}, unlimited: map[string]uint64{}}
 }
 
 // nextBeat returns a channel that is closed at a node's next heartbeat.
@@ -81,9 +83,9 @@ func (a *agents) hasChecked(node string) bool {
 }
 
 type pulse struct {
-	heard time.Time
-	lag   api.Duration
-	drops map[string]uint64
+	heard            time.Time
+	lag              api.Duration
+	drops, unlimited map[string]uint64
 	// checked is set once a beat since the data was loaded was Checked.
 	checked bool
 	// oldest and newest are changes that the agent has not confirmed.
@@ -172,14 +174,30 @@ func (a *agents) observe(commit []ledger.Record, nodes []string, everyNode bool,
 func (a *agents) take(b beat, now time.Time) {
 	p := a.pulse(b.Node)
 	p.confirm(b.Revision, now)
-	for name, count := range b.Drops {
-		if before := p.drops[name]; count >= before {
-			count -= before
-		}
-		a.drops[name] += count
-	}
-	p.drops = b.Drops
+	addGrowth(a.drops, p.drops, b.Drops)
+	addGrowth(a.unlimited, p.unlimited, b.Unlimited)
+	p.drops, p.unlimited = b.Drops, b.Unlimited
 	p.hear(b, now)
+}
+
+// addGrowth adds what a node's counters have grown by. One that is less has started again.
+func addGrowth(totals, before, now map[string]uint64) {
+	for name, count := range now {
+		if count >= before[name] {
+			count -= before[name]
+		}
+		totals[name] += count
+	}
+}
+
+// countsOfRanges leaves out zeros, and the names that are no range's.
+func countsOfRanges(s *ledger.State, counts map[string]uint64) map[string]uint64 {
+	counts = maps.Clone(counts)
+	maps.DeleteFunc(counts, func(name string, count uint64) bool {
+		_, known := s.Range(name)
+		return !known || count == 0
+	})
+	return counts
 }
 
 // Heartbeat takes an agent's sign of life. It writes to the node's record only
@@ -188,17 +206,13 @@ func (r *Registry) Heartbeat(ctx context.Context, node string, h api.Heartbeat) 
 	if err := r.Ready(); err != nil {
 		return api.HeartbeatReply{}, err
 	}
-	b := beat{Node: node, Agent: h.Agent, Queued: h.Queued, Revision: h.Revision, Drops: map[string]uint64{}}
+	b := beat{Node: node, Agent: h.Agent, Queued: h.Queued, Revision: h.Revision}
 	writes, nodes := false, 0
 	examine := func(s *ledger.State) {
 		position := api.Position{Epoch: cmp.Or(h.Epoch, s.Epoch().ID), Timeline: h.Timeline, Revision: h.Revision}
 		b.Checked = s.History(r.revision).Contains(position)
 		writes, nodes = s.HeartbeatWrites(node, h, b.Checked), s.NodeCount()
-		for name, count := range h.Drops {
-			if _, known := s.Range(name); known && count > 0 {
-				b.Drops[name] = count
-			}
-		}
+		b.Drops, b.Unlimited = countsOfRanges(s, h.Drops), countsOfRanges(s, h.Unlimited)
 	}
 	r.View(examine)
 	if !b.Checked {

@@ -64,14 +64,16 @@ func (r *Registry) collectRanges(ch chan<- prometheus.Metric, usage []api.Usage)
 	free := series(ch, prometheus.GaugeValue, "berth_range_ports_free", "Numbers free in both protocols, over all nodes.", "range")
 	fullest := series(ch, prometheus.GaugeValue, "berth_range_fullest_node_ratio", "Share of the range that is used on its fullest node.", "range")
 	drops := series(ch, prometheus.CounterValue, "berth_firewall_drops_total", "Packets that the agents' rules dropped.", "range")
+	unlimited := series(ch, prometheus.CounterValue, "berth_firewall_unlimited_total", "Packets that got past perSource, since a node could count no more callers.", "range")
 	for _, u := range usage {
 		used(float64(u.Used), u.Range)
 		free(float64(u.Free), u.Range)
 		fullest(float64(u.FullestUsed)/float64(u.Size), u.Range)
 		r.agents.mu.Lock()
-		dropped := r.agents.drops[u.Range]
+		dropped, passed := r.agents.drops[u.Range], r.agents.unlimited[u.Range]
 		r.agents.mu.Unlock()
 		drops(float64(dropped), u.Range)
+		unlimited(float64(passed), u.Range)
 	}
 }
 

@@ -58,7 +58,7 @@ func (r *Registry) share(ctx context.Context) error {
 	for len(beats) > 0 {
 		n := 0
 		for weight := 0; n < len(beats) && weight < 2000; n++ {
-			weight += 1 + len(beats[n].Drops) + 2*len(beats[n].Queued)
+			weight += 1 + len(beats[n].Drops) + len(beats[n].Unlimited) + 2*len(beats[n].Queued)
 		}
 		if err := r.broadcast(ctx, heardKey(), beats[:n]); err != nil {
 			return err

@@ -50,7 +50,6 @@ func TestAClaimIsEnforcedOnlyOnTheAgentsWord(t *testing.T) {
 	for reason, h := range map[string]api.Heartbeat{
 		"firewall of node n1 is off": {},
 		"no memory":                  {Firewall: true, Problem: "no memory"},
-		`holds range "default" back`: {Firewall: true, HeldBack: []string{"default"}},
 		"Cilium":                     {Firewall: true, Bypass: "Cilium takes host ports"},
 	} {
 		h.Agent = "agent"

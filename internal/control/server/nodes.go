@@ -129,6 +129,10 @@ func (s *Server) heartbeat(c *call, h api.Heartbeat) (api.HeartbeatReply, error)
 	for _, text := range []*string{&h.Bypass, &h.Doubt, &h.KeptBans, &h.ContainerProblem} {
 		*text = fmt.Sprintf("%.1000s", *text)
 	}
+	h.Notices = h.Notices[:min(len(h.Notices), api.MaxNotices)]
+	for i, n := range h.Notices {
+		h.Notices[i] = n.Shortened()
+	}
 	h.Queued = h.Queued[:min(len(h.Queued), api.MaxQueued+1)]
 	for _, claim := range h.Queued {
 		if err := api.CheckName("claim", claim); err != nil {

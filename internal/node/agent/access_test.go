@@ -120,7 +120,8 @@ func TestTheServersClockIsSetBackOnlyByAFreshEvent(t *testing.T) {
 		{0, api.EventPing, 20 * time.Second, time.Hour},         // as did the next
 		{0, api.EventSnapshot, time.Minute, time.Hour},
 		{0, api.EventChange, 2 * time.Hour, 2 * time.Hour},
-		{api.PingInterval / 2, api.EventPing, time.Hour, time.Hour}, // the servers' clock was corrected
+		{2 * time.Second, api.EventPing, time.Hour, 2*time.Hour + 2*time.Second},               // one ping may have been slow
+		{2 * time.Second, api.EventPing, time.Hour + 2*time.Second, time.Hour + 2*time.Second}, // the servers' clock was corrected
 	} {
 		up += step.after
 		c.hear(api.Event{Type: step.kind, Time: noon.Add(step.says)})

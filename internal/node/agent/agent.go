@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/internal/node/datapath"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
+	"github.com/berth/berth/internal/node/sockets"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -38,7 +39,7 @@ type Config struct {
 	DataDir string
 	// Firewall makes the agent keep the kernel's rules.
 	Firewall bool
-	// GuardStrangers closes a range's new numbers even if a program without a claim listens on one.
+	// GuardStrangers closes a range's numbers whatever listens on them.
 	GuardStrangers bool
 	// Containers, if set, runs for as long as the agent does.
 	Containers Containers
@@ -123,8 +124,16 @@ type agent struct {
 	rules *firewall.Rules
 	clock serverClock
 	// grantsOf has the names of the grants for each claim's name.
-	grantsOf  map[string]map[string]bool
-	lockout   lockout
+	grantsOf map[string]map[string]bool
+	// bans are those that the rules have, by name.
+	bans map[string]api.Ban
+	// containers has the targets of the host's containers, by name.
+	containers map[string]api.Claim
+	lockout    lockout
+	// programs has those of the listeners that the lock-out guard saw last.
+	programs map[sockets.Socket]sockets.Program
+	// reached is when the last heartbeat that got through began.
+	reached   time.Time
 	podCheck  podCheck
 	unmanaged api.PortSet
 	problem   string
@@ -148,7 +157,6 @@ func Run(ctx context.Context, cfg Config) error {
 		}
 		defer k.Close()
 		a.kernel = k
-		a.lockout.learnFromKernel()
 		a.inspect = datapath.Inspect
 	}
 	return a.run(ctx)
@@ -164,7 +172,7 @@ func newAgent(cfg Config) *agent {
 		changed:  make(chan struct{}, 1),
 		dirty:    make(chan struct{}, 1),
 		node:     cfg.describe(api.Node{}),
-		lockout:  lockout{heldBack: map[string]time.Time{}},
+		lockout:  lockout{held: map[api.HostPort]hold{}},
 		warned:   map[string]string{},
 		clock:    serverClock{uptime: uptime},
 	}
@@ -172,10 +180,7 @@ func newAgent(cfg Config) *agent {
 
 func (a *agent) run(ctx context.Context) error {
 	followContainers := a.prepareContainers(ctx)
-	followPods, err := a.startPodCheck()
-	if err != nil {
-		return err
-	}
+	followPods := a.startPodCheck()
 	if err := a.load(); err != nil {
 		return err
 	}
@@ -187,7 +192,7 @@ func (a *agent) run(ctx context.Context) error {
 		defer cancel()
 		refusal = a.follow(ctx)
 	})
-	for _, task := range []func(context.Context){a.report, a.survey, a.reap, a.releaseFound, a.repair, a.announce, a.watchDataPath, followPods} {
+	for _, task := range []func(context.Context){a.report, a.survey, a.reap, a.releaseFound, a.repair, a.announce, a.watchDataPath, a.watchContainers, a.tryNewNumbers, followPods} {
 		tasks.Go(func() { task(ctx) })
 	}
 	tasks.Go(func() { followContainers(ctx) })

@@ -18,6 +18,8 @@ type serverClock struct {
 	set bool
 	// heard is the uptime at the last event.
 	heard time.Duration
+	// late is how far behind the last fresh ping was, as a negative number, or 0.
+	late time.Duration
 }
 
 func (c *serverClock) now() time.Time { return time.Unix(0, c.atBoot.Load()).Add(c.uptime()) }
@@ -25,8 +27,8 @@ func (c *serverClock) now() time.Time { return time.Unix(0, c.atBoot.Load()).Add
 // hear takes the time from an event, and returns how far that has moved the clock ahead.
 //
 // An event may have waited, as for an agent that was frozen. So it sets the
-// clock back only if it is known to be fresh: the start of a watch, or a ping
-// that the agent was waiting for.
+// clock back only if it is known to be fresh: the start of a watch, or the second
+// of two pings that the agent was waiting for. One alone may have been slow.
 func (c *serverClock) hear(e api.Event) time.Duration {
 	uptime := c.uptime()
 	waited := uptime - c.heard
@@ -35,11 +37,18 @@ func (c *serverClock) hear(e api.Event) time.Duration {
 		return 0
 	}
 	step := e.Time.Sub(c.now())
-	fresh := e.Type == api.EventSnapshot && !c.set || e.Type == api.EventPing && waited > time.Second && waited < api.PingInterval
-	if step < 0 && !fresh {
+	if e.Type == api.EventPing && waited > time.Second && waited < api.PingInterval {
+		before := c.late
+		if c.late = min(step, 0); step < 0 {
+			step = max(step, before)
+		}
+	} else if step < 0 && (e.Type != api.EventSnapshot || c.set) {
 		return 0
 	}
-	c.atBoot.Store(e.Time.Add(-uptime).UnixNano())
+	if step != 0 {
+		c.late = 0
+	}
+	c.atBoot.Add(int64(step))
 	c.set = true
 	return step
 }

@@ -17,7 +17,7 @@ import (
 // before any container starts, and removes it when it has torn that down.
 type cniResults struct {
 	dir string
-	// booted is when this machine started. Older files outlived their Pods.
+	// booted is when this machine started, by the clock of then. Older files outlived their Pods.
 	booted time.Time
 	files  map[string]cniResult // as last read, by name
 }
@@ -35,10 +35,13 @@ type podsByAddress map[netip.Addr]string
 func (c *cniResults) read() (podsByAddress, error) {
 	entries, err := os.ReadDir(c.dir)
 	if err != nil {
-		return nil, fmt.Errorf("reading the container runtime's CNI results: %w; check --cni-results", err)
+		return podsByAddress{}, fmt.Errorf("reading the container runtime's CNI results: %w; check --cni-results", err)
 	}
 	files, newest := map[string]cniResult{}, map[netip.Addr]time.Time{}
 	pods := podsByAddress{}
+	if now := bootTime(); now.Before(c.booted) {
+		c.booted = now
+	}
 	for _, entry := range entries {
 		info, err := entry.Info()
 		if err != nil || !info.Mode().IsRegular() || info.ModTime().Before(c.booted) {
@@ -88,6 +91,27 @@ func readCNIResult(path string) (result cniResult, err error) {
 		result.addresses = append(result.addresses, ip.Address.Addr().Unmap())
 	}
 	return result, nil
+}
+
+// bootFile has the time of the present boot, as the first agent since then saw it.
+const bootFile = "boot.json"
+
+// firstBootTime returns that time. The kernel's own moves with each step of the
+// clock, which would make running Pods' files look older than the boot.
+func (a *agent) firstBootTime() time.Time {
+	var saved struct {
+		Boot string    `json:"boot"`
+		At   time.Time `json:"at"`
+	}
+	j := journal{path: filepath.Join(a.DataDir, bootFile)}
+	defer j.close()
+	if a.DataDir == "" || readJSON(j.path, &saved) != nil || saved.Boot != a.identity.Process.Boot {
+		saved.Boot, saved.At = a.identity.Process.Boot, bootTime()
+		if a.DataDir != "" && os.MkdirAll(a.DataDir, 0o700) == nil {
+			_ = j.rewrite(saved) // saving the state tells of a directory that takes no files
+		}
+	}
+	return saved.At
 }
 
 // bootTime returns the zero time on a system that does not tell.

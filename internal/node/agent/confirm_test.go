@@ -60,7 +60,8 @@ func (busy) Queued() []string { return []string{"large"} }
 func TestAHeartbeatSaysWhatTheKernelLacks(t *testing.T) {
 	a, kernel := following(t, Config{})
 	a.kernel = busy{kernel}
-	a.lockout = lockout{heldBack: map[string]time.Time{"default": time.Now().Add(time.Hour)}}
+	a.GuardStrangers = false
+	a.lockout.holdAll(officeRange().Ports, time.Now().Add(time.Hour))
 	h := (&reporter{agent: a}).heartbeat()
 	if !slices.Equal(h.Queued, []string{"large"}) || !slices.Equal(h.HeldBack, []string{"default"}) || !slices.Equal(h.HeldBackPorts, officeRange().Ports) {
 		t.Errorf("the heartbeat is %+v", h)
@@ -79,5 +80,37 @@ func TestAnAgentIsNotReadyWhileTheKernelRefusesItsRules(t *testing.T) {
 		if r.ready != (refusal == nil) {
 			t.Errorf("the kernel answered %v, and ready is %t", refusal, r.ready)
 		}
+	}
+}
+
+// counting is a kernel that counts the bans which it is given.
+type counting struct {
+	*running
+	bans int
+}
+
+func (c *counting) UpdateAccess(change firewall.Access) error {
+	c.bans += len(change.Bans) + len(change.RemovedBans)
+	return c.running.UpdateAccess(change)
+}
+
+func TestAChangeOfRangesLoadsNoBanAgainAndLosesNone(t *testing.T) {
+	a, kernel := following(t, Config{})
+	counted := &counting{running: kernel}
+	a.kernel = counted
+	ban := api.Ban{Name: "list", From: []api.Source{"10.1.0.7"}}
+	a.apply(api.Event{Type: api.EventChange, Revision: 2, Objects: api.Objects{Bans: []api.Ban{ban}}})
+	wider := officeRange()
+	wider.Allow = []api.Source{"any"}
+	reason := func() firewall.Reason {
+		return kernel.rules.Verdict(firewall.Packet{Source: ip("10.1.0.7"), Protocol: api.TCP, Port: 17000}).Reason
+	}
+	a.apply(api.Event{Type: api.EventChange, Revision: 3, Objects: api.Objects{Ranges: []api.Range{wider}}})
+	if counted.bans != 1 || reason() != firewall.ReasonBanned {
+		t.Errorf("the kernel was given %d bans, and says %s", counted.bans, reason())
+	}
+	a.apply(api.Event{Type: api.EventChange, Revision: 4, Objects: api.Objects{Ranges: []api.Range{officeRange()}}, Removed: api.Objects{Bans: []api.Ban{ban}}})
+	if reason() != firewall.ReasonUnclaimed {
+		t.Errorf("after the ban's removal the kernel says %s", reason())
 	}
 }

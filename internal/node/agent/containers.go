@@ -2,10 +2,13 @@ package agent
 
 import (
 	"context"
+	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 	"github.com/berth/berth/internal/wait"
 )
@@ -16,6 +19,9 @@ type Containers interface {
 	Look(ctx context.Context) error
 	// Published returns those of the last look. Run looks too.
 	Published() api.PortSet
+	// WatchTargets tells the containers' own addresses and ports, at once and
+	// after each change, until ctx ends. It needs no server.
+	WatchTargets(ctx context.Context, changed func(map[netip.Addr][]api.Port))
 	// Problem says why their claims are not current, or is empty.
 	Problem() string
 	// Run keeps their claims until ctx ends. It fails if its token is refused.
@@ -52,6 +58,36 @@ func (a *agent) prepareContainers(ctx context.Context) (task func(context.Contex
 			a.followContainers(ctx)
 		case <-ctx.Done():
 		}
+	}
+}
+
+// watchContainers guards containers at their own addresses, also while the servers are away.
+func (a *agent) watchContainers(ctx context.Context) {
+	if a.Containers != nil && a.kernel != nil {
+		a.Containers.WatchTargets(ctx, a.setContainers)
+	}
+}
+
+func (a *agent) setContainers(targets map[netip.Addr][]api.Port) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	now := map[string]api.Claim{}
+	var put, removed []api.Claim
+	for address, ports := range targets {
+		c := firewall.ContainerTarget(address, ports)
+		if now[c.Name] = c; !reflect.DeepEqual(c, a.containers[c.Name]) {
+			put = append(put, c)
+		}
+	}
+	for name, c := range a.containers {
+		if _, stays := now[name]; !stays {
+			removed = append(removed, c)
+		}
+	}
+	a.containers = now
+	if a.hasState && len(put)+len(removed) > 0 {
+		a.note(a.kernel.Update(removed, put))
+		a.saveAll() // the table's stamp has moved on
 	}
 }
 

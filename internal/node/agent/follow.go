@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -113,8 +114,8 @@ func (a *agent) apply(e api.Event) {
 		a.note(cmp.Or(a.kernel.UpdateAccess(a.changedAccess(e)), a.kernel.Update(a.podCheck.filter(e.Removed.Claims, e.Claims))))
 		signal(a.changed)
 	}
-	if clockWasBehind && a.kernel != nil {
-		a.note(a.kernel.Repair())
+	if clockWasBehind && a.kernel != nil && a.rules != nil {
+		a.note(a.kernel.UpdateAccess(a.allGrants())) // with shorter timeouts
 	}
 	if e.Confirm {
 		signal(a.beat)
@@ -140,17 +141,31 @@ func (a *agent) apply(e api.Event) {
 func (a *agent) install() {
 	ranges := a.ranges()
 	if a.kernel != nil {
-		a.sortNewNumbers(ranges)
-		a.rules = firewall.NewRules(a.node, ranges, a.heldBackPorts())
-		a.rules.Update(nil, a.podCheck.filterAll(a.View.Claims))
-		a.rules.Now = a.clock.now
-		a.rules.UpdateAccess(a.wholeAccess())
-		a.note(a.kernel.Install(a.rules))
-	}
-	if a.kernel == nil {
+		a.reviewNumbers(ranges)
+		a.installReviewed(ranges)
+	} else {
 		a.guarding() // there are no rules to wait for
+		a.saveAll()
 	}
 	a.checkEphemeral(ranges)
+}
+
+// installReviewed is install for ranges that the lock-out guard has seen. The caller holds a.mu.
+func (a *agent) installReviewed(ranges []api.Range) {
+	last := a.rules
+	a.rules = firewall.NewRules(a.node, ranges, a.lockout.heldPorts())
+	a.rules.Now = a.clock.now
+	a.rules.Update(nil, slices.AppendSeq(a.podCheck.filterAll(a.View.Claims), maps.Values(a.containers)))
+	a.rules.UpdateAccess(a.allGrants())
+	bans, lifted := a.changedBans()
+	if last == nil {
+		a.rules.UpdateAccess(bans)
+		a.note(a.kernel.Install(a.rules))
+	} else {
+		// A list of bans can be long, so only its changes are made: the new ones before anything opens.
+		a.rules.KeepBans(last)
+		a.note(cmp.Or(a.kernel.UpdateAccess(bans), a.kernel.Install(a.rules), a.kernel.UpdateAccess(lifted)))
+	}
 	a.saveAll()
 }
 

@@ -25,10 +25,14 @@ const cannotSave = "cannot save the state; after a reboot while the servers are 
 
 // state is the first line of the state file.
 type state struct {
-	Format   int       `json:"format"`
-	Node     api.Node  `json:"node"`
-	Guarded  api.Spans `json:"guardedPorts,omitempty"`
-	HeldBack []string  `json:"heldBack,omitempty"`
+	Format  int       `json:"format"`
+	Node    api.Node  `json:"node"`
+	Guarded api.Spans `json:"guardedPorts,omitempty"`
+	// HeldBack is empty unless the ranges' other numbers were held back.
+	HeldBack []string `json:"heldBack,omitempty"`
+	remembered
+	// Containers are the targets of the host's containers.
+	Containers map[string]api.Claim `json:"containers,omitempty"`
 	// Stamp is the kernel's for the rules that came of this state.
 	Stamp uint64     `json:"stamp,omitzero"`
 	Clock savedClock `json:"clock,omitzero"`
@@ -87,16 +91,18 @@ func (a *agent) load() error {
 		a.clock.restore(s.Clock, a.identity.Process.Boot)
 	}
 	if a.kernel != nil {
-		if found, ok := a.kernel.Found(); ok && (!saved || found.Stamp > s.Stamp) {
+		found, ok := a.kernel.Found()
+		a.learnFromKernel(found)
+		if ok && (!saved || found.Stamp > s.Stamp) {
 			a.table = &found
 			a.guarding()
 			a.saveFoundRanges()
 			a.Log.Info("keeping the rules that are in the kernel until a server answers, since no saved state is as new", "ranges", len(found.Ranges))
 			return nil
 		}
-		a.lockout.guard(s.Guarded)
-		for _, name := range s.HeldBack {
-			a.lockout.heldBack[name] = time.Now().Add(graceAfterStart)
+		a.lockout.resume(s, time.Now())
+		if a.containers == nil && a.Containers != nil {
+			a.containers = s.Containers
 		}
 	}
 	if saved {
@@ -219,7 +225,8 @@ func (a *agent) takeUnsaved(whole bool) (s *state, events []line, unused []strin
 	if !a.hasState || !whole && !taken.all {
 		return nil, taken.events, nil
 	}
-	s = &state{Format: stateFormat, Node: a.node, Guarded: a.lockout.guarded, HeldBack: a.lockout.names(), Stamp: a.stamp(), memory: a.clone()}
+	s = &state{Format: stateFormat, Node: a.node, Guarded: a.lockout.guarded(), Stamp: a.stamp(), memory: a.clone()}
+	s.HeldBack, s.remembered, s.Containers = a.lockout.rangesWith(a.lockout.heldPorts()), a.lockout.remembered, a.containers
 	s.Clock = a.clock.save(a.identity.Process.Boot)
 	return s, nil, a.spool.unused(a.View.Claims)
 }

@@ -123,7 +123,7 @@ func writeLocal(path string, local Local) (*os.File, error) {
 		// Without the temporary name, the error is the same at each try.
 		return nil, &os.PathError{Op: "write", Path: path, Err: errors.Unwrap(err)}
 	}
-	if err = errors.Join(hold(file), file.Chmod(0o644), json.NewEncoder(file).Encode(local)); err == nil {
+	if err = errors.Join(lockFile(file), file.Chmod(0o644), json.NewEncoder(file).Encode(local)); err == nil {
 		err = os.Rename(file.Name(), path)
 	}
 	if err != nil {

@@ -7,6 +7,6 @@ import (
 	"os"
 )
 
-func hold(*os.File) error { return errors.ErrUnsupported }
+func lockFile(*os.File) error { return errors.ErrUnsupported }
 
 func heldByAnother(*os.File) bool { return false }

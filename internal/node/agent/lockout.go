@@ -1,206 +1,212 @@
 package agent
 
 import (
+	"cmp"
+	"fmt"
 	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
-	"github.com/berth/berth/internal/node/firewall/nft"
 	"github.com/berth/berth/internal/node/sockets"
+	"github.com/berth/berth/internal/ports"
 )
 
-// How long held-back numbers must be free of unmanaged listeners before they are closed. A
+// How long a held-back number must be without its listener before it is closed. A
 // daemon that restarts, or that starts after the agent at boot, is not gone.
 const (
 	graceAfterListener = 5 * time.Second
 	graceAfterStart    = time.Minute
 )
 
-// lockout keeps a new or widened range from closing a port that the host
-// depends on. It goes by numbers, so that one which is guarded stays so under
-// whatever name.
+// lockout keeps a range from closing a port that the host depends on. It goes by
+// numbers, so that one which is guarded stays so under whatever name. It does no I/O.
 type lockout struct {
-	guarded api.Spans
-	// heldBack says when the rest of each range may be closed, unless an unmanaged listener is seen again.
-	heldBack map[string]time.Time
+	// known are the numbers that have been in a range before, and held those of them that stay open.
+	known api.Spans
+	held  map[api.HostPort]hold
+	remembered
+	// ranges are as of the last review, by name.
+	ranges map[string]api.Range
+	// closedAt is when a number last joined Unconfirmed.
+	closedAt time.Time
 }
 
-func (l *lockout) names() []string { return slices.Sorted(maps.Keys(l.heldBack)) }
-
-func (l *lockout) guard(numbers api.Spans) {
-	l.guarded = api.MergeSpans(slices.Concat(l.guarded, numbers)...)
+// remembered is what the lock-out guard saves, besides the numbers that are guarded.
+type remembered struct {
+	// Machinery are the numbers that the host's machinery has had. They open again when it is back.
+	Machinery api.Spans `json:"machineryPorts,omitempty"`
+	// Unconfirmed are new numbers that were closed after the servers were last reached.
+	Unconfirmed api.Spans `json:"unconfirmedPorts,omitempty"`
+	// CutOff are numbers whose closing has been seen to cut the agent off from its servers.
+	CutOff api.Spans `json:"cutOffPorts,omitempty"`
 }
 
-// learnFromKernel keeps the loss of the agent's files from opening a range.
-func (l *lockout) learnFromKernel() {
-	listing, _ := nft.Show() // an unreadable table guards nothing
-	for _, r := range listing.Ranges {
-		if r.Mode != firewall.ModeHeldBack {
-			l.guard(r.Ports)
+// hold is why a number stays open.
+type hold struct {
+	listener
+	// until is when it closes, unless its listener is seen again.
+	until time.Time
+}
+
+// listener is one that holds no claim, and that other hosts can reach.
+type listener struct {
+	sockets.Listener
+	sockets.Program
+	// peers are those who are logged in to an SSH server.
+	peers []netip.Addr
+}
+
+func (l listener) isMachinery() bool { return l.Role > sockets.RoleUnknown }
+
+func (l listener) String() string {
+	if l.Protocol == "" {
+		return fmt.Sprintf("%d (its listener is awaited)", l.Port)
+	}
+	who := cmp.Or(l.Name, "another program")
+	if l.Role == sockets.RoleUnknown {
+		who = "the kernel, or a program that the agent may not look at"
+	}
+	return fmt.Sprintf("%d/%s (%s)", l.Port, l.Protocol, who)
+}
+
+func single(port api.HostPort) api.Spans { return api.Spans{{First: port, Last: port}} }
+
+func union(all ...api.Spans) api.Spans { return api.MergeSpans(slices.Concat(all...)...) }
+
+// heldPorts returns the numbers that are not closed.
+func (l *lockout) heldPorts() api.Spans {
+	spans := slices.Clone(l.CutOff)
+	for port := range l.held {
+		spans = append(spans, api.Span{First: port, Last: port})
+	}
+	return api.MergeSpans(spans...)
+}
+
+func (l *lockout) guarded() api.Spans { return l.known.Without(l.heldPorts()) }
+
+// holdAll keeps numbers open for listeners that may be there, or about to be.
+func (l *lockout) holdAll(numbers api.Spans, until time.Time) {
+	for _, span := range numbers {
+		for port := span.First; port <= span.Last; port++ {
+			l.held[port] = hold{until: until}
 		}
 	}
+	l.known = union(l.known, numbers)
 }
 
-// heldBackPorts returns the numbers of the ranges that are held back. The caller holds a.mu.
-func (a *agent) heldBackPorts() api.Spans {
-	if len(a.lockout.heldBack) == 0 {
-		return nil
+// resume goes on from a saved state.
+func (l *lockout) resume(s state, now time.Time) {
+	l.known, l.remembered, l.closedAt = union(l.known, s.Guarded, s.CutOff), s.remembered, now
+	if len(s.HeldBack) > 0 {
+		l.holdAll(numbersOf(s.ranges(s.Node.Labels)).Without(l.known), now.Add(graceAfterStart))
 	}
-	return numbersOf(a.ranges()).Without(a.lockout.guarded)
 }
 
-// hostView is what the lock-out guard knows of the host's programs.
-type hostView struct {
-	unmanaged []sockets.Listener
-	// logins returns the SSH servers among the ports.
-	logins func(api.Spans) []sockets.Login
+// undecided reports whether a number is new or held back, so that any listener there matters.
+func (l *lockout) undecided(port api.HostPort) bool {
+	_, held := l.held[port]
+	return held || !l.known.Contains(port)
 }
 
-// loginsAmong falls back on the usual port, with nobody known to be logged in.
-func loginsAmong(ports api.Spans) []sockets.Login {
-	logins, err := sockets.Logins(ports)
-	if err != nil {
-		return []sockets.Login{{Port: sockets.SSHPort}}
+// guardsPrograms reports whether a range exists to guard programs that hold no claim.
+func guardsPrograms(r api.Range) bool { return r.Open == api.OpenAlways && !r.ManagedBy.Foreign() }
+
+// mustStayOpen decides a listener's number in a range.
+func (l *lockout) mustStayOpen(r api.Range, at listener) bool {
+	switch {
+	case guardsPrograms(r) && (slices.Contains(r.Allow, api.AnySource) || admitsAll(r, at.peers)):
+		return false
+	case l.undecided(at.Port):
+		return at.Role != sockets.RoleOrdinary || r.Open != api.OpenAlways && !r.ManagedBy.Foreign()
+	case l.Machinery.Contains(at.Port):
+		return at.isMachinery()
 	}
-	return logins
+	// Opening a number that is closed takes more than a name. Berth's own sidecars listen in ranges.
+	return at.Trusted && at.Role != sockets.RoleBerth && !guardsPrograms(r)
 }
 
-// exposed returns the unmanaged listeners on the numbers that other hosts can reach.
-func (h hostView) exposed(numbers api.Spans) []sockets.Listener {
-	return slices.DeleteFunc(slices.Clone(h.unmanaged), func(l sockets.Listener) bool {
-		return !numbers.Contains(l.Port) || l.Address.IsLoopback()
-	})
+// admitsAll reports whether somebody is logged in, and the range allows all who are.
+func admitsAll(r api.Range, peers []netip.Addr) bool {
+	return len(peers) > 0 && !slices.ContainsFunc(peers, func(peer netip.Addr) bool { return !api.Among(r.Allow, peer) })
 }
 
-// mustStayOpen returns those of a range's unguarded numbers that may not be
-// closed, and a listener that is the reason.
-func (h hostView) mustStayOpen(r api.Range, numbers api.Spans) (api.Spans, sockets.Listener) {
-	exposed := h.exposed(numbers)
-	if len(exposed) == 0 {
-		return nil, sockets.Listener{}
-	}
-	if r.Open != api.OpenAlways {
-		return numbers, exposed[0]
-	}
-	// Such a range exists to guard programs that hold no claim. Only the way
-	// in that it takes to undo a mistake is spared.
-	var open []api.Span
-	var reason sockets.Listener
-	for _, login := range h.logins(numbers) {
-		i := slices.IndexFunc(exposed, func(l sockets.Listener) bool { return l.Protocol == api.TCP && l.Port == login.Port })
-		if i >= 0 && !admitsOperator(r, login) {
-			open = append(open, api.Span{First: login.Port, Last: login.Port})
-			reason = exposed[i]
-		}
-	}
-	return api.MergeSpans(open...), reason
-}
-
-// admitsOperator reports whether there is evidence that the operator can still
-// log in: the range allows anyone, or somebody is logged in, and it allows all who are.
-func admitsOperator(r api.Range, login sockets.Login) bool {
-	if slices.Contains(r.Allow, api.AnySource) {
-		return true
-	}
-	sources := r.Sources()
-	refused := func(peer netip.Addr) bool {
-		return !slices.ContainsFunc(sources, func(p netip.Prefix) bool { return p.Contains(peer) })
-	}
-	return len(login.Peers) > 0 && !slices.ContainsFunc(login.Peers, refused)
-}
-
-// awaited returns those of a range's unguarded numbers that stay open for a
-// program that is not there now, but may be about to come back.
-func (h hostView) awaited(r api.Range, numbers api.Spans) api.Spans {
-	if r.Open != api.OpenAlways {
-		return numbers
-	}
-	return numbers.Without(sockets.Ports(h.exposed(numbers)).TCP)
-}
-
-// sortNewNumbers decides, for each range with numbers that are new to this
-// node, whether those are guarded or held back. The caller holds a.mu.
-func (a *agent) sortNewNumbers(ranges []api.Range) {
-	was, heldBack := a.lockout, map[string]time.Time{}
-	look := sync.OnceValues(func() (hostView, error) {
-		listeners, err := sockets.Listeners()
-		return hostView{a.withoutContainers(a.unclaimed(listeners)), loginsAmong}, err
-	})
-	var open []api.Span
+// review decides which of the ranges' numbers stay open, and returns the holds that are news.
+func (l *lockout) review(ranges []api.Range, listeners []listener, now time.Time) (news []hold) {
+	numbers := numbersOf(ranges)
+	fresh, byName := numbers.Without(l.known), map[string]api.Range{}
 	for _, r := range ranges {
-		added := r.Ports.Without(was.guarded)
-		if len(added) == 0 || a.GuardStrangers || r.ManagedBy.Foreign() {
-			continue
+		// Another definition may no longer cut the agent off.
+		if was, had := l.ranges[r.Name]; had && !reflect.DeepEqual(was, r) {
+			fresh, l.CutOff = union(fresh, l.CutOff.Intersect(r.Ports)), l.CutOff.Without(r.Ports)
 		}
-		host, err := look()
-		spared, listener := host.mustStayOpen(r, added)
-		until, held := was.heldBack[r.Name]
-		if len(spared) > 0 {
-			a.logHeldBack(r, spared, listener)
-		} else if held || err != nil {
-			spared = host.awaited(r, added)
-		}
-		if !held {
-			until = time.Now().Add(graceAfterListener)
-		}
-		if len(spared) > 0 {
-			heldBack[r.Name] = until
-			open = append(open, spared...)
+		byName[r.Name] = r
+	}
+	open, guarded := map[api.HostPort]listener{}, []api.Span(nil)
+	for _, at := range listeners {
+		r, _ := ports.Ranges(ranges).Holding(at.Port)
+		if was, seen := open[at.Port]; !l.mustStayOpen(r, at) {
+			guarded = append(guarded, single(at.Port)...)
+		} else if !seen || at.Role > was.Role {
+			open[at.Port] = at
 		}
 	}
-	a.lockout = lockout{guarded: numbersOf(ranges).Without(api.MergeSpans(open...)), heldBack: heldBack}
+	// A number whose listener may be guarded is not kept open for one that might come back.
+	mayGuard := api.MergeSpans(guarded...)
+	l.Machinery = l.Machinery.Intersect(numbers).Without(mayGuard)
+	maps.DeleteFunc(l.held, func(port api.HostPort, h hold) bool {
+		_, stays := open[port]
+		return !stays && (!numbers.Contains(port) || mayGuard.Contains(port) || now.After(h.until))
+	})
+	for _, port := range slices.Sorted(maps.Keys(open)) {
+		at := open[port]
+		if was := l.held[port]; was.Port == 0 || was.Role != at.Role {
+			news = append(news, hold{listener: at})
+		}
+		l.held[port] = hold{at, now.Add(graceAfterListener)}
+		if at.isMachinery() {
+			l.Machinery = union(l.Machinery, single(port))
+		}
+	}
+	l.known, l.ranges, l.CutOff = numbers, byName, l.CutOff.Intersect(numbers)
+	if len(fresh) > 0 {
+		l.closedAt = now
+	}
+	l.Unconfirmed = union(l.Unconfirmed, fresh).Intersect(l.guarded())
+	return news
 }
 
-func (a *agent) logHeldBack(r api.Range, ports api.Spans, listener sockets.Listener) {
-	message := "NOT closing the unclaimed ports that are new to a range: another program listens there, and would be cut off. Move the range or the program, set open: always to guard it, or restart with --guard-strangers"
-	if r.Open == api.OpenAlways {
-		message = "NOT closing the port of an SSH server: that could lock you out. It closes once somebody is logged in and the range allows all who are; or restart with --guard-strangers"
+// spared returns the machinery whose numbers stay open by design, in order.
+func (l *lockout) spared() (all []listener) {
+	for _, r := range l.ranges {
+		for port, h := range l.held {
+			if r.Ports.Contains(port) && !guardsPrograms(r) && (h.isMachinery() || h.Port == 0 && l.Machinery.Contains(port)) {
+				h.Port = port
+				all = append(all, h.listener)
+			}
+		}
 	}
-	a.Log.Error(message, "ports", ports, "range", r.Name, "port", listener.Port, "protocol", listener.Protocol, "address", listener.Address)
+	slices.SortFunc(all, func(a, b listener) int { return cmp.Compare(a.Port, b.Port) })
+	return all
 }
 
-// heldBackForLogins returns the numbers that are held back in case an SSH
-// server has them.
-func (a *agent) heldBackForLogins() api.Spans {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	var numbers []api.Span
-	for name := range a.lockout.heldBack {
-		if r := a.View.Ranges[name]; r.Open == api.OpenAlways {
-			numbers = append(numbers, r.Ports.Without(a.lockout.guarded)...)
-		}
+// heldRanges names the ranges that have an open number which somebody should see to.
+func (l *lockout) heldRanges() []string {
+	open := l.heldPorts()
+	for _, at := range l.spared() {
+		open = open.Without(single(at.Port))
 	}
-	return api.MergeSpans(numbers...)
+	return l.rangesWith(open)
 }
 
-// closeVacated guards the held-back numbers that need no longer stay open, and
-// reports whether there were any. The caller holds a.mu.
-func (a *agent) closeVacated(ranges []api.Range, host hostView) (closed bool) {
-	now := time.Now()
-	for _, r := range ranges {
-		until, held := a.lockout.heldBack[r.Name]
-		if !held {
-			continue
-		}
-		numbers := r.Ports.Without(a.lockout.guarded)
-		spared, _ := host.mustStayOpen(r, numbers)
-		if len(spared) > 0 {
-			a.lockout.heldBack[r.Name] = now.Add(graceAfterListener)
-		} else if !now.After(until) {
-			continue
-		}
-		if free := numbers.Without(spared); len(free) > 0 {
-			a.Log.Info("closing numbers that were held back: no program there would be cut off any more", "range", r.Name, "ports", free)
-			a.lockout.guard(free)
-			closed = true
+func (l *lockout) rangesWith(numbers api.Spans) (names []string) {
+	for name, r := range l.ranges {
+		if len(r.Ports.Intersect(numbers)) > 0 {
+			names = append(names, name)
 		}
 	}
-	if closed {
-		a.install()
-	}
-	return closed
+	slices.Sort(names)
+	return names
 }

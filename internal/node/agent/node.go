@@ -57,6 +57,8 @@ type reporter struct {
 	// health is as of counted. Confirmations repeat it.
 	health  firewall.Health
 	counted time.Time
+	// fullAt is when a caller last got past each range's limits.
+	fullAt map[string]time.Time
 	// containerProblem is as of counted too.
 	containerProblem string
 	// writing is set if the kernel had a queue at the last heartbeat.
@@ -66,7 +68,7 @@ type reporter struct {
 }
 
 func (a *agent) report(ctx context.Context) {
-	r := reporter{agent: a}
+	r := reporter{agent: a, fullAt: map[string]time.Time{}}
 	for ctx.Err() == nil {
 		r.pause(ctx, r.turn(ctx))
 	}
@@ -135,7 +137,7 @@ func (r *reporter) turn(ctx context.Context) time.Duration {
 		}
 		return soon
 	}
-	h := r.heartbeat()
+	began, h := time.Now(), r.heartbeat()
 	reply, err := r.Client.Heartbeat(ctx, r.Node, h)
 	if r.complain("cannot send a heartbeat", err); err != nil {
 		return soon
@@ -143,6 +145,7 @@ func (r *reporter) turn(ctx context.Context) time.Duration {
 	r.confirmAfter = time.Duration(reply.ConfirmAfter)
 	r.mu.Lock()
 	inForce := r.problem == ""
+	r.reached = began
 	r.mu.Unlock()
 	if !r.ready && inForce {
 		r.ready = true
@@ -163,7 +166,7 @@ func (r *reporter) heartbeat() api.Heartbeat {
 		r.lookAround()
 	}
 	if stale && r.kernel != nil {
-		r.health, _ = r.kernel.Health() // a missing table is reported as the Problem, or about to be repaired
+		r.readHealth()
 	}
 	if stale {
 		r.counted = time.Now()
@@ -182,8 +185,8 @@ func (r *reporter) heartbeat() api.Heartbeat {
 	queued = slices.AppendSeq(slices.Clip(queued), maps.Keys(r.podCheck.withheld))
 	return api.Heartbeat{
 		Queued: queued[:min(len(queued), api.MaxQueued+1)], Bypass: r.dataPath.Bypass, Doubt: r.dataPath.Doubt, KeptBans: r.keptBanNames(),
-		ContainerProblem: r.containerProblem,
-		Agent:            r.identity.ID, Epoch: at.Epoch, Timeline: at.Timeline, Revision: at.Revision, Drops: r.health.Drops,
-		Strangers: r.unmanaged, Firewall: r.kernel != nil, HeldBack: r.lockout.names(), HeldBackPorts: r.heldBackPorts(), Problem: r.problem,
+		ContainerProblem: r.containerProblem, Notices: r.notices(), Unlimited: r.health.Unlimited,
+		Agent: r.identity.ID, Epoch: at.Epoch, Timeline: at.Timeline, Revision: at.Revision, Drops: r.health.Drops,
+		Strangers: r.unmanaged, Firewall: r.kernel != nil, HeldBack: r.lockout.heldRanges(), HeldBackPorts: r.lockout.heldPorts(), Problem: r.problem,
 	}
 }

@@ -70,36 +70,36 @@ func (p *podCheck) filterAll(claims map[string]api.Claim) []api.Claim {
 
 // startPodCheck reads the Pods' addresses, which must happen before any rule
 // is made. The task that it returns keeps them current.
-func (a *agent) startPodCheck() (task func(context.Context), err error) {
+func (a *agent) startPodCheck() (task func(context.Context)) {
 	if a.CNIResults == "" || a.kernel == nil {
-		return func(context.Context) {}, nil
+		return func(context.Context) {}
 	}
-	results := &cniResults{dir: a.CNIResults, booted: bootTime()}
-	a.podCheck.pods, err = results.read()
-	if err != nil {
-		return nil, err
-	}
-	return func(ctx context.Context) { a.followPods(ctx, results) }, nil
+	results := &cniResults{dir: a.CNIResults, booted: a.firstBootTime()}
+	a.podCheck.pods, _ = results.read() // the task tells of a failure
+	return func(ctx context.Context) { a.followPods(ctx, results) }
 }
 
 func (a *agent) followPods(ctx context.Context, results *cniResults) {
 	var changes <-chan fsnotify.Event
 	var overflows <-chan error
-	interval := surveyInterval
-	watcher, err := fsnotify.NewWatcher()
-	if err == nil {
+	watcher, noWatcher := fsnotify.NewWatcher()
+	if noWatcher == nil {
 		defer func() { _ = watcher.Close() }()
 		changes, overflows = watcher.Events, watcher.Errors
-		err = watcher.Add(results.dir)
-	}
-	if err != nil {
-		interval = 50 * time.Millisecond
-		a.Log.Warn("cannot watch the CNI results, and polls them instead; raise the fs.inotify limits", "error", err)
 	}
 	for ctx.Err() == nil {
+		// The runtime makes the directory with the first Pod.
+		interval, unwatched := surveyInterval, noWatcher
+		if noWatcher == nil {
+			unwatched = watcher.Add(results.dir)
+		}
+		if unwatched != nil {
+			interval = 50 * time.Millisecond
+		}
 		pods, err := results.read()
 		a.complain("cannot see which Pod has which address", err)
 		if err == nil {
+			a.complain("cannot watch the CNI results, and polls them instead; raise the fs.inotify limits", unwatched)
 			a.setPods(pods)
 		}
 		select {

@@ -56,8 +56,8 @@ func TestAPortLeadsOnlyToThePodThatAskedForIt(t *testing.T) {
 }
 
 func TestCNIResultsFromBeforeTheBootOrHalfWrittenNameNoPod(t *testing.T) {
-	results := cniResults{dir: t.TempDir(), booted: time.Now().Add(-time.Minute)}
-	giveAddress(t, results.dir, "old", "10.244.0.2", time.Now().Add(-time.Hour))
+	results := cniResults{dir: t.TempDir(), booted: bootTime()}
+	giveAddress(t, results.dir, "old", "10.244.0.2", bootTime().Add(-time.Hour))
 	giveAddress(t, results.dir, "new", "10.244.0.3", time.Now())
 	check(t, os.WriteFile(filepath.Join(results.dir, "torn"), []byte(`{"cniArgs": [`), 0o600))
 	if got := fmt.Sprint(must(results.read())(t)); got != "map[10.244.0.3:new]" {

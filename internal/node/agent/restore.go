@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -151,7 +152,7 @@ func (s *state) addLasting(rules *firewall.Rules) {
 		}
 		claims = append(claims, c)
 	}
-	rules.Update(nil, claims)
+	rules.Update(nil, slices.AppendSeq(claims, maps.Values(s.Containers)))
 	clock := &serverClock{uptime: uptime}
 	clock.restore(s.Clock, newIdentity().Process.Boot)
 	rules.Now = clock.now

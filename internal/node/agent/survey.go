@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/proc"
@@ -43,27 +44,34 @@ func (a *agent) survey(ctx context.Context) {
 	}
 }
 
-// lookAround finds the unmanaged listeners, and closes the held-back ranges that they
-// have left. It reports whether anything has changed.
+const cannotSeeListeners = "cannot see which ports other programs use"
+
+// lookAround finds the unmanaged listeners, and holds back or closes their
+// numbers. It reports whether anything has changed.
 func (a *agent) lookAround() bool {
-	listeners, err := sockets.Listeners()
-	// Reading the host's processes is too slow to do under the lock.
-	var logins []sockets.Login
-	if numbers := a.heldBackForLogins(); len(numbers) > 0 {
-		logins = loginsAmong(numbers)
-	}
+	all, err := sockets.Listeners()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.warn("cannot see which ports other programs use", err); err != nil || !a.hasState {
+	if a.warn(cannotSeeListeners, err); err != nil || !a.hasState {
 		return false
 	}
-	ranges := a.ranges()
-	numbers := numbersOf(ranges)
-	listeners = a.unclaimed(slices.DeleteFunc(listeners, func(l sockets.Listener) bool { return !numbers.Contains(l.Port) }))
-	was := a.unmanaged
-	a.unmanaged = sockets.Ports(listeners)
-	closed := a.closeVacated(ranges, hostView{listeners, func(api.Spans) []sockets.Login { return logins }})
-	return closed || !slices.Equal(was.TCP, a.unmanaged.TCP) || !slices.Equal(was.UDP, a.unmanaged.UDP)
+	ranges, was := a.ranges(), a.unmanaged
+	unmanaged := a.unmanagedIn(ranges, all)
+	a.unmanaged = sockets.Ports(unmanaged)
+	changed := !slices.Equal(was.TCP, a.unmanaged.TCP) || !slices.Equal(was.UDP, a.unmanaged.UDP)
+	if a.kernel == nil {
+		return changed
+	}
+	q, rules := a.inquire(ranges, unmanaged), a.rules
+	a.mu.Unlock()
+	listeners := q.answer()
+	a.mu.Lock()
+	// Other rules have had a review of their own meanwhile.
+	if a.rules == rules && a.review(ranges, listeners, time.Now()) {
+		a.installReviewed(ranges)
+		return true
+	}
+	return changed
 }
 
 func numbersOf(ranges []api.Range) api.Spans {

@@ -4,7 +4,6 @@ package doctor
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -87,7 +86,19 @@ func condition(n api.Node, e api.Condition) []Finding {
 	case api.CauseBypass:
 		f.Fix = "turn that data path's handling of host ports off, or guard the ranges in its own policies"
 	case api.CauseHeldBack:
-		f.Fix = "move the program that listened there first, or the range; to cut the program off instead, restart the agent with --guard-strangers"
+		f.Fix = "the agent's log names the listener: claim its port, or move it or the range. To cut it off instead, restart the agent with --guard-strangers"
+	case api.CauseMachinery:
+		f.Severity, f.Fix = Warning, "take those numbers out of the range; to guard one all the same, claim it"
+	case api.CauseCutOff:
+		f.Fix = "take those numbers out of the range, or allow their callers; the agent then closes them again"
+	case api.CauseOpenedByHand:
+		f.Fix = "mend the range; they close by themselves, or at once with: berth firewall open --for 0"
+	case api.CauseForwardStopped:
+		f.Fix = "let translated flows through the host's other firewalls, and track them: remove NOTRACK rules on those ports, and give Docker's nftables backend a --bridge-accept-fwmark that you set on them. Run berth doctor on that node for more"
+	case api.CauseLimitFull:
+		f.Severity, f.Fix = Warning, "sources are probably forged; filter the flood ahead of the node"
+	case api.CauseKernelLacks:
+		f.Severity, f.Fix = Warning, "load that module with modprobe and restart the agent, or run a kernel that has it"
 	case api.CauseCannotConfirm:
 		f.Fix = "install this release on the node, and restart its agent"
 		if e.Firewall != api.Unguarded {
@@ -116,21 +127,10 @@ func node(name string, s api.NodeStatus) (findings []Finding) {
 		"run berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name+" --force")
 	add(s.ContainerProblem != "", Error, "containers_not_followed", "does not follow its containers, so their claims are missing or stale: "+s.ContainerProblem,
 		"mend that cause, or check Docker and the agent's --docker and --docker-token-file; a new token needs the name of the old. Release the claims of containers that are gone for good")
-	add(len(s.Strangers.TCP)+len(s.Strangers.UDP) > 0, Warning, "stranger", "has programs without a claim listening in its ranges, on "+portsText(s.Strangers),
+	add(len(s.Strangers.TCP)+len(s.Strangers.UDP) > 0, Warning, "stranger", "has programs without a claim listening in its ranges, on "+s.Strangers.String(),
 		"run berth doctor on that node")
 	return findings
 }
 
 // expectsUnmanaged reports whether a range is there for programs that hold no claim.
 func expectsUnmanaged(r api.Range) bool { return r.ManagedBy.Foreign() || r.Open == api.OpenAlways }
-
-func portsText(ports api.PortSet) string {
-	var parts []string
-	if len(ports.TCP) > 0 {
-		parts = append(parts, ports.TCP.String()+"/tcp")
-	}
-	if len(ports.UDP) > 0 {
-		parts = append(parts, ports.UDP.String()+"/udp")
-	}
-	return strings.Join(parts, " and ")
-}

@@ -30,7 +30,7 @@ func (h Host) Examine() (findings []Finding, skipped []string) {
 		run  func() ([]Finding, error)
 	}{
 		{"the ephemeral ports", h.ephemeral}, {"other programs' listeners", h.unmanaged}, {"forwarding", h.forwarding},
-		{"containers", h.clashes}, {"containers' own addresses", h.directRoutes},
+		{"containers", h.clashes},
 		{"Berth's own rules", h.ownRules}, {"other firewalls", h.otherFirewalls},
 	} {
 		found, err := check.run()
@@ -67,7 +67,7 @@ func (h Host) unmanaged() (findings []Finding, err error) {
 		found := sockets.Ports(slices.DeleteFunc(slices.Clone(listeners), func(l sockets.Listener) bool {
 			return expectsUnmanaged(r) || !r.Ports.Contains(l.Port) || h.claimed(l)
 		}))
-		if text := portsText(found); text != "" {
+		if text := found.String(); text != "" {
 			findings = append(findings, Finding{Warning, "stranger",
 				fmt.Sprintf("a program without a claim listens in range %q, on %s; Berth skips those numbers, and a guarded range closes them to other hosts", r.Name, text),
 				"find it with ss -lnptu, then move it, claim its port (berth claim NAME --port NAME,host=N), or take the number out of the range"})

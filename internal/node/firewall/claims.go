@@ -202,3 +202,14 @@ func (r *Rules) Unforwarded(c api.Claim) error {
 	}
 	return nil
 }
+
+// Forwarded returns the host ports that lead to a target.
+func (r *Rules) Forwarded() api.PortSet {
+	spans := map[api.Protocol][]api.Span{}
+	for key := range r.held {
+		if key.Kind == KindForwarded {
+			spans[key.Protocol] = append(spans[key.Protocol], key.Span())
+		}
+	}
+	return api.PortSet{TCP: api.MergeSpans(spans[api.TCP]...), UDP: api.MergeSpans(spans[api.UDP]...)}
+}

@@ -13,5 +13,11 @@ type Health struct {
 	// Opened are the numbers that an operator has opened by hand.
 	Opened api.Spans
 	// Losses say what is not in force because the kernel lacks a feature.
-	Losses []string
+	Losses []Loss
+}
+
+// Loss is a part of the rules that is not in force at some numbers.
+type Loss struct {
+	Ports api.Spans
+	Text  string
 }

@@ -109,8 +109,7 @@ func privateRanges(c api.Claim, ranges ports.Ranges) (names []string) {
 
 // refusal says why ports in these ranges cannot be used, or is nil if they can.
 func refusal(ranges []string, state api.Enforcement) error {
-	// Only numbers without a claim are held back.
-	if state.Firewall == api.Enforced || state.Cause == api.CauseFirewallOff || state.Cause == api.CauseHeldBack && state.Settled {
+	if state.GuardsClaims() || state.Cause == api.CauseFirewallOff {
 		return nil
 	}
 	remedy := "berth doctor says how to mend that"

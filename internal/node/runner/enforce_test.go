@@ -64,7 +64,7 @@ func TestAProgramStartsOnlyIfItsSourcesAreEnforced(t *testing.T) {
 		"packets go round the rules":                 {agent: &api.Heartbeat{Firewall: true, Bypass: "Cilium is first"}, ports: []api.Port{private}, refusal: "Cilium is first"},
 		"a port in no range excuses no more":         {agent: failing, ports: []api.Port{inNoRange, private}, refusal: "the kernel says no"},
 		"a port is for its sidecar only":             {ports: []api.Port{public, {Name: "s", Range: "default", Sidecar: true}}, mesh: &api.Mesh{Port: "a"}, refusal: "has no agent"},
-		"a range that is held back is not confirmed": {agent: &api.Heartbeat{Firewall: true, HeldBack: []string{"tools"}}, ports: []api.Port{private}, refusal: "holds range"},
+		"a range that is held back is not confirmed": {agent: &api.Heartbeat{Firewall: true, HeldBack: []string{"tools"}}, ports: []api.Port{private}, refusal: "holds back"},
 		"its range allows anyone":                    {ports: []api.Port{public}},
 		"its port is in no range":                    {ports: []api.Port{inNoRange}},
 		"the firewall was turned off":                {agent: &api.Heartbeat{}, ports: []api.Port{private}},

@@ -3,10 +3,7 @@ package sockets
 import (
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -55,17 +52,10 @@ func peersOf(port api.HostPort, all []*netlink.Socket) (peers []netip.Addr) {
 // socketsOfSSHServers returns inode numbers. It passes over what it cannot read.
 func socketsOfSSHServers() map[uint32]bool {
 	inodes := map[uint32]bool{}
-	names, _ := filepath.Glob("/proc/[0-9]*/comm")
-	for _, file := range names {
-		name, _ := os.ReadFile(file)
-		if !slices.Contains([]string{"sshd", "sshd-session", "dropbear", "tinysshd"}, strings.TrimSpace(string(name))) {
-			continue
-		}
-		descriptors, _ := filepath.Glob(filepath.Join(filepath.Dir(file), "fd", "*"))
-		for _, descriptor := range descriptors {
-			target, _ := os.Readlink(descriptor)
-			var inode uint32
-			if _, err := fmt.Sscanf(target, "socket:[%d]", &inode); err == nil {
+	for _, p := range processes() {
+		if p.role == RoleSSH {
+			own, _ := p.sockets()
+			for _, inode := range own {
 				inodes[inode] = true
 			}
 		}

@@ -30,7 +30,7 @@ func parseNetstat(text string) []Listener {
 		if err != nil {
 			address = netip.IPv6Unspecified()
 		}
-		found = append(found, Listener{protocol, address.WithZone(""), api.HostPort(port)})
+		found = append(found, Listener{Protocol: protocol, Address: address.WithZone(""), Port: api.HostPort(port)})
 	}
 	return found
 }

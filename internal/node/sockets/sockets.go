@@ -14,6 +14,34 @@ type Listener struct {
 	// Address is unspecified for a socket that listens on every address.
 	Address netip.Addr
 	Port    api.HostPort
+	// Socket is zero on a system that does not tell.
+	Socket Socket
+}
+
+// Socket identifies a socket, and the user who made it.
+type Socket struct{ Inode, UID uint32 }
+
+// Role is what a listener is to the host.
+type Role uint8
+
+// The roles. All but the first two are the host's own machinery.
+const (
+	RoleOrdinary Role = iota
+	RoleUnknown       // its program cannot be seen, and may be machinery
+	RoleTunnel
+	RoleSSH
+	RoleScheduler // with the kubelet, and what a scheduler cannot do without
+	RoleBerth
+)
+
+// Program is what has a listener.
+type Program struct {
+	Role Role
+	// Name is empty if it is not known.
+	Name string
+	// Trusted says that no workload or user could pose as it: it is the kernel,
+	// or root's and a child of the host's init.
+	Trusted bool
 }
 
 // SSHPort is where an SSH server usually listens.

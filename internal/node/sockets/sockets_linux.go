@@ -63,14 +63,15 @@ func (t table) ask() ([]Listener, error) {
 	var found []Listener
 	for _, reply := range replies {
 		msg := reply.Data // struct inet_diag_msg
-		if len(msg) < 24 {
+		if len(msg) < 72 {
 			return nil, errors.New("sock_diag sent a short reply")
 		}
 		address := netip.AddrFrom16([16]byte(msg[8:24])).Unmap()
 		if t.family == unix.AF_INET {
 			address = netip.AddrFrom4([4]byte(msg[8:12]))
 		}
-		found = append(found, Listener{t.protocol, address, api.HostPort(binary.BigEndian.Uint16(msg[4:]))})
+		socket := Socket{Inode: binary.NativeEndian.Uint32(msg[68:]), UID: binary.NativeEndian.Uint32(msg[64:])}
+		found = append(found, Listener{t.protocol, address, api.HostPort(binary.BigEndian.Uint16(msg[4:])), socket})
 	}
 	return found, nil
 }
@@ -87,12 +88,12 @@ func (t table) read() ([]Listener, error) {
 	state := fmt.Sprintf("%02X", t.state)
 	for line := range strings.Lines(string(text)) {
 		fields := strings.Fields(line)
-		if len(fields) < 4 || fields[3] != state {
+		if len(fields) < 10 || fields[3] != state {
 			continue
 		}
 		var words []byte
 		l := Listener{Protocol: t.protocol}
-		if _, err := fmt.Sscanf(fields[1], "%X:%X", &words, &l.Port); err != nil {
+		if _, err := fmt.Sscanf(fields[1]+" "+fields[7]+" "+fields[9], "%X:%X %d %d", &words, &l.Port, &l.Socket.UID, &l.Socket.Inode); err != nil {
 			return nil, fmt.Errorf("/proc/net/%s: %q: %w", t.file, fields[1], err)
 		}
 		for i := 0; i+4 <= len(words); i += 4 {

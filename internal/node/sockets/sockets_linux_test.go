@@ -4,6 +4,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -27,9 +28,16 @@ func TestListenersFindsRealSockets(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _ = caller.Close() }()
+	sockets := map[string]Socket{}
+	for address, conn := range map[net.Addr]any{tcp.Addr(): tcp, udp.LocalAddr(): udp, caller.LocalAddr(): caller} {
+		var stat unix.Stat_t
+		raw, _ := conn.(syscall.Conn).SyscallConn()
+		_ = raw.Control(func(fd uintptr) { _ = unix.Fstat(int(fd), &stat) })
+		sockets[address.String()] = Socket{uint32(stat.Ino), stat.Uid}
+	}
 	as := func(a net.Addr) Listener {
 		at := netip.MustParseAddrPort(a.String())
-		return Listener{api.Protocol(a.Network()), at.Addr(), api.HostPort(at.Port())}
+		return Listener{api.Protocol(a.Network()), at.Addr(), api.HostPort(at.Port()), sockets[a.String()]}
 	}
 
 	all, err := Listeners()

@@ -131,7 +131,7 @@ func TestOnlyTheRangeThatIsHeldBackIsNotEnforced(t *testing.T) {
 	s.host.Listen("tcp", ":7150")
 	s.startAgent(1)
 	s.open("#/nodes/edge-1")
-	s.await(`document.querySelector("[data-key=tools] .about")?.innerText`, `holds range "tools" back`)
+	s.await(`document.querySelector("[data-key=tools] .about")?.innerText`, `holds back 7150 of range "tools"`)
 	s.await(`document.querySelector("[data-key=game] .about")?.innerText`, "held. Open to anyone")
 }
 

@@ -14,11 +14,7 @@ type Flow struct {
 	// Destination is after translation, for a flow that is forwarded.
 	Destination netip.AddrPort
 	Forwarded   bool
-	// Direct is for a forwarded flow whose caller names Destination itself, so that nothing translates it.
-	Direct bool
 }
-
-func (f Flow) translated() bool { return f.Forwarded && !f.Direct }
 
 // Culprit is where another firewall drops a flow. It is zero for a flow that gets in.
 type Culprit struct {

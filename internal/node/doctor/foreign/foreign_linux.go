@@ -65,7 +65,7 @@ func sees(chain *nftables.Chain, flow Flow) bool {
 		hook = *nftables.ChainHookForward
 	}
 	return chain.Hooknum != nil && chain.Table.Name != firewall.TableName && (chain.Table.Family == family || chain.Table.Family == nftables.TableFamilyINet) &&
-		(*chain.Hooknum == hook || *chain.Hooknum == *nftables.ChainHookPrerouting && !flow.translated())
+		(*chain.Hooknum == hook || *chain.Hooknum == *nftables.ChainHookPrerouting && !flow.Forwarded)
 }
 
 // walker takes one packet through chains, as the kernel would.

@@ -109,10 +109,8 @@ func (s sample) load(e expr.Any) []byte {
 	case *expr.Ct:
 		if e.Key == expr.CtKeySTATE {
 			return binary.NativeEndian.AppendUint32(nil, expr.CtStateBitNEW)
-		} else if e.Key == expr.CtKeySTATUS && s.flow.translated() {
+		} else if e.Key == expr.CtKeySTATUS && s.flow.Forwarded {
 			return binary.NativeEndian.AppendUint32(nil, statusDNAT)
-		} else if e.Key == expr.CtKeySTATUS && s.flow.Direct {
-			return binary.NativeEndian.AppendUint32(nil, 0)
 		}
 	}
 	return nil
@@ -162,7 +160,7 @@ func (s sample) matches(m *expr.Match) bool {
 	case *xt.Udp:
 		return onPorts(info.SrcPorts, info.DstPorts, info.InvFlags != 0)
 	case *xt.ConntrackMtinfo3:
-		inState := info.StateMask&stateNew != 0 || info.StateMask&stateDNAT != 0 && s.flow.translated()
+		inState := info.StateMask&stateNew != 0 || info.StateMask&stateDNAT != 0 && s.flow.Forwarded
 		return info.MatchFlags&^uint16(xt.ConntrackStateAlias) == uint16(xt.ConntrackState) && inState != (info.InvertFlags != 0)
 	case *xt.AddrTypeV1:
 		return info.Source == 0 && info.Flags == 0 && info.Dest&uint16(xt.AddrTypeLocal) != 0 && !s.flow.Forwarded

@@ -2,7 +2,6 @@ package nft
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/google/nftables"
@@ -84,18 +83,20 @@ func (f feature) lacked() string {
 }
 
 // losses says what of the rules is not in force for lack of a feature.
-func (p *plan) losses() (losses []string) {
-	limited := func(limit func(api.PerSource) int) bool {
-		return slices.ContainsFunc(p.rules.Guards(), func(g firewall.Guard) bool { return limit(g.PerSource) > 0 })
+func (p *plan) losses() (losses []firewall.Loss) {
+	add := func(f feature, effect string, needs func(firewall.Guard) bool) {
+		var spans []api.Span
+		for _, g := range p.rules.Guards() {
+			if p.lacks[f] && needs(g) {
+				spans = append(spans, g.Ports...)
+			}
+		}
+		if len(spans) > 0 {
+			losses = append(losses, firewall.Loss{Ports: api.MergeSpans(spans...), Text: f.lacked() + ", so " + effect})
+		}
 	}
-	if p.lacks[featureNAT] && len(p.setsOf(firewall.KindForwarded)) > 0 {
-		losses = append(losses, featureNAT.lacked()+", so forwarded ports stay closed")
-	}
-	if p.lacks[featureRate] && limited(func(l api.PerSource) int { return l.PacketsPerSecond }) {
-		losses = append(losses, featureRate.lacked()+", so perSource.packetsPerSecond is not in force")
-	}
-	if p.lacks[featureFlows] && limited(func(l api.PerSource) int { return l.Flows }) {
-		losses = append(losses, featureFlows.lacked()+", so perSource.flows is not in force")
-	}
+	add(featureNAT, "forwarded ports stay closed", func(firewall.Guard) bool { return len(p.setsOf(firewall.KindForwarded)) > 0 })
+	add(featureRate, "perSource.packetsPerSecond is not in force", func(g firewall.Guard) bool { return g.PerSource.PacketsPerSecond > 0 })
+	add(featureFlows, "perSource.flows is not in force", func(g firewall.Guard) bool { return g.PerSource.Flows > 0 })
 	return losses
 }

@@ -17,9 +17,8 @@ func (k *Kernel) Health() (h firewall.Health, err error) {
 	if k.rules != nil {
 		h.Losses = k.losses()
 	}
-	if k.lacks[featureNAT] {
-		all := api.Spans{{First: 1, Last: api.MaxPort}}
-		h.Stopped = api.PortSet{TCP: all, UDP: all}
+	if k.rules != nil && k.lacks[featureNAT] {
+		h.Stopped = k.rules.Forwarded()
 	}
 	k.mu.Unlock()
 

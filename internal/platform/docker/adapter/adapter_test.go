@@ -287,3 +287,18 @@ func TestAPortOfAKeptRangeIsNotCalledOpen(t *testing.T) {
 		t.Errorf("the log has %s", log)
 	}
 }
+
+func TestAContainerThatReplacesAnotherOfItsNameGetsAClaimOfItsOwn(t *testing.T) {
+	w := newWorld(t)
+	uidWith := func(id string) string {
+		c := dockertest.Container("web", 7000)
+		c.ID = id
+		w.expect(`docker.web.n1 "web" 7000 ready=true`, c)
+		claim, err := w.server.Client.Claim(t.Context(), "docker.web.n1")
+		must(t, err)
+		return claim.UID
+	}
+	if first, same, next := uidWith("a"), uidWith("a"), uidWith("b"); first != same || next == first {
+		t.Errorf("the uids are %s and %s for one container, and %s for the next", first, same, next)
+	}
+}

@@ -43,6 +43,7 @@ func NewEngine(socket string) (*Engine, error) {
 // running is a container that runs, or is paused.
 type running struct {
 	docker.Container
+	id    string
 	ready bool
 }
 
@@ -64,7 +65,7 @@ func (e *Engine) containers(ctx context.Context) ([]running, error) {
 			}
 			exposed[s.ID] = c.Ports
 		}
-		all = append(all, running{c, isReady(s)})
+		all = append(all, running{c, s.ID, isReady(s)})
 	}
 	e.exposed = exposed
 	return all, nil

@@ -17,6 +17,9 @@ import (
 // containerLabel has the container's name, and marks the claims that an adapter keeps.
 const containerLabel = "berth.docker.container"
 
+// idLabel has the container's id, which outlasts a rename and tells it from another of its name.
+const idLabel = "berth.docker.id"
+
 // pass is one comparison of Docker's containers with the node's claims.
 type pass struct {
 	*Adapter
@@ -81,7 +84,7 @@ func (p *pass) add(container running) {
 	}
 	bare, err := api.Claim{
 		Name: claimName(p.Node, container.Name), Node: p.Node, ManagedBy: api.ManagedByDocker,
-		Labels: api.Labels{containerLabel: container.Name}, Ports: claimed, Ready: &container.ready,
+		Labels: api.Labels{containerLabel: container.Name, idLabel: container.id}, Ports: claimed, Ready: &container.ready,
 	}.Normalize()
 	if err != nil {
 		p.problems.Addf(container.Name, "it gets no claim: %v", err)
@@ -90,7 +93,7 @@ func (p *pass) add(container running) {
 	}
 	c := bare
 	c.Service, c.Labels = container.ServiceName(), reconcile.ProxyLabels(container.Labels)
-	c.Labels[containerLabel] = container.Name
+	maps.Copy(c.Labels, bare.Labels)
 	if _, err := c.Normalize(); err != nil {
 		p.problems.Addf(container.Name, "it is not published: %v; correct its labels, such as %s", err, docker.ServiceLabel)
 		c = bare
@@ -101,17 +104,38 @@ func (p *pass) add(container running) {
 	p.want[c.Name] = c
 }
 
-// apply releases first, since a new container may have the number of one that has ended.
+// apply releases first, since a new container may have the number of one that has
+// ended. But a renamed container loses its old claim last, so that its ports stay open.
 func (p *pass) apply(ctx context.Context) error {
-	gone := maps.Clone(p.have)
-	maps.DeleteFunc(gone, func(name string, _ api.Claim) bool { return p.want[name].Name != "" })
-	err := p.each(ctx, gone, func(ctx context.Context, c api.Claim) error {
-		return p.Berth.ReleaseBecause(ctx, c.Name, c.UID, "its container has ended")
-	})
-	if err != nil {
+	runs := map[string]bool{}
+	for _, c := range p.want {
+		runs[c.Labels[idLabel]] = true
+	}
+	ended, renamed := map[string]api.Claim{}, map[string]api.Claim{}
+	for name, c := range p.have {
+		id, now := c.Labels[idLabel], p.want[name]
+		switch {
+		case now.Name != "" && (id == "" || id == now.Labels[idLabel]):
+		case now.Name == "" && runs[id]:
+			renamed[name] = c
+		default:
+			ended[name] = c
+			p.have[name] = api.Claim{}
+		}
+	}
+	if err := p.each(ctx, ended, p.release("its container has ended")); err != nil {
 		return err
 	}
-	return p.each(ctx, p.want, p.put)
+	if err := p.each(ctx, p.want, p.put); err != nil {
+		return err
+	}
+	return p.each(ctx, renamed, p.release("its container has another name"))
+}
+
+func (p *pass) release(reason string) func(context.Context, api.Claim) error {
+	return func(ctx context.Context, c api.Claim) error {
+		return p.Berth.ReleaseBecause(ctx, c.Name, c.UID, reason)
+	}
 }
 
 // each stops when the servers are away. A claim that they refuse is reported,

@@ -48,11 +48,7 @@ func (a *Adapter) checkGuard(ctx context.Context, node *corev1.Node, registered 
 	status := registered.Status
 	for _, r := range all.On(registered.Labels) {
 		g.hasRanges = true
-		if slices.Contains(status.HeldBack, r.Name) {
-			g.problem = fmt.Errorf("range %q is held back, because another program listens in it; see: berth doctor", r.Name)
-		} else {
-			g.ranges = append(g.ranges, r.Name)
-		}
+		g.ranges = append(g.ranges, r.Name)
 	}
 	if len(all) == 0 {
 		// The agent would confirm that it guards nothing, just before the ranges arrive.
@@ -84,7 +80,7 @@ func (a *Adapter) checkGuard(ctx context.Context, node *corev1.Node, registered 
 	if rebooted { // the servers may not have missed its last agent yet
 		return guard{hasRanges: g.hasRanges, problem: errors.New("the node has booted, and its agent has not run since; see the Pods of the DaemonSet berth-agent")}, nil
 	}
-	if len(waited.Lagging) > 0 {
+	if len(waited.Lagging) > 0 && !waited.Lagging[0].GuardsClaims() {
 		lag := waited.Lagging[0]
 		g.problem = fmt.Errorf("%s; if this lasts, see the agent's log, or run: berth doctor", lag.Reason)
 		g.ranges, g.waiting, g.settled = slices.DeleteFunc(g.ranges, isNew), working && !lag.Settled, lag.Settled

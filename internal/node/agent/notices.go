@@ -1,0 +1,64 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/api"
+)
+
+// limitFullFor is how long a range's limits count as full after a caller last got past them.
+const limitFullFor = time.Minute
+
+func bothProtocols(numbers api.Spans) api.PortSet { return api.PortSet{TCP: numbers, UDP: numbers} }
+
+// readHealth reads the kernel's counters and notes.
+func (r *reporter) readHealth() {
+	health, _ := r.kernel.Health() // a missing table is reported as the Problem, or about to be repaired
+	for name, count := range health.Unlimited {
+		if count > 0 && count != r.health.Unlimited[name] {
+			r.fullAt[name] = time.Now()
+		}
+	}
+	maps.DeleteFunc(r.fullAt, func(_ string, at time.Time) bool { return time.Since(at) > limitFullFor })
+	r.health = health
+}
+
+// notices returns what the servers cannot work out from the ranges and claims. The caller holds r.mu.
+func (r *reporter) notices() (all []api.Notice) {
+	add := func(cause api.Cause, ports api.PortSet, format string, args ...any) {
+		var err error
+		if len(ports.TCP)+len(ports.UDP) > 0 {
+			all = append(all, api.Notice{Cause: cause, Ports: ports, Text: fmt.Sprintf(format, args...)}.Shortened())
+			err = errors.New(all[len(all)-1].Text)
+		}
+		if cause != api.CauseMachinery && cause != api.CauseCutOff { // which the lock-out guard has logged
+			r.warn(strings.ReplaceAll(string(cause), "_", " "), err)
+		}
+	}
+	var machinery, full api.Spans
+	var names []string
+	for _, l := range r.lockout.spared() {
+		machinery, names = append(machinery, single(l.Port)...), append(names, l.String())
+	}
+	fullRanges := slices.Sorted(maps.Keys(r.fullAt))
+	for _, name := range fullRanges {
+		full = union(full, r.lockout.ranges[name].Ports)
+	}
+	var lost api.PortSet
+	var losses []string
+	for _, loss := range r.health.Losses {
+		lost, losses = bothProtocols(union(lost.TCP, loss.Ports)), append(losses, loss.Text)
+	}
+	add(api.CauseOpenedByHand, bothProtocols(r.health.Opened), "an operator has opened %s to anyone, with berth firewall open", r.health.Opened)
+	add(api.CauseCutOff, bothProtocols(r.lockout.CutOff), "closing %s cuts the agent off from its servers, so that stays open to anyone", r.lockout.CutOff)
+	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
+	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)
+	add(api.CauseLimitFull, bothProtocols(full), "range %s has more callers than perSource can count, so new ones get in without a limit", strings.Join(fullRanges, ", "))
+	add(api.CauseMachinery, bothProtocols(union(machinery)), "the host's own machinery listens in a range, and is not filtered: %s", strings.Join(names, ", "))
+	return all
+}
