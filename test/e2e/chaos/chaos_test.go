@@ -126,6 +126,10 @@ func (m *model) nodeFaults(n *node) []fault {
 			n.Run(lab.Peer(m.t, "nft"), "flush", "ruleset")
 			n.Run(lab.Peer(m.t, "conntrack"), "-F")
 			m.awaitDropped(m.world, n)
+			if n == m.beside.node {
+				m.beside.natRules()
+				m.beside.callTranslated()
+			}
 			return func() {}
 		}},
 		{"a clone starts", false, func() func() {
@@ -173,14 +177,14 @@ func (m *model) shutOutGuest() {
 }
 
 // Throughout, a forbidden source never gets in, no number has two holders, a
-// live claim stays, and a released one does not return.
+// live claim stays, a released one does not return, and no bystander loses a connection.
 func TestNoFaultOpensAPortOrFreesALiveOne(t *testing.T) {
 	for name, external := range map[string]bool{"embedded": false, "two servers on etcd": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			t.Logf("repeat with -chaos.seed %d", *seed)
 			m := &model{site: newSite(t, external), random: rand.New(rand.NewPCG(*seed, uint64(len(name)))), live: map[string]*workload{}}
-			m.forbidden = []*lab.Host{m.world}
+			m.forbidden, m.beside = []*lab.Host{m.world, m.banned}, m.addBystanders(m.nodes[0])
 			m.probe()
 			for range 5 {
 				m.claim(lab.Patience)
@@ -213,6 +217,7 @@ func (m *model) round(onServers fault) {
 	onNode := candidates[m.random.IntN(len(candidates))]
 	m.t.Logf("%s; on %s, %s", onServers.name, n.name, onNode.name)
 
+	m.beside.letVisitorIn()
 	endOnNode := onNode.begin()
 	endOnServers := onServers.begin()
 	m.churn(time.Second)
@@ -220,4 +225,5 @@ func (m *model) round(onServers fault) {
 	m.churn(time.Second)
 	endOnNode()
 	m.settle()
+	m.beside.check()
 }

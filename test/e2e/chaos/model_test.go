@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -26,6 +27,7 @@ type model struct {
 	// unsure are claims whose making or release got no answer.
 	unsure []string
 	made   int
+	beside *bystanders
 
 	// forbidden is written under probing, which the probes hold for reading.
 	probing   sync.RWMutex
@@ -151,6 +153,7 @@ func (m *model) releaseOne(patience time.Duration) {
 
 // churn makes and releases a few claims, and keeps the range about half full.
 func (m *model) churn(patience time.Duration) {
+	m.beside.toggleSecond(patience)
 	m.claim(patience)
 	m.releaseOne(patience)
 	if len(m.live) < 10 {
@@ -189,6 +192,7 @@ func (m *model) serversAgree() error {
 	if err != nil {
 		return err
 	}
+	claims = slices.DeleteFunc(claims, func(c api.Claim) bool { return strings.HasPrefix(c.Name, bystanderPrefix) })
 	for _, c := range claims {
 		if w := m.live[c.Name]; w == nil || w.UID != c.UID || w.port() != c.Ports[0].HostPort {
 			return fmt.Errorf("the servers have %+v, which is not live", c)

@@ -55,12 +55,14 @@ type site struct {
 	berth, dir string
 	// office is always allowed, guest only at first, and world never.
 	control, office, guest, world, spare *lab.Host
-	external                             bool
-	servers                              []*program
-	urls                                 []string
-	nodes                                []*node
-	admin                                *client.Client
-	allow                                []api.Source
+	// banned is allowed but banned, visitor has grants, and crowd is past a limit.
+	banned, visitor, crowd *lab.Host
+	external               bool
+	servers                []*program
+	urls                   []string
+	nodes                  []*node
+	admin                  *client.Client
+	allow                  []api.Source
 }
 
 func must(t *testing.T, err error) {
@@ -85,6 +87,9 @@ func newSite(t *testing.T, external bool) *site {
 	s.office, _ = host("office", 100)
 	s.guest, _ = host("guest", 101)
 	s.world, _ = host("world", 102)
+	s.banned, _ = host("banned", 103)
+	s.visitor, _ = host("visitor", 104)
+	s.crowd, _ = host("crowd", 105)
 	s.control.Run(s.berth, "tls", "init", "--dir", s.dir, "--host", "10.0.0.2")
 	must(t, os.WriteFile(s.file("admin.token"), []byte(adminSecret), 0o600))
 	must(t, os.WriteFile(s.file("node.token"), []byte(nodeSecret), 0o600))
@@ -143,13 +148,16 @@ func (s *site) agent(on *lab.Host, name, address, dir string) *program {
 }
 
 // configure does what the manual tells an admin to after data is lost: the
-// tokens first, then the ranges.
+// tokens and bans first, then the ranges.
 func (s *site) configure() {
-	tools := api.Range{Name: "tools", Ports: api.Spans{{First: firstPort, Last: lastPort}}, Allow: s.allow, Cooldown: new(api.Duration)}
+	tools := api.Range{Name: "tools", Ports: api.Spans{{First: firstPort, Last: lastPort}}, Allow: append([]api.Source{bannedAddress}, s.allow...), Cooldown: new(api.Duration)}
 	lab.Eventually(s.t, "the servers to take the configuration", func() error {
 		_, err := s.admin.PutToken(s.t.Context(), api.Token{Name: "agents", Role: api.RoleNode, Nodes: []string{api.AnyNode}, Secret: nodeSecret})
 		if err == nil {
-			_, err = s.admin.Apply(s.t.Context(), api.Apply{Ranges: []api.Range{tools}})
+			_, err = s.admin.PutBan(s.t.Context(), api.Ban{Name: "banned", From: []api.Source{bannedAddress}})
+		}
+		if err == nil {
+			_, err = s.admin.Apply(s.t.Context(), api.Apply{Ranges: append(otherRanges(), tools)})
 		}
 		return err
 	})

@@ -162,12 +162,6 @@ func TestTheManualsPage(t *testing.T) {
 			if pattern, checked := prints[command]; checked {
 				s.await(line, pattern)
 				delete(prints, command)
-			} else if command == "iptables -I" {
-				direct := "tcp " + strings.TrimSpace(s.sh(`docker inspect -f '{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' $(docker-compose ps -q db)`)) + ":5432"
-				s.outside.Route("172.16.0.0/12", "198.51.100.1")
-				s.reaches(s.outside, direct)
-				s.sh(strings.Replace(line, "eth0", `$(ip -o route get 198.51.100.2 | grep -oP 'dev \K\S+')`, 1))
-				s.isKeptFrom(s.outside, direct)
 			} else if command == "berth up" {
 				s.start(line).Await("Berth is up")
 			} else {

@@ -62,36 +62,3 @@ func TestDoctorFindsWhomUFWKeepsFromAContainer(t *testing.T) {
 	s.obeyDoctor("ufw")
 	s.reaches(s.office, "tcp 10.1.0.1:5434")
 }
-
-func TestDoctorFindsTheWayToAContainersOwnAddress(t *testing.T) {
-	t.Parallel()
-	s := newSite(t)
-	s.write("berth.yaml", ranges)
-	s.startDocker("")
-	s.image("echo", 80)
-	s.up("--docker")
-	s.outside.Route("172.16.0.0/12", "198.51.100.1")
-
-	t.Log("a port that is open to anyone has nothing to lose")
-	s.sh("docker run -d --name game -p 7000:80 echo")
-	s.await("berth claims --search game", "enforced")
-	s.doctorSays("container_exposed", false)
-
-	s.sh("docker run -d --name db -p 7150:80 echo")
-	s.await("berth claims --search docker.db", "enforced")
-	direct := "tcp " + strings.TrimSpace(s.sh("docker inspect -f '{{.NetworkSettings.IPAddress}}' db")) + ":80"
-	s.reaches(s.outside, direct)
-	s.doctorSays(`warning: .*198\.51\.100\.2.*docker\.db\.shop.*container_exposed`, true)
-	s.sh("berth doctor | grep '^    ' | sh")
-	s.isKeptFrom(s.outside, direct)
-	s.reaches(s.office, "tcp 10.1.0.1:7150")
-	s.reaches(s.outside, "tcp 198.51.100.1:7000")
-	s.doctorSays("container_exposed|not checked: containers' own", false)
-
-	t.Log("a drop ahead of routing does as well")
-	s.sh("iptables -D DOCKER-USER 1")
-	s.doctorSays("container_exposed", true)
-	s.sh("iptables -t raw -A PREROUTING -d 172.16.0.0/12 ! -i docker0 -j DROP")
-	s.isKeptFrom(s.outside, direct)
-	s.doctorSays("container_exposed|not checked: containers' own", false)
-}

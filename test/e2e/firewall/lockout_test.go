@@ -3,6 +3,9 @@
 package firewall_test
 
 import (
+	"context"
+	"errors"
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -15,10 +18,10 @@ import (
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
-func TestWideningHoldsBackOnlyTheAddedNumbers(t *testing.T) {
+func TestWideningHoldsBackOnlyTheListenersNumber(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	sshd := serveTCP(d.node, 22)
+	mail := serveTCP(d.node, 25)
 	_, agent := d.start([]api.Range{newRange("low", 30, 39, "10.1.0.0/24")})
 	serveTCP(d.node, 30)
 	d.closed(d.office, "tcp 10.1.0.1:30")
@@ -26,19 +29,21 @@ func TestWideningHoldsBackOnlyTheAddedNumbers(t *testing.T) {
 	d.putRanges(newRange("low", 20, 39, "10.1.0.0/24"))
 	d.put(claim("a", "", api.Port{HostPort: 23}))
 	serveTCP(d.node, 23)
+	d.awaitStatus("a", api.Enforced, "")
+	serveTCP(d.node, 24)
 	holds := func() {
 		t.Helper()
 		d.closes(d.outside, "tcp 10.1.0.1:23")
 		d.answers(d.office, "node", "tcp 10.1.0.1:23")
-		d.answers(d.outside, "node", "tcp 10.1.0.1:22")
-		d.closed(d.office, "tcp 10.1.0.1:30")
+		d.answers(d.outside, "node", "tcp 10.1.0.1:25")
+		d.closed(d.office, "tcp 10.1.0.1:30", "tcp 10.1.0.1:24")
 	}
 	holds()
-	agent.Await("NOT closing .* ports=20-29 range=low port=22")
+	agent.Await("NOT closing .* range=low listener=.25/tcp")
 	d.awaitNode("the report", func(s api.NodeStatus) bool {
-		return slices.Equal(s.HeldBack, []string{"low"}) && s.HeldBackPorts.String() == "20-29"
+		return slices.Equal(s.HeldBack, []string{"low"}) && s.HeldBackPorts.String() == "25"
 	})
-	if shown := d.node.Run(d.berth, "firewall", "show"); !regexp.MustCompile(`low +20-29 +any +NOT FILTERED.*\nlow +30-39 +any +closed`).MatchString(shown) {
+	if shown := d.node.Run(d.berth, "firewall", "show"); !regexp.MustCompile(`low +20-24,26-39 +any +closed.*\nlow +25 +any +NOT FILTERED`).MatchString(shown) {
 		t.Errorf("the rules are shown as:\n%s", shown)
 	}
 
@@ -53,10 +58,10 @@ func TestWideningHoldsBackOnlyTheAddedNumbers(t *testing.T) {
 	d.startAgent().Await("agent ready")
 	holds()
 
-	must(t, sshd.Close())
+	must(t, mail.Close())
 	d.awaitNode("the added numbers to be guarded", func(s api.NodeStatus) bool { return len(s.HeldBack) == 0 })
-	serveTCP(d.node, 22)
-	d.closed(d.office, "tcp 10.1.0.1:22")
+	serveTCP(d.node, 25)
+	d.closed(d.office, "tcp 10.1.0.1:25")
 }
 
 func TestRenamingARangeOpensNothing(t *testing.T) {
@@ -152,19 +157,56 @@ func TestAnAlwaysOpenRangeLeavesSSHOpenUntilItAdmitsTheOperator(t *testing.T) {
 func TestAnSSHServerIsKnownByItsNameOnAnyPort(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	// A program of that name holds the listening socket.
-	socket, err := d.node.Listen("tcp", ":2222").(*net.TCPListener).File()
-	must(t, err)
-	sshd := filepath.Join(d.dir, "sshd")
-	must(t, os.Symlink(lab.Peer(t, "sh"), sshd))
-	cmd := d.node.Command(sshd, "-c", "echo started; sleep 600; exit")
-	cmd.ExtraFiles = []*os.File{socket}
-	d.node.StartCmd(cmd).Await("started")
-	must(t, socket.Close())
+	d.listenAs("sshd", 2222)
 
 	up := d.node.Start(d.berth, "up", "--firewall", "--data", d.dir, "-f", d.file("berth.yaml", "ranges: [{name: admin, ports: 2220-2229, allow: [10.1.0.0/24], open: always}]"))
 	up.Await(`admin +2220-2229 +10.1.0.0/24 \(NOT on 2222, which stays open to anyone`)
-	conn, err := d.outside.Dial(t.Context(), "tcp", "10.1.0.1:2222")
-	must(t, err)
-	must(t, conn.Close())
+	d.connects(d.outside, 2222)
+}
+
+// listenAs has a program of some name hold a listening socket.
+func (d *deployment) listenAs(name string, port int) {
+	listener := d.node.Listen("tcp", fmt.Sprint(":", port))
+	socket, err := listener.(*net.TCPListener).File()
+	must(d.t, err)
+	program := filepath.Join(d.dir, name)
+	must(d.t, os.Symlink(lab.Peer(d.t, "sh"), program))
+	cmd := d.node.Command(program, "-c", "echo started; sleep 600 3<&-; exit")
+	cmd.ExtraFiles = []*os.File{socket}
+	d.node.StartCmd(cmd).Await("started")
+	must(d.t, errors.Join(socket.Close(), listener.Close()))
+}
+
+func (d *deployment) connects(from *lab.Host, port int) {
+	d.t.Helper()
+	ctx, cancel := context.WithTimeout(d.t.Context(), 10*silence)
+	defer cancel()
+	conn, err := from.Dial(ctx, "tcp", fmt.Sprint(node4, ":", port))
+	must(d.t, err)
+	must(d.t, conn.Close())
+}
+
+func TestTheKubeletsPortStaysOpenInAnotherSystemsRange(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	d.listenAs("kubelet", 10250)
+	serveTCP(d.node, 10251)
+	games := newRange("games", 10000, 10999, "10.1.0.0/24")
+	games.ManagedBy = api.ManagedByAgones
+	d.start([]api.Range{games})
+	d.connects(d.outside, 10250)
+	d.closed(d.outside, "tcp 10.1.0.1:10251")
+	d.awaitDoctor(`10250/tcp \(kubelet\)`)
+}
+
+func TestAnAgentThatMayNotLookSaysSoAndLocksNobodyOut(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	d.listenAs("sshd", 2222)
+	d.startServer(alwaysOpen("ops", 2200, 2299, "10.1.0.0/24"))
+	agent := d.node.Start(lab.Peer(t, "setpriv"), "--bounding-set", "-all,+net_admin", d.berth, "agent", "--node", "n1", "--address", node4, "--data", filepath.Join(d.dir, "agent"))
+	agent.Await("cannot see which program listens there.*CAP_SYS_PTRACE.*2222/tcp")
+	agent.Await("agent ready")
+	d.connects(d.outside, 2222)
+	d.awaitDoctor("holds back 2222")
 }

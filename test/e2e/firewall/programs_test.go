@@ -353,31 +353,31 @@ PORTS      PROTOCOL  AT          RANGE  RULE
 func TestANewRangeDoesNotLockAStrangerOut(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	sshd := serveTCP(d.node, 22)
+	mail := serveTCP(d.node, 25)
 	serveUDP(d.node, ":7000")
 	game := standardRanges()[0]
 	game.ManagedBy, game.Open = api.ManagedByAgones, api.OpenClaimed
-	_, agent := d.start([]api.Range{newRange("low", 22, 23, "10.1.0.0/24"), game})
-	agent.Await("NOT closing .* range=low port=22")
+	_, agent := d.start([]api.Range{newRange("low", 25, 26, "10.1.0.0/24"), game})
+	agent.Await("NOT closing .* range=low listener=.25/tcp")
 	d.awaitNode("the report", func(s api.NodeStatus) bool { return slices.Equal(s.HeldBack, []string{"low"}) })
 
-	if got := d.put(claim("a", "", api.Port{Range: "low"})).Ports[0].HostPort; got != 23 {
+	if got := d.put(claim("a", "", api.Port{Range: "low"})).Ports[0].HostPort; got != 26 {
 		t.Fatalf("the claim got port %d", got)
 	}
-	serve(d.node, 23)
-	d.closes(d.outside, "tcp 10.1.0.1:23", "udp 198.51.100.1:7000")
-	d.answers(d.office, "node", "tcp 10.1.0.1:23")
-	d.answers(d.outside, "node", "tcp 10.1.0.1:22")
+	serve(d.node, 26)
+	d.closes(d.outside, "tcp 10.1.0.1:26", "udp 198.51.100.1:7000")
+	d.answers(d.office, "node", "tcp 10.1.0.1:26")
+	d.answers(d.outside, "node", "tcp 10.1.0.1:25")
 
-	// UDP 23 has a stranger too, until a claim holds it.
-	d.put(claim("b", "", api.Port{HostPort: 23, Protocol: api.UDP}))
-	must(t, sshd.Close())
+	// UDP 26 has a stranger too, until a claim holds it.
+	d.put(claim("b", "", api.Port{HostPort: 26, Protocol: api.UDP}))
+	must(t, mail.Close())
 	d.awaitNode("the range to be guarded", func(s api.NodeStatus) bool { return len(s.HeldBack) == 0 })
-	serveTCP(d.node, 22)
+	serveTCP(d.node, 25)
 	agent.Stop()
 	d.node.Run(d.berth, "firewall", "remove")
 	d.startAgent().Await("agent ready")
-	d.closed(d.office, "tcp 10.1.0.1:22")
+	d.closed(d.office, "tcp 10.1.0.1:25")
 }
 
 func TestGuardStrangersClosesANewRangeAtOnce(t *testing.T) {
