@@ -94,7 +94,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 	case api.CauseOpenedByHand:
 		f.Fix = "mend the range; they close by themselves, or at once with: berth firewall open --for 0"
 	case api.CauseForwardStopped:
-		f.Fix = "let translated flows through the host's other firewalls, and track them: remove NOTRACK rules on those ports, and give Docker's nftables backend a --bridge-accept-fwmark that you set on them. Run berth doctor on that node for more"
+		f.Fix = "run berth doctor on that node; remove NOTRACK rules on those ports, and let translated flows through its other firewalls. For Docker's nftables backend, see docs/firewall.md"
 	case api.CauseLimitFull:
 		f.Severity, f.Fix = Warning, "sources are probably forged; filter the flood ahead of the node"
 	case api.CauseKernelLacks:
