@@ -36,6 +36,9 @@ func TestOneHost(t *testing.T) {
 		}
 	})
 	t.Run("a reboot lets nobody else in", func(t *testing.T) {
+		// The first rules make the kernel load modules, which a busy boot can be slow to do.
+		g.write(t, "/etc/modprobe.d/slow.conf", "install nft_ct sleep 8; modprobe --ignore-install nft_ct")
+		defer g.run(t, "rm /etc/modprobe.d/slow.conf")
 		g.keepsOut(t, func() {
 			g.reboot(t)
 			g.reaches(t, g.office, private()...)

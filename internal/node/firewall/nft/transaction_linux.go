@@ -130,10 +130,9 @@ func (l *link) transact(fill func(*transaction)) error {
 
 // exchange runs a function that sends so many elements and rules, and reads the replies.
 func (l *link) exchange(size int, send func() error) error {
-	// After a refusal the library waits for replies that never come.
-	_ = l.socket.SetReadDeadline(time.Now().Add(5*time.Second + time.Duration(size)*time.Millisecond))
+	lift := l.limitReplies(3*time.Second + time.Duration(size)*time.Millisecond)
 	err := send()
-	_ = l.socket.SetReadDeadline(time.Time{})
+	lift()
 	if err == nil {
 		return nil
 	}
@@ -152,6 +151,27 @@ func (l *link) exchange(size int, send func() error) error {
 		}
 	}
 	return err
+}
+
+// limitReplies keeps the library from waiting, after a refusal, for replies that
+// never come. It allows d for encoding, and d for reading. The time in between
+// is the kernel's, and is long if that has to load modules.
+func (l *link) limitReplies(d time.Duration) (lift func()) {
+	set := make(chan struct{})
+	timer := time.AfterFunc(d, func() {
+		defer close(set)
+		// The kernel does its work within the write, and this one waits for that to end.
+		if raw, err := l.socket.SyscallConn(); err == nil {
+			_ = raw.Write(func(uintptr) bool { return true })
+		}
+		_ = l.socket.SetReadDeadline(time.Now().Add(d))
+	})
+	return func() {
+		if !timer.Stop() {
+			<-set
+			_ = l.socket.SetReadDeadline(time.Time{})
+		}
+	}
 }
 
 // deleteTable adds the table first, so that its absence is no error.
