@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -43,13 +44,17 @@ func standIn(t *testing.T, name string, kind ebpf.ProgramType, pass int32) *ebpf
 
 // attachCilium puts a program with a name of Cilium's on the node's first interface.
 func (d *deployment) attachCilium(t *testing.T) (eth netlink.Link, tcx bpflink.Link) {
-	must(t, d.node.Do(func() (err error) {
+	err := d.node.Do(func() (err error) {
 		eth, err = netlink.LinkByName("eth0")
 		if err == nil {
 			tcx, err = bpflink.AttachTCX(bpflink.TCXOptions{Interface: eth.Attrs().Index, Attach: ebpf.AttachTCXIngress, Program: standIn(t, "cil_from_netdev", ebpf.SchedCLS, -1)})
 		}
 		return err
-	}))
+	})
+	if errors.Is(err, ebpf.ErrNotSupported) && os.Getenv(lab.InGuest) != "" {
+		t.Skip("tcx came with Linux 6.6")
+	}
+	must(t, err)
 	t.Cleanup(func() { _ = tcx.Close() })
 	return eth, tcx
 }

@@ -107,7 +107,7 @@ func (g *guest) wire(t *testing.T) {
 
 func (g *guest) end(t *testing.T) {
 	if t.Failed() && g.ssh != nil {
-		out, _ := g.try("systemctl --no-pager list-jobs; journalctl --no-pager --no-hostname -o short-monotonic -b -n 150")
+		out, _ := g.try("systemctl --no-pager list-jobs; journalctl --no-pager --no-hostname -o short-monotonic -b -n 150 _TRANSPORT=journal _TRANSPORT=stdout _TRANSPORT=syslog")
 		t.Logf("the guest's jobs and journal:\n%s", out)
 	}
 	if *hold {
