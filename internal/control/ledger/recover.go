@@ -178,7 +178,7 @@ func (n *node) recoveryError() error {
 	for _, r := range n.Status.KeptRanges {
 		names = append(names, r.Name)
 	}
-	return api.Errorf(api.CodeUnavailable, "node %s still guards ranges whose definitions this cluster has lost (%.200s); define them again with berth apply and give the node the labels that they ask for, or give them up: berth nodes recover %s --force", n.Name, strings.Join(names, ", "), n.Name)
+	return api.Errorf(api.CodeUnavailable, "node %s still guards ranges whose definitions this cluster has lost (%.200s); define them again with berth apply, with every number that a claim holds, and give the node the labels that they ask for, or give them up: berth nodes recover %s --force", n.Name, strings.Join(names, ", "), n.Name)
 }
 
 // absent is the answer to a request with the uid of a claim that the State
@@ -297,8 +297,9 @@ func (s *State) MarkConfigured() Txn {
 }
 
 // stillKept returns the ranges that have not been defined again for a node with these
-// labels, by their names or by their numbers. isNew says whether a range's revision counts.
-func (s *State) stillKept(kept []api.KeptRange, labels api.Labels, isNew func(name string, revision int64) bool) []api.KeptRange {
+// labels: by their numbers, or by their names if no claim holds a number that is
+// left out. isNew says whether a range's revision counts.
+func (s *State) stillKept(nodeName string, kept []api.KeptRange, labels api.Labels, isNew func(name string, revision int64) bool) []api.KeptRange {
 	names := map[string]bool{}
 	var numbers []api.Span
 	for name, revision := range s.recovery.rangeRevisions {
@@ -309,7 +310,12 @@ func (s *State) stillKept(kept []api.KeptRange, labels api.Labels, isNew func(na
 	}
 	covered := api.MergeSpans(numbers...)
 	return slices.DeleteFunc(slices.Clone(kept), func(r api.KeptRange) bool {
-		return names[r.Name] || len(r.Ports.Without(covered)) == 0
+		leftOut := r.Ports.Without(covered)
+		held := false
+		if n := s.nodes[nodeName]; n != nil {
+			_, _, held = n.firstHolder(leftOut)
+		}
+		return len(leftOut) == 0 || names[r.Name] && !held
 	})
 }
 
@@ -331,7 +337,7 @@ func (s *State) Redefined(nodeName string, applied []string) ([]api.KeptRange, b
 	if n == nil {
 		return nil, false
 	}
-	left := s.stillKept(n.Status.KeptRanges, n.Labels, func(name string, revision int64) bool {
+	left := s.stillKept(nodeName, n.Status.KeptRanges, n.Labels, func(name string, revision int64) bool {
 		return revision > n.KeptSince || slices.Contains(applied, name)
 	})
 	return left, len(left) < len(n.Status.KeptRanges)

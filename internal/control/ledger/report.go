@@ -193,7 +193,7 @@ func (m merge) finish() Step {
 		next.Labels = m.labels()
 	}
 	if len(m.KeptRanges) > 0 || !m.behind {
-		next.Status.KeptRanges = m.stillKept(m.KeptRanges, next.Labels, func(_ string, revision int64) bool { return !m.predates(revision) })
+		next.Status.KeptRanges = m.stillKept(next.Name, m.KeptRanges, next.Labels, func(_ string, revision int64) bool { return !m.predates(revision) })
 		for _, revision := range m.recovery.rangeRevisions {
 			if m.predates(revision) {
 				next.KeptSince = max(next.KeptSince, revision)

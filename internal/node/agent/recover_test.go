@@ -309,3 +309,23 @@ func TestAKeptRangeIsNotShrunkOrRemovedFromUnderAClaim(t *testing.T) {
 		}
 	}
 }
+
+func TestALostRangeThatComesBackSmallerOpensNoLivePort(t *testing.T) {
+	t.Parallel()
+	s, cfg := cluster(t)
+	r := start(t, cfg).awaitReady()
+	s.AddRange(t, "default", "17000-17099", "10.1.0.0/24")
+	fixed(t, s, "live", 17050)
+	r.decides(17050, firewall.ReasonSource)
+
+	s = replace(t, s, nil)
+	awaitNode(t, s, "the report", keeps("default"))
+	s.AddRange(t, "default", "17000-17009", "10.1.0.0/24")
+	if n := must(s.Client.Node(t.Context(), "n1"))(t); !keeps("default")(n) {
+		t.Fatalf("the node gave up the range in which a claim holds 17050: %+v", n.Status)
+	}
+	r.decides(17050, firewall.ReasonSource)
+
+	check(t, s.Client.Release(t.Context(), "live", ""))
+	awaitNode(t, s, "the recovery", recovered)
+}
