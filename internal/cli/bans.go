@@ -121,14 +121,15 @@ func banName(subject, rangeName string) string {
 // putLists stores the lists, and removes what is left of longer ones of their names.
 func putLists(ctx context.Context, berth *client.Client, lists, before []api.Ban, tell func(string)) (made []api.Ban, err error) {
 	for _, list := range lists {
-		for i, part := range partsOf(list, before) {
-			tell(fmt.Sprintf("part %d of %s", i+1, list.Name))
-			stored, err := berth.PutBan(ctx, part)
-			if err != nil {
+		// The first part goes last, since it ends the parts that agents have kept after lost data.
+		parts := partsOf(list, before)
+		for i, part := range slices.Backward(parts) {
+			tell(fmt.Sprintf("part %d of %s", len(parts)-i, list.Name))
+			if parts[i], err = berth.PutBan(ctx, part); err != nil {
 				return nil, fmt.Errorf("ban %s: %w", part.Name, err)
 			}
-			made = append(made, stored)
 		}
+		made = append(made, parts...)
 		for _, old := range before {
 			if old.List() == list.Name && !slices.ContainsFunc(made, func(b api.Ban) bool { return b.Name == old.Name }) {
 				if err := berth.RemoveBan(ctx, old.Name); err != nil {

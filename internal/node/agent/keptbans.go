@@ -26,15 +26,22 @@ func (m *memory) keepBans(e api.Event) {
 		kept, isKept := m.KeptBans[b.Name]
 		had, known := m.View.Bans[b.Name]
 		madeAgain := e.Type != api.EventSnapshot || !lost && known && !b.Created.Equal(had.Created)
-		if isKept && (madeAgain || banCovers(b, kept)) {
+		if madeAgain {
+			m.endKept(b.Name)
+		} else if isKept && banCovers(b, kept) {
 			delete(m.KeptBans, b.Name)
 		}
 	}
 	for _, b := range e.Removed.Bans {
 		if end := m.View.Bans[b.Name].Expires; end.IsZero() || end.After(e.Time) { // else it has only run out
-			delete(m.KeptBans, b.Name)
+			m.endKept(b.Name)
 		}
 	}
+}
+
+// endKept drops the kept ban of a name, and the further parts of its list.
+func (m *memory) endKept(name string) {
+	maps.DeleteFunc(m.KeptBans, func(_ string, b api.Ban) bool { return b.Name == name || b.List() == name })
 }
 
 // keep adds to the kept bans, and replaces none.

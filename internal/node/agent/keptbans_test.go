@@ -89,3 +89,18 @@ func TestAKeptBanWhoseRangeIsGoneIsNotSaidToBeEnforced(t *testing.T) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
+
+func TestKeptPartsEndWithTheirList(t *testing.T) {
+	list := []api.Ban{{Name: "list"}}
+	for what, e := range map[string]api.Event{
+		"loaded again": {Type: api.EventChange, Objects: api.Objects{Bans: list}},
+		"removed":      {Type: api.EventChange, Removed: api.Objects{Bans: list}},
+	} {
+		var m memory
+		m.keep(map[string]api.Ban{"list": list[0], "list.part2": {Name: "list.part2"}, "other.part2": {Name: "other.part2"}})
+		m.keepBans(e)
+		if _, other := m.KeptBans["other.part2"]; !other || len(m.KeptBans) != 1 {
+			t.Errorf("after the list was %s, these are kept: %v", what, m.KeptBans)
+		}
+	}
+}
