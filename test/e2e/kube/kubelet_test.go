@@ -114,7 +114,7 @@ func TestKubelet(t *testing.T) {
 	_ = t.Run("an upgrade from the first release drops no packet", c.testUpgrade) &&
 		t.Run("a Pod is Ready once it is reachable, in both families", c.testPod) &&
 		t.Run("the agent's rights let it see eBPF data paths", c.testDataPaths) &&
-		t.Run("the agent's rights let it see the node's sshd", c.testLockOut) &&
+		t.Run("the agent's rights let it see the node's sshd and kubelet", c.testLockOut) &&
 		t.Run("a game displaces no part of Berth", c.testPriority) &&
 		t.Run("a range can guard a GameServer's own address", c.testGameServersOwnAddress) &&
 		t.Run("a Pod that is bound without berth-kube starts only with its ports", c.testBoundInAnOutage) &&

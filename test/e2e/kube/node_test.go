@@ -81,9 +81,10 @@ func (c *cluster) startKubelet(t *testing.T) {
 	networks := filepath.Dir(c.write(t, "cni/pods.conflist", fmt.Sprintf(cniConfig, filepath.Join(c.dir, "addresses"))))
 	c.write(t, "containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
 
-	c.write(t, "daemons", fmt.Sprintf(`cp %[1]q /run/sshd
-BERTH_PORT_GAME=5022 BERTH_PORT_STATUS=%[2]d /run/sshd &
-BERTH_PORT_GAME=5023 BERTH_PORT_STATUS=%[3]d %[1]q &`, lab.Build(t, "./examples/arena"), sshPort, otherPort))
+	// They are another user's, whose sockets take the most rights to see.
+	c.write(t, "daemons", fmt.Sprintf(`install %[1]q /run/sshd; install %[1]q /run/web
+BERTH_PORT_GAME=5022 BERTH_PORT_STATUS=%[2]d %[4]s /run/sshd &
+BERTH_PORT_GAME=5023 BERTH_PORT_STATUS=%[3]d %[4]s /run/web &`, lab.Build(t, "./examples/arena"), sshPort, otherPort, lab.Peer(t, "setpriv")+" --reuid=65534"))
 
 	cmd := c.Command("unshare", "-m", "-p", "-f", "--kill-child", "--mount-proc", "sh", filepath.Join("testdata", "node.sh"), c.dir,
 		lab.Peer(t, "kubelet"), "--config="+c.write(t, "kubelet.yaml", kubeletConfig), "--kubeconfig="+c.kubeconfig, "--hostname-override=n1", "--node-ip="+nodeAddress+","+nodeAddress6)

@@ -59,21 +59,28 @@ func (c *realNode) testDataPaths(t *testing.T) {
 	c.run(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=60s")
 }
 
-const loginRange = `
+const rangesOverTheNodesOwn = `
 apiVersion: berth.dev/v1alpha1
 kind: PortRange
 metadata: {name: admin}
 spec: {ports: 2220-2229, open: always, allow: [10.1.0.0/24]}
+---
+apiVersion: berth.dev/v1alpha1
+kind: PortRange
+metadata: {name: wide}
+spec: {ports: 10250-10260, managedBy: agones, allow: [10.1.0.0/24]}
 `
 
-// testLockOut has the chart's agent tell the node's sshd from another of its programs; node.sh starts both.
+// testLockOut has the chart's agent tell the node's sshd and kubelet from another of its programs; node.sh starts all three.
 func (c *realNode) testLockOut(t *testing.T) {
 	c.reach(t, c.outsider, "tcp", sshPort, true)
 	c.reach(t, c.outsider, "tcp", otherPort, true)
-	c.run(t, loginRange, "kubectl create -f -")
+	c.run(t, rangesOverTheNodesOwn, "kubectl create -f -")
 	c.reach(t, c.outsider, "tcp", otherPort, false)
 	c.reach(t, c.outsider, "tcp", sshPort, true)
-	c.run(t, "", "kubectl delete portrange admin")
+	c.awaitOutput(t, "kubectl -n berth logs -l app.kubernetes.io/component=agent --tail=-1", "10250/tcp (kubelet)")
+	c.reach(t, c.outsider, "tcp", 10250, true)
+	c.run(t, "", "kubectl delete portrange admin wide")
 }
 
 // greedyGame wants more than the node has left, unless Berth's Pods give way.
