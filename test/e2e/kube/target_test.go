@@ -62,4 +62,6 @@ func (c *realNode) testGameServersOwnAddress(t *testing.T) {
 	c.run(t, "", "kubectl -n games delete gameserver duel")
 	reach(c.outsider, true, pod...)
 	c.run(t, "", "kubectl -n games delete pod duel")
+	c.upgrade(t, strings.Replace(values, agonesRange, "", 1))
+	c.awaitOutput(t, "kubectl get portranges -o jsonpath=[{.items[*].metadata.name}]", "[game tools]")
 }
