@@ -27,36 +27,50 @@ import (
 	"github.com/berth/berth/internal/testkit/servertest"
 )
 
-// scripts/record-format1 wrote this directory, and chose these secrets.
+// scripts/record-format1 chose these secrets.
 const (
-	format1     = "testdata/format1/"
 	adminSecret = "the-admin-secret-of-the-format-1-data"
 	arenaSecret = "the-arena-secret-of-the-format-1-data"
 	nodeSecret  = "the-node-secret-of-the-format-1-data"
 )
 
-func TestAStoreOfFormat1OpensWhole(t *testing.T) {
-	t.Parallel()
-	data, err := store.Open(t.Context(), store.Embedded{Dir: extract(t, format1+"store.tar.gz")})
-	must(t, err)
-	t.Cleanup(data.Close)
-	expectWhole(t, data)
+// release is what one release stored.
+type release struct {
+	commit string
+	lists  []string // those that it recorded
 }
 
-func TestABackupOfFormat1RestoresWhole(t *testing.T) {
-	t.Parallel()
-	backup, err := store.ReadBackup(bytes.NewReader(read(t, format1+"berth.backup")))
+func (r release) file(name string) string { return filepath.Join("testdata/format1", r.commit, name) }
+
+func TestFormat1OpensWhole(t *testing.T) {
+	t.Setenv("BERTH_RUN_DIR", t.TempDir())
+	first := []string{"ranges", "nodes", "claims", "reservations", "tokens"}
+	for _, r := range []release{{"948aab1", first}, {"1598ef8", append(first, "grants", "bans")}} {
+		t.Run(r.commit+"/store", r.storeOpens)
+		t.Run(r.commit+"/backup", r.backupRestores)
+		t.Run(r.commit+"/agent", r.agentStateOpens)
+	}
+}
+
+func (r release) storeOpens(t *testing.T) {
+	data, err := store.Open(t.Context(), store.Embedded{Dir: extract(t, r.file("store.tar.gz"))})
+	must(t, err)
+	t.Cleanup(data.Close)
+	r.expectWhole(t, data)
+}
+
+func (r release) backupRestores(t *testing.T) {
+	backup, err := store.ReadBackup(bytes.NewReader(read(t, r.file("berth.backup"))))
 	must(t, err)
 	data := servertest.OpenStore(t)
 	must(t, data.Restore(t.Context(), backup, false, func(int) {}))
-	expectWhole(t, data)
+	r.expectWhole(t, data)
 }
 
 // An agent tells an empty server all that it holds, which shows what it has read.
-func TestAnAgentsStateOfFormat1OpensWhole(t *testing.T) {
-	t.Setenv("BERTH_RUN_DIR", t.TempDir())
+func (r release) agentStateOpens(t *testing.T) {
 	dir := t.TempDir()
-	must(t, os.WriteFile(filepath.Join(dir, "agent-state.jsonl"), read(t, format1+"agent-state.jsonl"), 0o600))
+	must(t, os.WriteFile(filepath.Join(dir, "agent-state.jsonl"), read(t, r.file("agent-state.jsonl")), 0o600))
 	s := servertest.StartWith(t, servertest.Options{AdminSecret: adminSecret})
 	ctx, stop := context.WithCancel(t.Context())
 	ended := make(chan error)
@@ -74,29 +88,33 @@ func TestAnAgentsStateOfFormat1OpensWhole(t *testing.T) {
 		return err
 	})
 	var kept []string
-	for _, r := range node.Status.KeptRanges {
-		kept = append(kept, fmt.Sprint(r.Name, "=", r.Ports))
+	for _, k := range node.Status.KeptRanges {
+		kept = append(kept, fmt.Sprint(k.Name, "=", k.Ports))
 	}
 	if want := []string{"game=17000-17099,17200", "nomad=22000-22009", "sidecar=21000-21009", "tools=17100-17109"}; !slices.Equal(kept, want) {
 		t.Errorf("the agent guards the ranges %v, want %v", kept, want)
 	}
 	// A fixed port is listed with its range only if the server has that range.
 	var ranges struct{ Items []api.Range }
-	must(t, json.Unmarshal(read(t, format1+"ranges.json"), &ranges))
+	must(t, json.Unmarshal(read(t, r.file("ranges.json")), &ranges))
 	_, err := s.Client.Apply(t.Context(), api.Apply{Ranges: ranges.Items})
 	must(t, err)
-	expectList(t, s, "nodes", func(n object) bool { return n["name"] == "n1" })
-	expectList(t, s, "claims", func(c object) bool { return c["node"] == "n1" })
+	r.expectList(t, s, "nodes", func(n object) bool {
+		status, _ := n["status"].(object)
+		delete(status, "agentIdentity") // this is another process
+		return n["name"] == "n1"
+	})
+	r.expectList(t, s, "claims", func(c object) bool { return c["node"] == "n1" })
 }
 
-func expectWhole(t *testing.T, data *store.Store) {
+func (r release) expectWhole(t *testing.T, data *store.Store) {
 	s := servertest.StartWith(t, servertest.Options{Store: data, AdminSecret: adminSecret})
-	for _, list := range []string{"ranges", "nodes", "claims", "reservations", "tokens"} {
-		expectList(t, s, list, func(object) bool { return true })
+	for _, list := range r.lists {
+		r.expectList(t, s, list, func(object) bool { return true })
 	}
 	t.Run("service policies", func(t *testing.T) { expectPolicies(t, s) })
 	t.Run("tokens and their limits", func(t *testing.T) { expectTokens(t, s) })
-	t.Run("the mesh CA", func(t *testing.T) { expectMeshCA(t, s) })
+	t.Run("the mesh CA", func(t *testing.T) { r.expectMeshCA(t, s) })
 	t.Run("held and cooling numbers", func(t *testing.T) { expectNumbersKept(t, s) })
 }
 
@@ -104,10 +122,10 @@ func expectWhole(t *testing.T, data *store.Store) {
 type object = map[string]any
 
 // expectList compares a listing with the chosen items of the release's own.
-func expectList(t *testing.T, s *servertest.Server, list string, chosen func(object) bool) {
+func (r release) expectList(t *testing.T, s *servertest.Server, list string, chosen func(object) bool) {
 	t.Helper()
 	var released, now struct{ Items []object }
-	must(t, json.Unmarshal(read(t, format1+list+".json"), &released))
+	must(t, json.Unmarshal(read(t, r.file(list+".json")), &released))
 	must(t, getJSON(s.URL+"/v1/"+list, adminSecret, &now))
 	want := slices.DeleteFunc(released.Items, func(item object) bool { return !chosen(item) })
 	if len(want) == 0 || len(now.Items) != len(want) {
@@ -175,9 +193,9 @@ func expectTokens(t *testing.T, s *servertest.Server) {
 }
 
 // expectMeshCA checks that a sidecar which has the release's bundle trusts a new certificate.
-func expectMeshCA(t *testing.T, s *servertest.Server) {
+func (r release) expectMeshCA(t *testing.T, s *servertest.Server) {
 	var released api.Identity
-	must(t, json.Unmarshal(read(t, format1+"identity.json"), &released))
+	must(t, json.Unmarshal(read(t, r.file("identity.json")), &released))
 	_, key, err := ed25519.GenerateKey(rand.Reader)
 	must(t, err)
 	request, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
@@ -204,9 +222,15 @@ func certificate(t *testing.T, text string) *x509.Certificate {
 
 func expectNumbersKept(t *testing.T, s *servertest.Server) {
 	// The node takes claims once an admin and its agent have vouched for the data.
-	_, err := s.Client.Report(t.Context(), "n1", api.Report{})
+	node, err := s.Client.Node(t.Context(), "n1")
 	must(t, err)
-	_, err = s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{})
+	_, err = s.Client.Report(t.Context(), "n1", api.Report{})
+	must(t, err)
+	var beat api.Heartbeat
+	if agent := node.Status.AgentIdentity; agent != nil {
+		beat.Agent = agent.ID
+	}
+	_, err = s.Client.Heartbeat(t.Context(), "n1", beat)
 	must(t, err)
 	for _, c := range []struct {
 		name, inRange, why string

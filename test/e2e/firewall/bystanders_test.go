@@ -173,7 +173,7 @@ func feeds(t *testing.T, p pair, heard bool) {
 	t.Helper()
 	lab.Eventually(t, fmt.Sprint(p.peer.LocalAddr(), " to hear: ", heard), func() error {
 		if err := deliver(p.workload, p.peer); errors.Is(err, os.ErrDeadlineExceeded) == heard {
-			return fmt.Errorf("got %v", err)
+			return fmt.Errorf("the datagram ended with %w", err)
 		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Fatal(err)
 		}
