@@ -43,7 +43,7 @@ the node's description stays as it is registered.`,
 	flags.StringVar(&cfg.DataDir, "data", "", "`DIR` for the last state (default /var/lib/berth/agent/NAME for root, else in the user's cache)")
 	flags.BoolVar(&cfg.Firewall, "firewall", nft.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close every number of the ranges, even where another program, such as sshd, listens")
-	flags.StringVar(&cfg.CNIResults, "cni-results", "", "`DIR` of the container runtime's CNI results, such as /var/lib/cni/results; the ports of a Pod or a Nomad allocation are then forwarded only while it has its address")
+	flags.StringVar(&cfg.CNIResults, "cni-results", agent.DefaultCNIResults, "`DIR` of the container runtime's CNI results; the ports of a Pod or a Nomad allocation are forwarded only while these give it its address; empty turns the check off")
 	flags.StringVar(&relayListen, "relay-listen", "", "`ADDR` of the xDS relay: unix:///PATH, a loopback HOST:PORT, or off (default xds.sock in /run/berth for root)")
 	flags.StringVar(&metricsListen, "metrics-listen", "", "`ADDRESS` on which to serve /metrics (default none)")
 	docker := addDocker(cmd)

@@ -96,6 +96,7 @@ func (f *upFlags) complete() (err error) {
 		}
 	}
 	f.agent.Node, f.agent.DataDir = cmp.Or(f.agent.Node, agent.DefaultNodeName()), filepath.Join(f.data, "agent")
+	f.agent.CNIResults = agent.DefaultCNIResults
 	if err := f.agent.Validate(); err != nil {
 		return usageError{err}
 	}

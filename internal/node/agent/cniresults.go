@@ -12,6 +12,9 @@ import (
 	"time"
 )
 
+// DefaultCNIResults is where the CNI library keeps its results, for containerd and Nomad alike.
+const DefaultCNIResults = "/var/lib/cni/results"
+
 // cniResults reads which Pod has which address from the container runtime's
 // own records. The CNI library writes a file when it has set up a Pod's network,
 // before any container starts, and removes it when it has torn that down.

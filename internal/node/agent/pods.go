@@ -2,7 +2,9 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"net/netip"
 	"slices"
@@ -88,15 +90,18 @@ func (a *agent) followPods(ctx context.Context, results *cniResults) {
 		changes, overflows = watcher.Events, watcher.Errors
 	}
 	for ctx.Err() == nil {
-		// The runtime makes the directory with the first Pod.
 		interval, unwatched := surveyInterval, noWatcher
 		if noWatcher == nil {
 			unwatched = watcher.Add(results.dir)
 		}
+		pods, err := results.read()
+		// The runtime makes the directory with the first Pod, and many hosts never have one.
+		if errors.Is(err, fs.ErrNotExist) && !a.withholds() {
+			err, unwatched = nil, nil
+		}
 		if unwatched != nil {
 			interval = 50 * time.Millisecond
 		}
-		pods, err := results.read()
 		a.complain("cannot see which Pod has which address", err)
 		if err == nil {
 			a.complain("cannot watch the CNI results, and polls them instead; raise the fs.inotify limits", unwatched)
@@ -109,6 +114,12 @@ func (a *agent) followPods(ctx context.Context, results *cniResults) {
 		case <-ctx.Done():
 		}
 	}
+}
+
+func (a *agent) withholds() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return len(a.podCheck.withheld) > 0
 }
 
 // setPods closes the ports of Pods that have lost their address, and opens

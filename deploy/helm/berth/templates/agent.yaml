@@ -38,9 +38,7 @@ spec:
             - --address=$(NODE_ADDRESS)
             - --data=/data
             - --relay-listen=off
-            {{- if $cniResults }}
-            - --cni-results=/cni-results
-            {{- end }}
+            - --cni-results={{ if $cniResults }}/cni-results{{ end }}
             {{- if (.Values.metrics).enabled }}
             - --metrics-listen=:{{ $metricsPort }}
             {{- end }}
