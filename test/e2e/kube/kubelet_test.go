@@ -111,7 +111,7 @@ func TestKubelet(t *testing.T) {
 	c.startArena(t)
 	c.reach(t, c.allowed, "tcp", 7102, true)
 
-	_ = t.Run("an upgrade from the first release drops no packet", c.testUpgrade) &&
+	_ = t.Run("an upgrade from the release drops no packet", c.testUpgrade) &&
 		t.Run("a Pod is Ready once it is reachable, in both families", c.testPod) &&
 		t.Run("the agent's rights let it see eBPF data paths", c.testDataPaths) &&
 		t.Run("the agent's rights let it see the node's sshd and kubelet", c.testLockOut) &&
@@ -184,7 +184,7 @@ func (c *realNode) testUpgrade(t *testing.T) {
 	before := c.run(t, "", inServer+"berth claims -o json")
 	c.gamePort = "7000"
 	c.undisturbed(t, 7102, func() {
-		// These are the first release's values, without the defaults of today's chart.
+		// These are the release's values, without the defaults of today's chart.
 		c.upgrade(t, "image: {repository: localhost/berth}\nmetrics: {enabled: true}", "--reuse-values")
 		c.run(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=60s")
 		must(t, contains(before, c.arenaClaim(t).UID))

@@ -11,9 +11,9 @@ import (
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
-const releasedCommit = "948aab1"
+const releasedCommit = "1598ef8"
 
-// released returns the chart and the two programs of the first release, from
+// released returns the chart and the two programs of the latest release, from
 // the repository's history. They stay in the user's cache, since they never change.
 // In a shallow clone today's stand in, and an upgrade proves less.
 func released(t *testing.T) (chart string, programs []string) {
