@@ -134,7 +134,7 @@ func TestAStepOfTheClockClosesNoPodsPort(t *testing.T) {
 	agent.Stop()
 
 	// A time namespace moves the time of the boot as a step of the clock does.
-	d.node.Start(lab.Peer(t, "unshare"), "--time", "--boottime", "-10", d.berth, "agent", "--node", "n1", "--data", filepath.Join(d.dir, "agent"), "--cni-results", results).Await("agent ready")
+	d.node.Start(lab.Peer(t, "unshare"), "--fork", "--kill-child", "--time", "--boottime", "-10", d.berth, "agent", "--node", "n1", "--data", filepath.Join(d.dir, "agent"), "--cni-results", results).Await("agent ready")
 	d.answers(d.office, "container2", "tcp 10.1.0.1:7100")
 }
 

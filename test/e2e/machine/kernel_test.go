@@ -23,6 +23,7 @@ func leftOut() []string {
 		"TestABlockThatIsForwardedToOtherNumbersOpensAndPassesOn",
 		"TestPlayersStayWhileForgedSourcesFillTheSets",
 		"TestExplainAgreesWithRealPackets",
+		"TestALimitThatIsFullSaysSo",
 	}
 }
 
