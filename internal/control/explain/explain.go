@@ -146,7 +146,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	if !q.To.IsValid() && v.Reason == firewall.ReasonUnclaimed && answers {
 		e.Caveats = append(e.Caveats, "this is for the node's registered address; for another, give --to")
 	}
-	if e.Allowed && e.Range != nil && e.Range.PerSource != (api.PerSource{}) && !p.Local {
+	if e.Allowed && e.Range != nil && e.Range.PerSource != (api.PerSource{}) && !p.Local && !atTarget {
 		e.Caveats = append(e.Caveats, "each source is limited to "+e.Range.PerSource.String())
 	}
 	if e.Allowed && e.Range != nil && !p.Local && f.Node.Status.KeptBans != "" {
@@ -155,10 +155,23 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	if e.Status.Cause == api.CauseKept {
 		e.Why = "not known, since the node keeps its own definition of the range. By the servers' definition: " + e.Why
 	}
-	if !v.Allowed && (!status.Agent || status.Bypass != "") || status.Agent && !status.Firewall {
-		e.Allowed, e.Why = true, fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
+	if v.Forward.IsValid() && e.Status.Firewall == api.Enforced && f.notices(api.CauseForwardStopped, p) {
+		e.Status.Firewall, e.Status.Cause = api.Pending, api.CauseForwardStopped
+	}
+	byHand := !atTarget && f.notices(api.CauseOpenedByHand, p)
+	if !v.Allowed && (!status.Agent || status.Bypass != "" || byHand) || status.Agent && !status.Firewall {
+		e.Allowed, e.Fix, e.Why = true, "", fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
 	}
 	return e
+}
+
+// notices reports whether the node has a notice of a cause for a packet's port.
+func (f Facts) notices(cause api.Cause, p firewall.Packet) bool {
+	port := api.PortSet{TCP: api.Spans{{First: p.Port, Last: p.Port}}}
+	if p.Protocol == api.UDP {
+		port.TCP, port.UDP = nil, port.TCP
+	}
+	return slices.ContainsFunc(f.Node.Status.Notices, func(n api.Notice) bool { return n.Cause == cause && n.Ports.Overlaps(port) })
 }
 
 // holdsDestination reports whether the packet is for one of a port's host ports,

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
@@ -50,5 +51,20 @@ func TestAPortOfARangeThatOnlyTheNodeHasIsNotCalledUnguarded(t *testing.T) {
 	e := f.Explain(api.Question{From: netip.MustParseAddr("10.1.0.7"), Port: 5432, Protocol: api.TCP})
 	if !strings.HasPrefix(e.Why, "not known") || e.Status.Reason != "db" {
 		t.Errorf("got %q, and %+v", e.Why, e.Status)
+	}
+}
+
+func TestWhatANodeSaysOfAPortDecidesTheAnswer(t *testing.T) {
+	f := factsWith(api.Port{Name: "p", Protocol: api.TCP, HostPort: 7000})
+	f.Claims[0].ManagedBy, f.Claims[0].TargetAddress = "", netip.MustParseAddr("10.244.0.2")
+	f.Node.Status.Notices = []api.Notice{
+		{Cause: api.CauseForwardStopped, Ports: api.PortSet{TCP: api.Spans{{First: 7000, Last: 7000}}}},
+		{Cause: api.CauseOpenedByHand, Ports: api.PortSet{TCP: api.Spans{{First: 7001, Last: 7001}}}},
+	}
+	for port, want := range map[api.HostPort]string{7000: "true pending", 7001: "true enforced", 7002: "false enforced"} {
+		e := f.Explain(api.Question{From: netip.MustParseAddr("10.1.0.7"), Port: port, Protocol: api.TCP})
+		if got := fmt.Sprint(e.Allowed, " ", e.Status.Firewall); got != want {
+			t.Errorf("port %d is %s, want %s: %s", port, got, want, e.Why)
+		}
 	}
 }
