@@ -18,6 +18,8 @@ import (
 // could then reach it. So it gives the new numbers back on trial.
 
 const (
+	// lingers is how long a flow may outlast the closing of its number: until the next sweep.
+	lingers = 3 * time.Second
 	// confirmWithin is how long after closing new numbers a heartbeat must get through.
 	confirmWithin = 10 * time.Second
 	// trialFor is how long they are open to see whether the servers come back.
@@ -42,7 +44,7 @@ func (a *agent) tryNewNumbers(ctx context.Context) {
 // overdue returns the new numbers that have gone unconfirmed for too long.
 func (a *agent) overdue() (api.Spans, time.Time) {
 	a.mu.Lock()
-	l, confirmed := a.lockout, a.reached.After(a.lockout.closedAt)
+	l, confirmed := a.lockout, a.reached.After(a.lockout.closedAt.Add(lingers))
 	a.mu.Unlock()
 	if confirmed {
 		a.settle(l.closedAt)
@@ -82,7 +84,7 @@ func (a *agent) try(ctx context.Context, suspects api.Spans) {
 			return
 		}
 		a.giveBack(numbers, false)
-		if !back || a.reaches(ctx, trialFor/2) {
+		if !back || !wait.For(ctx, lingers) || a.reaches(ctx, trialFor/2) {
 			break
 		}
 	}
