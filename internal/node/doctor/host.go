@@ -69,7 +69,7 @@ func (h Host) unmanaged() (findings []Finding, err error) {
 		}))
 		if text := found.String(); text != "" {
 			findings = append(findings, Finding{Warning, "stranger",
-				fmt.Sprintf("a program without a claim listens in range %q, on %s; Berth skips those numbers, and a guarded range closes them to other hosts", r.Name, text),
+				fmt.Sprintf("a program without a claim listens in range %q, on %s; Berth skips those numbers, and closes them to other hosts unless it holds them back", r.Name, text),
 				"find it with ss -lnptu, then move it, claim its port (berth claim NAME --port NAME,host=N), or take the number out of the range"})
 		}
 	}

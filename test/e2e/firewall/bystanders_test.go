@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"regexp"
 	"strings"
@@ -135,6 +136,31 @@ func TestMasqueradedCallsOutlastTheFirstStartAndAReleaseOfTheirNumbers(t *testin
 	}
 }
 
+func TestTheHostsOwnCallsFromARangesNumberOutlastTheFirstStart(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	serve(d.outside, 443)
+	d.nft("add table inet other; add chain inet other c { type filter hook input priority 0; }; add rule inet other c ct state established accept")
+	var calls []net.Conn
+	for i, to := range []string{"198.51.100.2:443", "[fd02::2]:443"} {
+		must(t, d.node.Do(func() error {
+			conn, err := net.DialTCP("tcp", &net.TCPAddr{Port: 7160 + i}, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(to)))
+			calls = append(calls, conn)
+			return err
+		}))
+	}
+	d.start(standardRanges())
+	// Once this flow is gone, a sweep of every port has been made.
+	serve(d.node, 7100)
+	d.says("claim a --port p,host=7100 --wait", "")
+	d.connect(d.office, "tcp 10.1.0.1:7100")
+	d.says("ban 10.1.0.2 --wait", "")
+	d.untracked(7100)
+	for _, conn := range calls {
+		d.carries(conn, "outside")
+	}
+}
+
 func TestBridgedAndPolicyRoutedTrafficPasses(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
@@ -210,7 +236,8 @@ func TestARangeThatCutsTheAgentOffIsGivenBack(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
 	d.startServer()
-	// A tunnel of an unknown program: it carries the agent's calls while its far end's packets come in.
+	// A tunnel of an unknown program: it carries the agent's calls while its far end's packets come in,
+	// and for a second longer, as when a flow lasts until the sweep.
 	var heard atomic.Int64
 	socket, far := d.node.ListenPacket("udp4", ":8500"), dialUDP(t, d.outside, "198.51.100.2:8500", "198.51.100.1:8500")
 	go func() {
@@ -225,7 +252,7 @@ func TestARangeThatCutsTheAgentOffIsGivenBack(t *testing.T) {
 		}
 	}()
 	d.relay("127.0.0.1:4779", func() {
-		for began := time.Now().UnixNano(); heard.Load() < began && t.Context().Err() == nil; {
+		for began := time.Now().Add(-time.Second).UnixNano(); heard.Load() < began && t.Context().Err() == nil; {
 			time.Sleep(5 * time.Millisecond)
 		}
 	})

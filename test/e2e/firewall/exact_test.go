@@ -3,6 +3,8 @@
 package firewall_test
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"os"
@@ -46,10 +48,30 @@ func TestABanHoldsWhereTheProgramSendsFirst(t *testing.T) {
 	d.says("claim a --port p,host=7000,protocol=udp", "")
 	d.says("claim b --port p,host=7001,target=80,protocol=udp --target-address 10.244.0.2", "")
 	d.says("ban 198.51.100.2 --wait", "")
-	udpPair(t, d.node, "198.51.100.1:7000", "198.51.100.1:7000", d.outside, "198.51.100.2:5000").isCut(t)
-	udpPair(t, container, "10.244.0.2:80", "198.51.100.1:7001", d.outside, "198.51.100.2:5001").isCut(t)
+	d.says("ban fd02::2 --range game --wait", "")
+	// Once this flow is gone, the bans' sweep is over, and cuts none of those below.
+	serve(d.node, 7100)
+	d.says("claim c --port p,host=7100 --wait", "")
+	d.connect(d.office, "tcp 10.1.0.1:7100")
+	d.says("release c --wait", "")
+	d.untracked(7100)
+	pairs := []pair{
+		udpPair(t, d.node, "198.51.100.1:7000", "198.51.100.1:7000", d.outside, "198.51.100.2:5000"),
+		udpPair(t, d.node, "[fd02::1]:7000", "[fd02::1]:7000", d.outside, "[fd02::2]:5000"),
+		udpPair(t, container, "10.244.0.2:80", "198.51.100.1:7001", d.outside, "198.51.100.2:5001"),
+	}
+	for _, p := range pairs {
+		if err := deliver(p.workload, p.peer); !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("sending to the banned %s gave %v, and must succeed without arriving", p.peer.LocalAddr(), err)
+		}
+		p.isCut(t)
+	}
 	// A number that nobody serves on is the caller's by chance.
 	udpPair(t, d.node, "198.51.100.1:7002", "198.51.100.1:7002", d.outside, "198.51.100.2:5002").talk(t)
+
+	d.says("bans remove 198.51.100.2 --wait", "")
+	pairs[0].talk(t)
+	pairs[2].talk(t)
 }
 
 func TestAPeerHearsNothingAfterItsGrantWithTheServersAway(t *testing.T) {
@@ -111,12 +133,16 @@ func TestALimitThatIsFullSaysSo(t *testing.T) {
 	request, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://127.0.0.1:4780/metrics", nil)
 	must(t, err)
 	request.Header.Set("Authorization", "Bearer "+adminToken)
-	response, err := d.node.Transport().RoundTrip(request)
-	must(t, err)
-	defer func() { _ = response.Body.Close() }()
-	if text, _ := io.ReadAll(response.Body); !regexp.MustCompile(`berth_firewall_unlimited_total\{range="game"\} [1-9]`).Match(text) {
-		t.Errorf("the metrics are:\n%s", text)
-	}
+	// Counters reach the metrics when the servers share their heartbeats, after the status.
+	lab.Eventually(t, "the metric", func() error {
+		response, err := d.node.Transport().RoundTrip(request)
+		must(t, err)
+		defer func() { _ = response.Body.Close() }()
+		if text, _ := io.ReadAll(response.Body); !regexp.MustCompile(`berth_firewall_unlimited_total\{range="game"\} [1-9]`).Match(text) {
+			return fmt.Errorf("the metrics are:\n%s", text)
+		}
+		return nil
+	})
 }
 
 func TestAStepOfTheClockClosesNoPodsPort(t *testing.T) {

@@ -67,8 +67,8 @@ func (j judge) atGuardedTarget(f Flow) bool {
 	return j.host.LinkTo(f.Peer.Addr()) != j.host.LinkTo(f.Dialled.Addr())
 }
 
-// isByChance reports whether a call leaves from a number that somebody picked
-// at random: a masquerade, or the kernel for a program of the host.
+// isByChance reports whether a call has a range's number for no reason of Berth's:
+// a masquerade or the kernel picked it, or it is TCP from where nothing serves.
 func (j judge) isByChance(t trackedFlow, out Flow) bool {
 	switch {
 	case t.served || t.fromWorkload:
@@ -76,7 +76,7 @@ func (j judge) isByChance(t trackedFlow, out Flow) bool {
 	case out.translated():
 		return !j.rules.Has(firewall.KindTarget, t.protocol, out.Reached) && !j.rules.Has(firewall.KindObservedTarget, t.protocol, out.Reached)
 	}
-	return j.host.Ephemeral.Contains(api.HostPort(out.Dialled.Port())) && !j.inUse(out, j.rules.Verdict(out.packet()))
+	return (t.protocol == api.TCP || j.host.Ephemeral.Contains(api.HostPort(out.Dialled.Port()))) && !j.inUse(out, j.rules.Verdict(out.packet()))
 }
 
 // inUse reports whether a workload serves, or has just served, where a flow's peer sends to.

@@ -105,16 +105,16 @@ func accessDeclaration(c firewall.AccessClass) nftables.Set {
 // accessHolds matches the packets that a class's set has.
 func accessHolds(c firewall.AccessClass) step {
 	f := accessFamily(c)
-	return rule(f.only(), in(accessSet(c), inAccessOrder(c, f.network(int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
+	return rule(f.only(), in(accessSet(c), inAccessOrder(c, f.network(source, int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
 }
 
-// network is a packet's source, cut to a prefix.
-func (f family) network(bits int) field {
-	caller := f.saddr()
+// network is one of a packet's addresses, cut to a prefix.
+func (f family) network(e end, bits int) field {
+	address := f.address(e)
 	if all := 8 * int(f.size()); bits < all {
-		caller.mask = net.CIDRMask(bits, all)
+		address.mask = net.CIDRMask(bits, all)
 	}
-	return caller
+	return address
 }
 
 func accessElement(key firewall.AccessKey, timeout time.Duration, note string) nftables.SetElement {

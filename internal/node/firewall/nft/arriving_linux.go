@@ -33,16 +33,16 @@ type route struct {
 // byPort returns rules that follow routes, which are in order. Many routes become
 // a tree of chains. An interval map will not do: some kernels find nothing in one
 // for a moment after it has been written, and the packet would pass unjudged.
-func (b *builder) byPort(name string, routes []route) (rules []step) {
+func (b *builder) byPort(name string, e end, routes []route) (rules []step) {
 	const fanOut = 8
 	for part := range slices.Chunk(routes, max(1, (len(routes)+fanOut-1)/fanOut)) {
 		r := part[0]
 		if len(part) > 1 {
 			r.Last = part[len(part)-1].Last
 			r.chain = fmt.Sprintf("%s_%d_%d", name, r.First, r.Last)
-			b.chain(r.chain, b.byPort(name, part)...)
+			b.chain(r.chain, b.byPort(name, e, part)...)
 		}
-		rules = append(rules, rule(dport().span(expr.CmpOpEq, r.Span), goTo(r.chain)))
+		rules = append(rules, rule(e.port().span(expr.CmpOpEq, r.Span), goTo(r.chain)))
 	}
 	return rules
 }
@@ -52,7 +52,7 @@ func (b *builder) arriving() {
 	for _, s := range b.rules.Spans() {
 		routes = append(routes, route{s.Span, rangeChain(s.Guard.Name, s.Guard.ModeOf(s.First))})
 	}
-	ranges := b.byPort("ports", routes)
+	ranges := b.byPort("ports", destination, routes)
 	var hostPorts []step
 	for _, s := range b.setsOf(firewall.KindTwin) {
 		hostPorts = append(hostPorts, dispatch(s.name(), s.key()...))

@@ -44,7 +44,7 @@ func (b *builder) refuseEarly() {
 			[]step{rule(tally(dropsPrefix+g.Name), goTo(dropChain(firewall.DropSource)))},
 		)...)
 	}
-	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.byPort("private", routes)...)
+	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.byPort("private", destination, routes)...)
 	b.chain("spare_early", slices.Concat(b.atServices(accept()), sparedAnyway(), b.ifOwn(destination, leave()), []step{accept()})...)
 }
 

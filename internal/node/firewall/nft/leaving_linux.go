@@ -29,8 +29,12 @@ func (b *builder) leaving() {
 	b.hook("sending", nftables.ChainTypeRoute, nftables.ChainHookOutput, -150, slices.Concat(
 		[]step{rule(isReply(), accept())},
 		perFamily(func(f family) step { return rule(neverLeft, isCut(f), goTo("discard")) }),
-		[]step{rule(isNew(), isUDP(), sport().span(expr.CmpOpNeq, b.ephemeral), setLabel(flows.LabelWorkload))},
+		when(len(b.bans) > 0, rule(isUDP(), neverLeft, jump(toBannedChain))),
+		[]step{rule(isNew(), sport().span(expr.CmpOpNeq, b.ephemeral), goTo("from_own_port"))},
 	)...)
+	// TCP that is first seen in mid-flow may be a server's, so its peer must be allowed.
+	b.chain("from_own_port", rule(isUDP(), setLabel(flows.LabelWorkload)), rule(isSYN(), leave()), rule(isTCP(), setLabel(flows.LabelServed)))
+	b.refuseCallsToBanned()
 	// A drop would make the program's send fail with EPERM, which ends many a server.
 	// So a datagram goes back to the host, and is dropped as it arrives.
 	b.chain("discard", append(perFamily(func(f family) step {
@@ -39,9 +43,12 @@ func (b *builder) leaving() {
 
 	// After source NAT, so that the source port is the one at which replies arrive.
 	b.hook("leaving", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, 200, rule(isNew(), jump("new_flow")))
-	b.chain("new_flow", append(b.noteCalling(sport()),
-		rule(isUDP(), dport().isNot(0, 0), setLabel(flows.LabelCalled)),
-		rule(isSYN(), setLabel(flows.LabelCalled)))...)
+	fromTarget := rule(isUDP(), iif().isNot(native(0)...), status().has(statusSNAT), labelled(flows.LabelWorkload))
+	b.chain("new_flow", slices.Concat(
+		when(len(b.bans) > 0, rule(fromTarget, jump(toBannedChain))),
+		b.noteCalling(sport()),
+		[]step{rule(isUDP(), dport().isNot(0, 0), setLabel(flows.LabelCalled)), rule(isSYN(), setLabel(flows.LabelCalled))},
+	)...)
 
 	protocol, port, join := nftables.TypeInetProto, nftables.TypeInetService, nftables.MustConcatSetType
 	b.set(learnt(setSameLink, join(nftables.TypeIFIndex, nftables.TypeIFIndex), time.Minute))

@@ -26,7 +26,7 @@ func (b *builder) limitRules(g firewall.Guard) (rules []step) {
 		for _, f := range families() {
 			s.Name, s.KeyType, s.Dynamic, s.Size = fmt.Sprintf("%s%s_%d.%s", cause, f, most, g.Name), f.datatype(), true, maxLimitedSources
 			b.set(s)
-			caller := f.network(pick(f, 32, 64))
+			caller := f.network(source, pick(f, 32, 64))
 			count.SrcRegKey, count.SetName = first, s.Name
 			rules = append(rules,
 				rule(f.only(), only, keyed([]field{caller}, new(count)), tally(dropsPrefix+g.Name), goTo(dropChain(cause))),

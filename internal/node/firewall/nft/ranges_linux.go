@@ -60,12 +60,17 @@ func (b *builder) ranges() {
 	)...)
 }
 
-func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []entrySet) (rules []step) {
-	if g.Network.IsValid() {
-		f := familyOf(g.Network.Addr())
-		rules = append(rules, rule(pick(f, ip6, ip4).only(), leave()), rule(f.only(), f.daddr().outside(g.Network), leave()))
+// outsideNetwork returns for a packet whose host address is not in the range's network.
+func outsideNetwork(g firewall.Guard, host end) []step {
+	if !g.Network.IsValid() {
+		return nil
 	}
-	rules = append(rules, each(shut, goTo("shut_"+g.Name))...)
+	f := familyOf(g.Network.Addr())
+	return []step{rule(pick(f, ip6, ip4).only(), leave()), rule(f.only(), f.address(host).outside(g.Network), leave())}
+}
+
+func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []entrySet) []step {
+	rules := append(outsideNetwork(g, destination), each(shut, goTo("shut_"+g.Name))...)
 	opened := goTo("open_" + g.Name)
 	if mode == firewall.ModeAlways {
 		return append(rules, opened)
@@ -75,7 +80,7 @@ func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []
 		return rules
 	}
 	// Nothing serves here, so a reply is to somebody's own call, even that of a banned peer.
-	rules = append(rules, rule(isReply(), jump(atHost.excuseChain())))
+	rules = append(rules, rule(isReply(), jump(atHost.excuseChain())), rule(isReply(), isTCP(), unlabelled(flows.LabelServed), accept()))
 	if g.Ports.Overlaps(b.ephemeral) {
 		rules = append(rules, rule(isReply(), dport().span(expr.CmpOpEq, b.ephemeral), unlabelled(flows.LabelServed), accept()))
 	}

@@ -143,7 +143,7 @@ func TestThousandsOfSpansMakeAShallowTreeThatHasEachOnce(t *testing.T) {
 		routes = append(routes, route{api.Span{First: port, Last: port}, fmt.Sprint(port)})
 	}
 	b := &builder{}
-	chains := map[string][]step{"": b.byPort("ports", routes)}
+	chains := map[string][]step{"": b.byPort("ports", destination, routes)}
 	for _, c := range b.chains {
 		chains[c.name] = c.rules
 	}
