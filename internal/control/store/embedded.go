@@ -11,10 +11,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
 	"go.etcd.io/etcd/client/pkg/v3/fileutil"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
 )
@@ -76,14 +79,23 @@ func (e *embedded) start(ctx context.Context) (err error) {
 	if err := e.checkRoom(0); err != nil {
 		return err
 	}
-	defer func() {
-		// etcd panics on some kinds of damaged file.
-		if r := recover(); r != nil {
-			err = fmt.Errorf("its files are damaged (%v); restore a backup into a new directory", r)
-		}
-	}()
 	cfg := embed.NewConfig()
 	cfg.Dir = filepath.Join(e.Dir, "etcd")
+	damaged := func(what string, cause any) error {
+		return fmt.Errorf("%s is damaged (%v); restore a backup into a new directory, or move %s away, and the agents bring their claims back", what, cause, cfg.Dir)
+	}
+	// etcd panics on a damaged file, and for its database in a goroutine of its own.
+	database := datadir.ToBackendFileName(cfg.Dir)
+	if db, err := bbolt.Open(database, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Second}); err == nil {
+		_ = db.Close() // nothing was written
+	} else if errors.Is(err, bolterrors.ErrInvalid) || errors.Is(err, bolterrors.ErrChecksum) {
+		return damaged(database, err)
+	}
+	defer func() {
+		if r := recover(); r != nil {
+			err = damaged("a file of it", r)
+		}
+	}()
 	cfg.ListenClientUrls, cfg.ListenPeerUrls = nil, nil
 	cfg.TickMs, cfg.ElectionMs = 10, 50 // a lone member waits out one election before it leads
 	cfg.QuotaBackendBytes = e.hardQuota()

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -136,6 +137,18 @@ func TestRestoreReplacesOnlyThisClustersRecords(t *testing.T) {
 	must(t, to.Restore(t.Context(), backup, true, func(int) {}))
 	if own, theirs := secrets(t, to), secrets(t, neighbour); !slices.Equal(own, []string{"saved"}) || !slices.Equal(theirs, []string{"theirs"}) {
 		t.Errorf("the cluster has %v, and its neighbour %v", own, theirs)
+	}
+}
+
+func TestADamagedDatabaseIsNamed(t *testing.T) {
+	dir := t.TempDir()
+	s, err := Open(t.Context(), Embedded{Dir: dir})
+	must(t, err)
+	s.Close()
+	db := filepath.Join(dir, "etcd", "member", "snap", "db")
+	must(t, os.WriteFile(db, bytes.Repeat([]byte("junk"), 1<<14), 0o600))
+	if _, err := Open(t.Context(), Embedded{Dir: dir}); err == nil || !strings.Contains(err.Error(), db) {
+		t.Errorf("got %v", err)
 	}
 }
 
