@@ -223,6 +223,11 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q (%s): claim %q holds %d on node %s; release what holds those numbers first: berth claims --range %s",
 				verb, r.Name, r.Ports, claim, port, n.Name, r.Name)
 		}
+		// Numbers that the range keeps, and that this node alone loses, open as a side effect.
+		if live := n.unmanagedAmong(next.On(n.Labels).Outside(lost.Intersect(left.Ports))); n.Status.Firewall && len(live) > 0 {
+			return api.Errorf(api.CodeRangeInUse, "range %q would no longer be for node %s, which opens the program that listens there on %d to anyone; give the node the labels %s, or stop that program, or remove the range and define it anew",
+				r.Name, n.Name, live[0].First, left.Nodes.Text())
+		}
 	}
 	return nil
 }

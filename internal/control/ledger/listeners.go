@@ -39,6 +39,11 @@ func (n *node) unmanaged(protocol api.Protocol) api.Spans {
 	return n.Status.Strangers.TCP
 }
 
+// unmanagedAmong returns those of the numbers on which such programs listen, in either protocol.
+func (n *node) unmanagedAmong(numbers api.Spans) api.Spans {
+	return numbers.Intersect(api.MergeSpans(slices.Concat(n.unmanaged(api.TCP), n.unmanaged(api.UDP))...))
+}
+
 // checkFirstTarget is checkListeners for a stored claim that is to become next,
 // which is forwarded. Agents see no listeners outside the ranges, so a number
 // that was granted there has never been checked.

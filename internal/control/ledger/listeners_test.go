@@ -83,3 +83,15 @@ func TestANumberThatWasClaimedOutsideEveryRangeIsNotForwardedLater(t *testing.T)
 	w.must(w.put(admin(), w.request("x", "p,host=5432", toContainer)).Err)
 	w.must(w.put(tenant("shop"), w.request("x", "p,host=5432", `{"targetAddress":"10.244.0.3"}`)).Err)
 }
+
+func TestARangeDoesNotLeaveANodeWhereItGuardsAListener(t *testing.T) {
+	w := forwardingWorld(t)
+	w.must(w.decide(func(b *Batch) Decision { return b.SetStatus("n1", func(s *api.NodeStatus) { s.Firewall = true }) }).Err)
+	mistyped := api.Apply{Ranges: []api.Range{{Name: "default", Ports: api.Spans{{First: 100, Last: 119}}, Nodes: api.Labels{"pool": "gamez"}}}}
+	w.listens(105)
+	if err := w.apply(mistyped); api.CodeOf(err) != api.CodeRangeInUse {
+		t.Errorf("got %v", err)
+	}
+	w.listens(500)
+	w.must(w.apply(mistyped))
+}

@@ -3,7 +3,6 @@ package ledger
 import (
 	"bytes"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/berth/berth/api"
@@ -60,12 +59,11 @@ func (b *Batch) PutNode(caller api.Token, spec api.Node, force bool) Decision {
 // keepsGuarding refuses labels that would take a range out of a node's firewall.
 // With ifListening it does so only while a program listens in that range.
 func (s *State) keepsGuarding(n *node, labels api.Labels, ifListening bool) error {
-	listening := api.MergeSpans(slices.Concat(n.unmanaged(api.TCP), n.unmanaged(api.UDP))...)
 	for _, r := range sortedValues(s.ranges) {
 		lost := n.Status.Firewall && r.AppliesTo(n.Labels) && !r.AppliesTo(labels)
-		if lost && (!ifListening || len(r.Ports.Intersect(listening)) > 0) {
-			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q, which opens %s there to anyone; keep the labels %s, or if that is meant, set the new ones with: berth nodes add %s --force",
-				n.Name, r.Name, r.Ports, r.Nodes.Text(), n.Name).At("labels")
+		if lost && (!ifListening || len(n.unmanagedAmong(r.Ports)) > 0) {
+			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q, which opens %s there to anyone; keep the labels %s, or if that is meant, set the new ones with: berth nodes add %s --force --address %s [--label KEY=VALUE]",
+				n.Name, r.Name, r.Ports, r.Nodes.Text(), n.Name, n.Address).At("labels")
 		}
 	}
 	return nil
