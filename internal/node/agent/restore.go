@@ -21,6 +21,8 @@ const (
 	SystemDir = "/var/lib/berth"
 	// unitLink, in SystemDir, leads to the data of the agent that systemd ran last, wherever that is.
 	unitLink = "last-agent"
+	// spareDir has a copy of a packaged unit's ranges file, for a boot at which its data is gone or damaged.
+	spareDir = "/var/cache/berth"
 	// rangesFile has the ranges that are in force. It is small and changes seldom,
 	// so a boot can close them before it reads the state, or without it.
 	rangesFile = "ranges.json"
@@ -43,9 +45,18 @@ func rangesOf(s *state) savedRanges {
 	return savedRanges{Node: s.Node, Ranges: ranges, HeldBack: numbersOf(ranges).Without(s.Guarded)}
 }
 
+// write saves an agent's ranges, and under a packaged unit the spare copy too.
 func (s savedRanges) write(dataDir string) error {
+	err := s.writeIn(dataDir)
+	if os.Getenv("CACHE_DIRECTORY") == spareDir {
+		err = errors.Join(err, s.writeIn(spareDir))
+	}
+	return err
+}
+
+func (s savedRanges) writeIn(dir string) error {
 	s.Node.Status = api.NodeStatus{}
-	j := journal{path: filepath.Join(dataDir, rangesFile)}
+	j := journal{path: filepath.Join(dir, rangesFile)}
 	defer j.close()
 	return j.rewrite(s)
 }
@@ -96,6 +107,32 @@ func savedDirs(data string) []string {
 	return dirs
 }
 
+// hasSpare reports whether the spare copy is there, and is meant by a --data.
+func hasSpare(data string) bool {
+	_, err := os.Stat(filepath.Join(spareDir, rangesFile))
+	return data == "" && err == nil
+}
+
+// lastRanges returns the ranges that were saved last, and their directory, which is "" if there are none.
+func lastRanges(data string) (ranges savedRanges, dir string, err error) {
+	if dirs := savedDirs(data); len(dirs) > 0 {
+		dir = dirs[0]
+		if err = readJSON(filepath.Join(dir, rangesFile), &ranges); err == nil {
+			return ranges, dir, nil
+		}
+		s, stateErr := readSavedState(dir)
+		if stateErr == nil {
+			return rangesOf(&s), dir, nil
+		}
+		err = errors.Join(err, stateErr)
+	}
+	if hasSpare(data) {
+		err = readJSON(filepath.Join(spareDir, rangesFile), &ranges)
+		return ranges, spareDir, err
+	}
+	return savedRanges{}, "", err
+}
+
 // Restored says what [Restore] did.
 type Restored struct {
 	// Dir is where the rules were saved. It is empty if none were.
@@ -108,21 +145,9 @@ type Restored struct {
 // leaves out the forwards, since their targets may be gone. If it fails to read
 // the claims, the ranges are closed all the same.
 func Restore(data string) (Restored, error) {
-	dirs := savedDirs(data)
-	if len(dirs) == 0 {
-		return Restored{}, nil
-	}
-	dir := dirs[0]
-	var ranges savedRanges
-	if err := readJSON(filepath.Join(dir, rangesFile), &ranges); err != nil {
-		s, stateErr := readSavedState(dir)
-		if stateErr != nil {
-			return Restored{}, errors.Join(err, stateErr)
-		}
-		ranges = rangesOf(&s)
-	}
-	if len(ranges.Ranges) == 0 {
-		return Restored{}, nil
+	ranges, dir, err := lastRanges(data)
+	if err != nil || len(ranges.Ranges) == 0 {
+		return Restored{}, err
 	}
 	var unread error
 	loaded, err := nft.Restore(func(install func(*firewall.Rules) bool) {
@@ -186,8 +211,12 @@ func readJSON(path string, value any) error {
 // DiscardRules keeps [Restore] from loading the saved rules. An agent that starts saves them again.
 func DiscardRules(data string) error {
 	var errs []error
-	for _, dir := range savedDirs(data) {
-		errs = append(errs, savedRanges{}.write(dir))
+	dirs := savedDirs(data)
+	if hasSpare(data) {
+		dirs = append(dirs, spareDir)
+	}
+	for _, dir := range dirs {
+		errs = append(errs, savedRanges{}.writeIn(dir))
 	}
 	return errors.Join(errs...)
 }

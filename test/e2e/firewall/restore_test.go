@@ -69,6 +69,39 @@ func TestRestoreLoadsTheSavedRulesWithoutForwards(t *testing.T) {
 	d.answers(d.outside, "node", "tcp 10.1.0.1:7100")
 }
 
+func TestTheUnitsRangesOutlastTheirData(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	// asUnit runs berth with directories of its own in the places of the unit's.
+	asUnit := func(command string) []string {
+		return []string{"--mount", "sh", "-ec", `mkdir -p "$0/lib" "$0/cache/berth"; mount --bind "$0/lib" /var/lib; mount --bind "$0/cache" /var/cache
+			STATE_DIRECTORY=/var/lib/berth CACHE_DIRECTORY=/var/cache/berth exec "$1" ` + command, d.dir, d.berth}
+	}
+	unshare, data := lab.Peer(t, "unshare"), filepath.Join(d.dir, "lib", "berth")
+	d.startServer(standardRanges()...)
+	agent := d.node.Start(unshare, asUnit("agent --node n1 --address "+node4)...)
+	agent.Await("agent ready")
+	agent.Stop()
+	serve(d.node, 7100)
+	reboot := func() {
+		d.loseTable()
+		_, _ = d.node.Output(unshare, asUnit("firewall restore")...) // it also tells of what is damaged
+	}
+
+	for _, name := range []string{"ranges.json", "agent-state.jsonl"} {
+		must(t, os.Truncate(filepath.Join(data, "agent", "n1", name), 0))
+	}
+	reboot()
+	d.closed(d.outside, "tcp 10.1.0.1:7100")
+	must(t, os.RemoveAll(data))
+	reboot()
+	d.closed(d.outside, "tcp 10.1.0.1:7100")
+
+	d.node.Run(unshare, asUnit("firewall remove")...)
+	reboot()
+	d.answers(d.outside, "node", "tcp 10.1.0.1:7100")
+}
+
 // BenchmarkTargetRestore times "berth firewall restore" from its start until the
 // kernel has the table, with 10,000 claims and 100,000 bans saved. The baseline
 // is a whole run of "berth version". Both are medians of 15. Target: 3 or less.

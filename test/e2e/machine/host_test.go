@@ -25,6 +25,9 @@ func TestOneHost(t *testing.T) {
 	step(t, "the manual's set-up lets in the office alone", func(t *testing.T) {
 		g.keepsOut(t, func() { g.reaches(t, g.office, private()...) })
 	})
+	t.Run("the unit keeps a spare copy of the ranges", func(t *testing.T) {
+		g.prints(t, "cat /var/cache/berth/ranges.json", `"7100-`)
+	})
 	t.Run("sudo berth claims needs no flag, and another user is told of it", func(t *testing.T) {
 		g.run(t, "useradd ann; echo 'ann ALL=NOPASSWD: ALL' >/etc/sudoers.d/ann")
 		g.prints(t, "sudo -u ann sudo berth claims", `files-1 .* 7100/tcp`)
