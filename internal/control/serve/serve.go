@@ -114,10 +114,11 @@ func Start(cfg Config) (*Server, error) {
 			return nil
 		})
 	}
+	listener := cfg.API
 	if cfg.TLS != nil {
-		cfg.API = tls.NewListener(cfg.API, cfg.TLS)
+		listener = tls.NewListener(listener, cfg.TLS)
 	}
-	s.spawn(func(ctx context.Context) error { return s.API.Serve(ctx, cfg.API, apiPipe) })
+	s.spawn(func(ctx context.Context) error { return s.API.Serve(ctx, listener, apiPipe) })
 	return s, nil
 }
 
