@@ -160,7 +160,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	}
 	byHand := !atTarget && f.notices(api.CauseOpenedByHand, p)
 	if !v.Allowed && (!status.Agent || status.Bypass != "" || byHand) || status.Agent && !status.Firewall {
-		e.Allowed, e.Fix, e.Why = true, "", fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
+		e.Allowed, e.Why = true, fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
 	}
 	return e
 }
