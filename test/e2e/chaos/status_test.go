@@ -100,14 +100,15 @@ func (tr *trial) step() string {
 	return "release and claim"
 }
 
+func isDropped(from *lab.Host, to *node, port api.HostPort) error {
+	if answer, err := call(from, to, port); !errors.Is(err, errDropped) {
+		return errors.Join(fmt.Errorf("%s got through to %d: %q", from.Name, port, answer), err)
+	}
+	return nil
+}
+
 // disagreement returns how real packets contradict an enforced claim.
 func (tr *trial) disagreement(w *workload) error {
-	dropped := func(from *lab.Host, port api.HostPort) error {
-		if answer, err := call(from, w.node, port); !errors.Is(err, errDropped) {
-			return errors.Join(fmt.Errorf("%s got through to %d: %q", from.Name, port, answer), err)
-		}
-		return nil
-	}
 	answered := func(from *lab.Host) error {
 		var answer string
 		var err error
@@ -119,17 +120,14 @@ func (tr *trial) disagreement(w *workload) error {
 		return errors.Join(fmt.Errorf("%s got %q", from.Name, answer), err)
 	}
 	checks := []func() error{
-		func() error { return dropped(tr.world, w.port()) },
+		func() error { return isDropped(tr.world, w.node, w.port()) },
 		func() error { return answered(tr.office) },
 		func() error {
 			if slices.Contains(tr.allow, "10.0.0.101") {
 				return answered(tr.guest)
 			}
-			return dropped(tr.guest, w.port())
+			return isDropped(tr.guest, w.node, w.port())
 		},
-	}
-	if tr.service != nil {
-		checks = append(checks, func() error { return dropped(tr.world, secondSpan) })
 	}
 	problems := make([]error, len(checks))
 	var calls sync.WaitGroup
@@ -159,6 +157,19 @@ func (tr *trial) check() {
 			})
 		}
 	}
+	// A number that is held back shows in its node's status, and not in that of claims on other numbers.
+	for _, n := range tr.nodes {
+		listed, err := tr.admin.Node(ctx, n.name)
+		must(tr.t, err)
+		tr.seen[listed.Status.Enforcement.Firewall]++
+		if tr.service != nil && listed.Status.Enforcement.Firewall == api.Enforced {
+			checks.Go(func() {
+				if err := isDropped(tr.world, n, secondSpan); err != nil {
+					tr.t.Errorf("node %s is said to be enforced, but %v", n.name, err)
+				}
+			})
+		}
+	}
 	checks.Wait()
 }
 
@@ -184,5 +195,5 @@ func TestWhateverIsSaidToBeEnforcedIs(t *testing.T) {
 		t.Log(tr.step())
 		tr.check()
 	}
-	t.Logf("claims seen in each state: %v", tr.seen)
+	t.Logf("claims and nodes seen in each state: %v", tr.seen)
 }
