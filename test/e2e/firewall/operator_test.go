@@ -35,6 +35,9 @@ func (d *deployment) scatter(random *rand.Rand, round int) (marker int) {
 		r.Nodes = map[int]api.Labels{i: {"pool": "other"}}[round]
 		ranges = append(ranges, r)
 	}
+	if round == 1 { // a range leaves a node where programs listen only by being defined anew
+		must(d.t, d.api.DeleteRange(d.t.Context(), "r1"))
+	}
 	_, err = d.api.Apply(d.t.Context(), api.Apply{Ranges: ranges, Prune: true})
 	must(d.t, err)
 	for i := range 6 {

@@ -172,11 +172,13 @@ func TestTheAlertsFireOnMetricsThatExist(t *testing.T) {
 	sh(t, dir, promtool+" check rules alerts.yaml; "+promtool+" test rules alerts_test.yaml")
 
 	h := lab.NewHost(t, "node")
-	h.Start(lab.Build(t, "./cmd/berth"), "up", "--data", t.TempDir()).Await("Berth is up")
+	berth, certs := lab.Build(t, "./cmd/berth"), t.TempDir()
+	h.Run(berth, "tls", "init", "--dir", certs)
+	h.Start(berth, "up", "--data", t.TempDir(), "--tls-cert", certs+"/server.pem", "--tls-key", certs+"/server-key.pem").Await("Berth is up")
 	names := regexp.MustCompile(`\bberth_\w+`).FindAllString(read(t, dir, "alerts.yaml"), -1)
 	var metrics string
 	lab.Eventually(t, "every metric of the alerts is served", func() error {
-		metrics = h.Run(lab.Peer(t, "curl"), "-s", "http://127.0.0.1:4780/metrics")
+		metrics = h.Run(lab.Peer(t, "curl"), "-s", "--cacert", certs+"/ca.pem", "https://127.0.0.1:4780/metrics")
 		for _, name := range names {
 			if !regexp.MustCompile(`(?m)^` + name + `\b`).MatchString(metrics) {
 				return fmt.Errorf("no %s", name)
