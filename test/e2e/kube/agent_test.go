@@ -22,7 +22,8 @@ func (s *site) testAgent(t *testing.T) {
 	s.startAdapter(t, "127.0.0.1:9444", "--require-agent")
 	s.addNamespace(t, "gated", optedIn())
 	startAgent := func() *lab.Process {
-		return s.Start(s.program, "agent", "--node", "n7", "--address", "10.0.0.7", "--data", filepath.Join(s.dir, "agent"), "--token-file", filepath.Join(s.dir, "agent.token"))
+		// No container runtime gives these Pods their addresses.
+		return s.Start(s.program, "agent", "--node", "n7", "--address", "10.0.0.7", "--cni-results=", "--data", filepath.Join(s.dir, "agent"), "--token-file", filepath.Join(s.dir, "agent.token"))
 	}
 	const taints = "kubectl get node n7 -o jsonpath=[{.spec.taints[*].key}]"
 	startup := corev1.Taint{Key: "berth.dev/unguarded", Effect: corev1.TaintEffectNoSchedule}
