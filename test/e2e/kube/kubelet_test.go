@@ -193,7 +193,8 @@ func (c *realNode) testUpgrade(t *testing.T) {
 	must(t, contains(c.run(t, "", "helm -n berth test berth --logs"), "Found nothing wrong"))
 
 	must(t, contains(c.scrape(t, "http://127.0.0.1:4782/metrics"), "process_start_time_seconds"))
-	must(t, contains(c.run(t, "", inServer+"berth token list"), "reader"))
+	// A replica of the release may lead for a moment longer, and it has no such token to make.
+	c.awaitOutput(t, inServer+"berth token list", "reader")
 }
 
 func (c *realNode) testPod(t *testing.T) {
