@@ -261,6 +261,26 @@ func TestUDPFollowsThePortToItsNewOwner(t *testing.T) {
 	}
 }
 
+func TestAFormerHolderThatKeepsSendingTakesNoCallerFromAForward(t *testing.T) {
+	t.Parallel()
+	for _, gap := range []bool{false, true} {
+		s := newSite(t)
+		serve(s.container(3), 80)
+		direct := []api.Claim{claim("old", "", api.Port{HostPort: 7000, Protocol: api.UDP})}
+		k := s.firewall(standardRanges(), direct...)
+		p := udpPair(t, s.node, "198.51.100.1:7000", "198.51.100.1:7000", s.outside, "198.51.100.2:5000")
+		p.talk(t)
+		if gap {
+			must(t, k.Update(direct, nil))
+			direct = nil
+			feeds(t, p, false)
+		}
+		must(t, k.Update(direct, []api.Claim{claim("new", "10.244.0.3", api.Port{HostPort: 7000, TargetPort: 80, Protocol: api.UDP})}))
+		feeds(t, p, false)
+		s.carries(p.peer, "container3")
+	}
+}
+
 func TestARebuildLetsNothingThroughAndDropsNothing(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

@@ -120,6 +120,8 @@ func (j judge) ofCall(f Flow, called bool) fate {
 	inUse := j.inUse(f, v)
 	lostAccess := func(former *firewall.Rules) bool { return former.Admitted(f.packet(), inUse) }
 	switch {
+	case !called && !f.translated() && v.Forward.IsValid():
+		return fateCut // it would keep the peer from the forward
 	case v.Allowed && !j.outlivesForward(f, v):
 		return fateKeep
 	case v.Allowed:

@@ -7,6 +7,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
@@ -35,6 +36,15 @@ func (b *builder) leaving() {
 	// TCP that is first seen in mid-flow may be a server's, so its peer must be allowed.
 	b.chain("from_own_port", rule(isUDP(), setLabel(flows.LabelWorkload)), rule(isSYN(), leave()), rule(isTCP(), setLabel(flows.LabelServed)))
 	b.refuseCallsToBanned()
+	// A discarded datagram is tracked too, and would keep its peer's packets from being
+	// translated. So at a forwarded port, a former holder's are turned round before that.
+	var fromForwarded []step
+	for _, s := range b.setsOf(firewall.KindForwarded) {
+		fromForwarded = append(fromForwarded, rule(s.family.only(), isUDP(), in(s.name(), s.keyAt(source)...), isCut(s.family), goTo("discard")))
+	}
+	if len(fromForwarded) > 0 {
+		b.hook("sending_early", nftables.ChainTypeRoute, nftables.ChainHookOutput, -300, fromForwarded...)
+	}
 	// A drop would make the program's send fail with EPERM, which ends many a server.
 	// So a datagram goes back to the host, and is dropped as it arrives.
 	b.chain("discard", append(perFamily(func(f family) step {
