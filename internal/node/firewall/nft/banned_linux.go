@@ -17,17 +17,13 @@ func (b *builder) refuseCallsToBanned() {
 		return
 	}
 	var routes []route
-	built := map[string]bool{}
 	for _, s := range b.rules.Spans() {
-		mode := s.Guard.ModeOf(s.First)
-		name := "from_" + rangeChain(s.Guard.Name, mode)
-		routes = append(routes, route{s.Span, name})
-		if !built[name] {
-			built[name] = true
-			b.chain(name, b.ifServing(*s.Guard, mode, goTo("callees_"+s.Guard.Name))...)
-		}
+		routes = append(routes, route{s.Span, "from_" + rangeChain(s.Guard.Name, s.Guard.ModeOf(s.First))})
 	}
 	for _, g := range b.rules.Guards() {
+		for _, mode := range g.Modes() {
+			b.chain("from_"+rangeChain(g.Name, mode), b.ifServing(g, mode, goTo("callees_"+g.Name))...)
+		}
 		var rules []step
 		for _, class := range slices.Concat(b.bans[""], b.bans[g.Name]) {
 			f := accessFamily(class)
