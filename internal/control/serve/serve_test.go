@@ -23,7 +23,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/gate"
 	"github.com/berth/berth/internal/control/serve"
-	"github.com/berth/berth/internal/node/doctor"
+	"github.com/berth/berth/internal/doctor"
 	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
 )

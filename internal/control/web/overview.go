@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/doctor"
+	"github.com/berth/berth/internal/doctor"
 )
 
 // Trouble is a condition of a node that an operator should see first.

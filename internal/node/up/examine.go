@@ -7,7 +7,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/berth/berth/internal/node/doctor"
+	"github.com/berth/berth/internal/doctor"
 	"github.com/berth/berth/internal/node/runner"
 )
 

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/doctor"
+	"github.com/berth/berth/internal/doctor"
 	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
 )

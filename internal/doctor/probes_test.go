@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/berth/berth/internal/node/doctor/foreign"
+	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 )
 

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/doctor/foreign"
+	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 )

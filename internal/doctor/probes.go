@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/doctor/foreign"
+	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 )
