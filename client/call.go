@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"mime"
 	"net/http"
 	"time"
@@ -14,6 +13,7 @@ import (
 	"github.com/go-json-experiment/json"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wait"
 )
 
 // request is one API call. Out receives the JSON reply; nil means that the
@@ -72,9 +72,9 @@ func (c *Client) do(ctx context.Context, r request) error {
 		if left <= 0 {
 			return giveUp(last, uncertain)
 		}
-		pause := max(backoff(round+1), jitter(last.retryAfter))
-		if err := sleep(ctx, min(left, pause)); err != nil {
-			return fmt.Errorf("%w: %w", giveUp(last, uncertain), err)
+		pause := max(backoff(round+1), wait.Jitter(last.retryAfter))
+		if !wait.For(ctx, min(left, pause)) {
+			return fmt.Errorf("%w: %w", giveUp(last, uncertain), ctx.Err())
 		}
 	}
 }
@@ -144,17 +144,5 @@ func (c *Client) roundTrip(ctx context.Context, server string, r request, body [
 
 // backoff returns the pause after every server has failed this many times.
 func backoff(round int) time.Duration {
-	return jitter(25 * time.Millisecond << min(round, 6))
-}
-
-// jitter returns between half of d and d, so that clients do not return in step.
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return wait.Backoff(round, 25*time.Millisecond, 1600*time.Millisecond)
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 const (
@@ -91,7 +93,7 @@ func (c *Client) leaveIfHung(ctx context.Context, server string, delay, patience
 	ctx, cancel := context.WithCancel(ctx)
 	timer := time.AfterFunc(delay, func() {
 		for c.alive(ctx, server, patience) {
-			if sleep(ctx, 2*patience) != nil {
+			if !wait.For(ctx, 2*patience) {
 				return
 			}
 		}

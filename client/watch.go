@@ -10,6 +10,7 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wait"
 )
 
 // WatchOptions narrow a watch and observe its interruptions.
@@ -68,8 +69,8 @@ func (c *Client) Watch(ctx context.Context, opts WatchOptions, handle func(api.E
 			opts.OnError(f.err)
 		}
 		c.servers.failed(server, f)
-		if err := sleep(ctx, backoff((failures+1)/len(c.servers.urls))); err != nil {
-			return err
+		if !wait.For(ctx, backoff((failures+1)/len(c.servers.urls))) {
+			return ctx.Err()
 		}
 	}
 }

@@ -23,9 +23,9 @@ const module = "github.com/berth/berth/"
 func layers() [][]string {
 	return [][]string{
 		{"api"},
-		{"internal/loopback"},
+		{"internal/loopback", "internal/wait"},
 		{"client"},
-		{"internal/ports", "internal/systemd", "internal/version", "internal/wait"},
+		{"internal/ports", "internal/systemd", "internal/version"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan", "internal/platform"},
 		{"internal/node/firewall", "internal/node/sockets", "internal/node/addresses", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
 		{"internal/connect", "internal/doctor"},

@@ -105,14 +105,7 @@ func (s *Server) follow(ctx context.Context) {
 		s.cache.refresh(services, all)
 		// The floor keeps a storm of claims from waking this loop for each one.
 		rested := time.After(max(discovery.Rest(time.Since(began)), time.Millisecond))
-		select {
-		case <-next:
-		case <-ctx.Done():
-			return
-		}
-		select {
-		case <-rested:
-		case <-ctx.Done():
+		if !wait.Until(ctx, next) || !wait.Until(ctx, rested) {
 			return
 		}
 	}
@@ -121,14 +114,7 @@ func (s *Server) follow(ctx context.Context) {
 // review ends the streams that would not be let in now. Their clients keep
 // the last configuration, and may find a better server.
 func (s *Server) review(ctx context.Context) {
-	tick := time.NewTicker(s.cfg.Review)
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-		case <-ctx.Done():
-			return
-		}
+	for wait.For(ctx, s.cfg.Review) {
 		s.mu.Lock()
 		streams := slices.Collect(maps.Keys(s.streams))
 		s.mu.Unlock()

@@ -8,7 +8,6 @@ import (
 	"encoding/pem"
 	"fmt"
 	"log/slog"
-	mathrand "math/rand/v2"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/wait"
 )
 
 // Issuer has a request signed, as client.Client.IssueIdentity does.
@@ -58,14 +58,11 @@ func (k *Keeper) Current() *Credentials { return k.current.Load() }
 func (k *Keeper) Renew(ctx context.Context, log *slog.Logger, renewed func()) {
 	for failures := 0; ; {
 		c := k.Current()
-		wait := min(time.Until(c.renewAt), time.Minute)
+		pause := min(time.Until(c.renewAt), time.Minute)
 		if failures > 0 {
-			longest := min(c.Expires.Sub(c.Issued)/20, time.Second<<min(failures, 8))
-			wait = longest/2 + mathrand.N(longest/2+1)
+			pause = wait.Backoff(failures, time.Second, min(c.Expires.Sub(c.Issued)/20, 256*time.Second))
 		}
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !wait.For(ctx, pause) {
 			return
 		}
 		if time.Now().Before(c.renewAt) {

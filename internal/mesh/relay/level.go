@@ -26,7 +26,7 @@ type survey struct {
 // after its own even split. It needs servers that tell their load, and returns
 // when ctx ends.
 func (r *Relay) level(ctx context.Context) {
-	for delay := r.cfg.Timing.Spread; wait.For(ctx, jitter(delay)); {
+	for delay := r.cfg.Timing.Spread; wait.For(ctx, wait.Jitter(delay)); {
 		delay = r.cfg.Timing.Spread
 		s, ok := r.pool.draw()
 		if !ok {

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // awaitMoved is how long a moved stream's place is kept for its proxy's return.
@@ -133,7 +135,7 @@ func (p *pool) rest(s *server, isFull bool) bool {
 	if now.Before(s.restUntil) {
 		return false
 	}
-	s.restUntil = now.Add(jitter(min(p.timing.Rest<<min(s.strikes, 4), 12*p.timing.Rest)))
+	s.restUntil = now.Add(wait.Backoff(s.strikes, p.timing.Rest, 12*p.timing.Rest))
 	s.strikes++
 	return s.strikes == 1
 }

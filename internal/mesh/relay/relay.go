@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/rand/v2"
 	"net"
 	"net/netip"
 	"sync"
@@ -130,7 +129,7 @@ func (r *Relay) Serve(ctx context.Context, l net.Listener) error {
 	// The first streams must find all servers known, or they would crowd on one.
 	r.resolve(ctx)
 	r.background.Go(func() {
-		for wait.For(ctx, jitter(r.resolveInterval())) {
+		for wait.For(ctx, wait.Jitter(r.resolveInterval())) {
 			r.resolve(ctx)
 		}
 	})
@@ -149,6 +148,3 @@ func (r *Relay) Streams() map[string]int {
 	}
 	return counts
 }
-
-// jitter returns between half of d and d, so that relays do not act in step.
-func jitter(d time.Duration) time.Duration { return d/2 + rand.N(d/2+1) }

@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"google.golang.org/grpc"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // Once this much is kept for replay, the proxy is not read until a server has
@@ -43,10 +45,7 @@ func (q *requests) awaitRoom(ctx context.Context) bool {
 	crowded := q.size >= maxKeptBytes || len(q.kept) >= maxKeptRequests
 	q.mu.Unlock()
 	if crowded {
-		select {
-		case <-q.released:
-		case <-ctx.Done():
-		}
+		wait.Until(ctx, q.released)
 	}
 	return ctx.Err() == nil
 }
@@ -89,10 +88,7 @@ func (q *requests) replay(ctx context.Context, to grpc.ClientStream, edit func(r
 		}
 	}
 	q.mu.Unlock()
-	select {
-	case <-q.settled:
-	case <-ctx.Done():
-	}
+	wait.Until(ctx, q.settled)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if ctx.Err() == nil {

@@ -39,7 +39,7 @@ func (r *Relay) seat(ctx context.Context, st *stream) (*link, error) {
 		if len(s.silentOn) > 0 {
 			s.patience, s.askAsNew = 2*s.patience, true
 		}
-		if time.Since(began) >= r.cfg.Timing.GiveUp || !wait.For(ctx, jitter(r.cfg.Timing.Rest/8<<min(round, 5))) {
+		if time.Since(began) >= r.cfg.Timing.GiveUp || !wait.For(ctx, wait.Backoff(round, r.cfg.Timing.Rest/8, 4*r.cfg.Timing.Rest)) {
 			break
 		}
 	}

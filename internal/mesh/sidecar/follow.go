@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"slices"
 	"time"
@@ -17,6 +16,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // follower is the proxy's xDS client. It speaks state-of-the-world ADS.
@@ -52,21 +53,19 @@ func (f *follower) run(ctx context.Context) {
 		if s.answered {
 			failures = 0
 		}
-		wait := 100 * time.Millisecond << min(failures, 5)
+		pause := wait.Backoff(failures, 100*time.Millisecond, 3200*time.Millisecond)
 		final := slices.Contains([]codes.Code{codes.Unauthenticated, codes.PermissionDenied, codes.InvalidArgument}, status.Code(err))
 		if final {
 			f.report(f.problem)
-			wait = time.Minute
+			pause = wait.Jitter(time.Minute)
 		}
 		if failures == 1 || final {
 			f.cfg.Log.Warn("the sidecar gets no configuration, and keeps what it has", "error", f.problem)
 		}
-		select {
-		case <-time.After(wait/2 + rand.N(wait/2)):
-			f.conn.ResetConnectBackoff() // this loop has its own
-		case <-ctx.Done():
+		if !wait.For(ctx, pause) {
 			return
 		}
+		f.conn.ResetConnectBackoff() // this loop has its own
 	}
 }
 

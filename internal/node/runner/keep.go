@@ -71,10 +71,7 @@ func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*pi
 // attend waits until the program ends, or stops it when ctx does.
 func (r *Runner) attend(ctx context.Context, in *instance, p *piped) (status int) {
 	withdraw := in.publish()
-	select {
-	case <-p.exited:
-	case <-ctx.Done():
-	}
+	wait.Until(ctx, p.exited)
 	withdraw()
 	select {
 	case <-p.exited:

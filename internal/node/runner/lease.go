@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/wait"
 )
 
 // How long the servers may hold up a program's end.
@@ -55,10 +56,7 @@ func (l *lease) setReady(ready bool) <-chan struct{} {
 	l.mu.Lock()
 	l.ready, l.waiting = ready, append(l.waiting, known)
 	l.mu.Unlock()
-	select {
-	case l.wake <- struct{}{}:
-	default:
-	}
+	wait.Wake(l.wake)
 	return known
 }
 

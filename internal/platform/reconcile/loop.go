@@ -97,12 +97,7 @@ func awaitChange(ctx context.Context, d time.Duration, changed <-chan struct{}) 
 
 // listen keeps the event stream open whenever the system offers one.
 func (l Loop) listen(ctx context.Context, attached *atomic.Bool, changed chan<- struct{}) {
-	notify := func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
+	notify := func() { wait.Wake(changed) }
 	for polling := false; ; {
 		err := l.Events(ctx, func() {
 			attached.Store(true)

@@ -18,12 +18,7 @@ import (
 // tells nothing, since containers can outlive their engine.
 func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr][]api.Port)) {
 	heard := make(chan struct{}, 1)
-	hear := func() {
-		select {
-		case heard <- struct{}{}:
-		default:
-		}
-	}
+	hear := func() { wait.Wake(heard) }
 	var listening sync.WaitGroup
 	defer listening.Wait()
 	listening.Go(func() {

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/workqueue"
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
@@ -18,6 +17,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 type (
@@ -35,7 +36,7 @@ func (a *Adapter) addControllers(mgr manager.Manager) error {
 			MaxConcurrentReconciles: 16,
 			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](50*time.Millisecond, 15*time.Second),
 			Reconciler: reconcile.TypedFunc[types.NamespacedName](func(ctx context.Context, name types.NamespacedName) (reconcile.Result, error) {
-				if err := a.mirror.await(ctx); err != nil {
+				if !wait.Until(ctx, a.mirror.ready) {
 					return reconcile.Result{}, nil
 				}
 				return do(ctx, name)
@@ -125,13 +126,15 @@ func (a *Adapter) nodeEvents(ctx context.Context, q queue) error {
 func (a *Adapter) gameServerEvents(mapper meta.RESTMapper) events {
 	return eventsFunc(func(ctx context.Context, q queue) error {
 		gvk := newGameServer().GroupVersionKind()
-		installed := func(context.Context) (bool, error) {
+		installed := func() bool {
 			_, err := mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
-			return err == nil, nil
+			return err == nil
 		}
 		go func() {
-			if wait.PollUntilContextCancel(ctx, 5*time.Second, true, installed) != nil {
-				return
+			for !installed() {
+				if !wait.For(ctx, 5*time.Second) {
+					return
+				}
 			}
 			a.log.Info("following Agones")
 			a.hasAgones.Store(true)

@@ -152,16 +152,6 @@ func (m *mirror) hasState() bool {
 	}
 }
 
-// await waits until there is a state.
-func (m *mirror) await(ctx context.Context) error {
-	select {
-	case <-m.ready:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
 // listen calls a function for everything now, and then after each change.
 func (m *mirror) listen(listener func(change)) {
 	m.mu.Lock()
