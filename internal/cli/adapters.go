@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 
 	"github.com/spf13/cobra"
 
@@ -11,21 +10,21 @@ import (
 )
 
 func adaptersCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "adapters", Short: "List the adapters, and whether each is in step", Example: "  berth adapters"}
-	conn := addConnection(cmd)
-	listWith(cmd, conn, (*client.Client).Adapters, func(t *table, all []api.Adapter) {
+	return noun("adapters", adaptersListCommand, adaptersRemoveCommand())
+}
+
+func adaptersListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List the adapters, and whether each is in step", Example: "  berth adapters list"}
+	return listWith(cmd, addConnection(cmd), (*client.Client).Adapters, func(t *table, all []api.Adapter) {
 		t.row("ADAPTER", "TOKEN", "STATUS")
 		for _, a := range all {
 			t.row(a.Name, a.Owner, cmp.Or(a.Trouble(), "is in step"))
 		}
 	})
+}
+
+func adaptersRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "remove ADAPTER...", Short: "Forget adapters that are gone for good; their claims stay", Example: "  berth adapters remove marathon.default"}
 	names := namesOf((*client.Client).Adapters, func(a api.Adapter) string { return a.Name })
-	remove := &cobra.Command{Use: "remove ADAPTER...", Short: "Forget adapters that are gone for good; their claims stay", Example: "  berth adapters remove marathon.default"}
-	cmd.AddCommand(forEachName(remove, conn, names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		if err := mustExist(ctx, berth, names, "adapter", name); err != nil {
-			return "", err
-		}
-		return "removed adapter " + name, berth.RemoveAdapter(ctx, name)
-	}))
-	return cmd
+	return removeWith(cmd, names, "removed", "adapter", (*client.Client).RemoveAdapter)
 }

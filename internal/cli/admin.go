@@ -14,7 +14,7 @@ import (
 )
 
 // listWith makes cmd print a listing, as a table or in the API's JSON shape.
-func listWith[T any](cmd *cobra.Command, conn *connection, fetch func(*client.Client, context.Context) ([]T, error), fill func(*table, []T)) {
+func listWith[T any](cmd *cobra.Command, conn *connection, fetch func(*client.Client, context.Context) ([]T, error), fill func(*table, []T)) *cobra.Command {
 	out := addOutput(cmd)
 	cmd.Args = cobra.NoArgs
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
@@ -24,6 +24,7 @@ func listWith[T any](cmd *cobra.Command, conn *connection, fetch func(*client.Cl
 		}
 		return out.print(cmd, api.List[T]{Items: items}, func(t *table) { fill(t, items) })
 	})
+	return cmd
 }
 
 // forEachName makes cmd act on each name that it is given, and say so. Names
@@ -58,14 +59,19 @@ func namesOf[T any](fetch func(*client.Client, context.Context) ([]T, error), na
 	}
 }
 
-// mustExist refuses a name that the source does not have. The API's removals
-// succeed for anything absent, which would hide a typing mistake.
-func mustExist(ctx context.Context, berth *client.Client, names nameSource, kind, name string) error {
-	all, err := names(ctx, berth)
-	if err == nil && !slices.Contains(all, name) {
-		err = fmt.Errorf("there is no %s %q", kind, name)
-	}
-	return err
+// removeWith makes cmd remove each name that it is given, and refuse one that is not
+// listed. The API's removals succeed for anything absent, which would hide a typing mistake.
+func removeWith(cmd *cobra.Command, names nameSource, verb, kind string, remove func(*client.Client, context.Context, string) error) *cobra.Command {
+	return forEachName(cmd, addConnection(cmd), names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		all, err := names(ctx, berth)
+		if err != nil {
+			return "", err
+		}
+		if !slices.Contains(all, name) {
+			return "", fmt.Errorf("there is no %s %q", kind, name)
+		}
+		return verb + " " + kind + " " + name, remove(berth, ctx, name)
+	})
 }
 
 // complete offers names to the shell, if a server answers promptly.

@@ -16,16 +16,16 @@ import (
 	"github.com/berth/berth/internal/yamldoc"
 )
 
-func applyCommand() *cobra.Command {
+func rangesAddCommand() *cobra.Command {
 	var file string
 	var req api.Apply
 	cmd := &cobra.Command{
-		Use:   "apply -f berth.yaml",
+		Use:   "add -f berth.yaml",
 		Short: "Set the ranges and service policies of a file, all or nothing",
 		Long: `Set the ranges and service policies of a file, all or nothing, and say what
 that opens and closes. Those that the file does not list stay, unless --prune
 is given. A file's workloads are for berth up only.`,
-		Example: "  berth apply -f berth.yaml --dry-run\n  berth apply -f berth.yaml --prune",
+		Example: "  berth ranges add -f berth.yaml --dry-run\n  berth ranges add -f berth.yaml --prune",
 		Args:    cobra.NoArgs,
 	}
 	cmd.Flags().StringVarP(&file, "file", "f", "", "berth.yaml `FILE`, or - for standard input")

@@ -19,17 +19,17 @@ import (
 	"github.com/berth/berth/internal/plan"
 )
 
-func banCommand() *cobra.Command {
+func bansAddCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "ban CIDR... | -f FILE",
+		Use:   "add CIDR... | -f FILE",
 		Short: "Shut sources out of one range or all",
-		Long: `Ban shuts addresses out on every node, and cuts their flows. A ban beats a
+		Long: `Shut addresses out on every node, and cut their flows. A ban beats a
 range's allow list and any grant. It never touches a port outside the ranges.
 
 FILE has an address or a CIDR on each line, and comments after # or ;. A bad
 line changes nothing. Loading a list again under its name replaces it.`,
-		Example: `  berth ban 203.0.113.0/24 --for 24h --reason "floods the lobby"
-  berth ban -f blocklist.txt --range game --wait`,
+		Example: `  berth bans add 203.0.113.0/24 --for 24h --reason "floods the lobby"
+  berth bans add -f blocklist.txt --range game --wait`,
 		Args: cobra.ArbitraryArgs,
 	}
 	var request api.Ban
@@ -218,17 +218,23 @@ func banTable(t *table, bans []api.Ban) {
 }
 
 func bansCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "bans", Short: "List or remove bans", Example: "  berth bans"}
-	conn := addConnection(cmd)
-	listWith(cmd, conn, (*client.Client).Bans, banTable)
+	return noun("bans", bansListCommand, bansAddCommand(), bansRemoveCommand())
+}
 
-	remove := &cobra.Command{
+func bansListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List the bans in force", Example: "  berth bans list"}
+	return listWith(cmd, addConnection(cmd), (*client.Client).Bans, banTable)
+}
+
+func bansRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{
 		Use: "remove BAN...", Short: "End bans, by name or by their one source", Args: cobra.MinimumNArgs(1),
 		Example: "  berth bans remove 203.0.113.0/24\n  berth bans remove blocklist.txt-game",
 	}
-	remove.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, api.Ban.List))
-	wait := addWait(remove)
-	remove.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
+	conn := addConnection(cmd)
+	cmd.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, api.Ban.List))
+	wait := addWait(cmd)
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		bans, err := berth.Bans(cmd.Context())
 		if err != nil {
 			return err
@@ -247,7 +253,6 @@ func bansCommand() *cobra.Command {
 		}
 		return wait.until(berth, api.Wait{})
 	})
-	cmd.AddCommand(remove)
 	return cmd
 }
 

@@ -20,8 +20,12 @@ import (
 )
 
 func claimsCommand() *cobra.Command {
+	return noun("claims", claimsListCommand, claimsAddCommand(), claimsRemoveCommand())
+}
+
+func claimsListCommand() *cobra.Command {
 	var filter api.ClaimFilter
-	cmd := &cobra.Command{Use: "claims", Short: "List claims and their ports", Example: "  berth claims\n  berth claims --range tools --node edge-1"}
+	cmd := &cobra.Command{Use: "list", Short: "List claims and their ports", Example: "  berth claims list\n  berth claims list --range tools --node edge-1"}
 	cmd.Flags().StringVar(&filter.Node, "node", "", "only claims on this `NODE`")
 	cmd.Flags().StringVar(&filter.Service, "service", "", "only claims of this `SERVICE`")
 	cmd.Flags().StringVar(&filter.Range, "range", "", "only claims with a port in this `RANGE`")
@@ -36,8 +40,7 @@ func claimsCommand() *cobra.Command {
 		others = overlappingWith(ctx, berth, claims)
 		return claims, err
 	}
-	listWith(cmd, conn, fetch, func(t *table, claims []api.Claim) { claimTable(t, claims, others) })
-	return cmd
+	return listWith(cmd, conn, fetch, func(t *table, claims []api.Claim) { claimTable(t, claims, others) })
 }
 
 func claimTable(t *table, claims []api.Claim, others overlapping) {
@@ -80,19 +83,19 @@ func claimNotes(c api.Claim, p api.Port) (notes []string) {
 	return notes
 }
 
-func claimCommand() *cobra.Command {
+func claimsAddCommand() *cobra.Command {
 	var claim api.Claim
 	var specs []string
 	cmd := &cobra.Command{
-		Use:   "claim NAME --port SPEC...",
+		Use:   "add NAME --port SPEC...",
 		Short: "Claim ports until they are released",
 		Long: `Claim ports until they are released. Repeating a claim gives the same ports,
 and replaces its target address, readiness and labels.
 
 SPEC is NAME[,key=value...], with the keys range, protocol (tcp, udp, tcp+udp),
 host (a fixed number), target, count (a block), alias, expose and sticky.`,
-		Example: `  berth claim arena-1 --port game,range=game,protocol=udp --port debug,range=tools
-  berth claim web-1 --node edge-1 --service web --port http,target=80 --target-address 10.244.0.3`,
+		Example: `  berth claims add arena-1 --port game,range=game,protocol=udp --port debug,range=tools
+  berth claims add web-1 --node edge-1 --service web --port http,target=80 --target-address 10.244.0.3`,
 		Args: cobra.ExactArgs(1),
 	}
 	flags := cmd.Flags()
@@ -195,8 +198,8 @@ func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error 
 	return err
 }
 
-func releaseCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "release CLAIM...", Short: "Release claims, and close their ports", Example: "  berth release arena-1"}
+func claimsRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "remove CLAIM...", Short: "Release claims, and close their ports", Example: "  berth claims remove arena-1"}
 	uid := cmd.Flags().String("uid", "", "release the claim only if it still has this `UID`")
 	enforced := addWait(cmd)
 	names := namesOf(func(berth *client.Client, ctx context.Context) ([]api.Claim, error) {

@@ -16,17 +16,17 @@ import (
 	"github.com/berth/berth/internal/platform/kube"
 )
 
-func allowCommand() *cobra.Command {
+func grantsAddCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "allow CLAIM[:PORT] --from CIDR --for DURATION",
+		Use:   "add CLAIM[:PORT] --from CIDR --for DURATION",
 		Short: "Open one claim's port to one source, for a time",
-		Long: `Allow makes a grant. It opens that port of that claim to that source, and nothing
+		Long: `Make a grant. It opens that port of that claim to that source, and nothing
 else. The kernel ends it on time, with its flows. It also ends with the claim.
 Without PORT it opens all of the claim's ports. Repeating it starts its time anew.
 
 In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a GameServer.`,
-		Example: `  berth allow arena-1:debug --from 198.51.100.7 --for 2h --reason "crash in round 3"
-  berth allow games/arena-x7k2p:debug --from 2001:db8:7::/64 --for 30m --wait`,
+		Example: `  berth grants add arena-1:debug --from 198.51.100.7 --for 2h --reason "crash in round 3"
+  berth grants add games/arena-x7k2p:debug --from 2001:db8:7::/64 --for 30m --wait`,
 		Args: cobra.ExactArgs(1),
 	}
 	var request api.Grant
@@ -116,16 +116,24 @@ func grantTable(t *table, grants []api.Grant) {
 }
 
 func grantsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "grants", Short: "List or remove grants", Example: "  berth grants\n  berth grants --claim arena-1"}
+	return noun("grants", grantsListCommand, grantsAddCommand(), grantsRemoveCommand())
+}
+
+func grantsListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List the grants in force", Example: "  berth grants list\n  berth grants list --claim arena-1"}
 	conn := addConnection(cmd)
 	claim := cmd.Flags().String("claim", "", "only those of this `CLAIM`")
 	list := func(berth *client.Client, ctx context.Context) ([]api.Grant, error) { return berth.Grants(ctx, *claim) }
-	listWith(cmd, conn, list, grantTable)
+	return listWith(cmd, conn, list, grantTable)
+}
 
-	remove := &cobra.Command{Use: "remove GRANT...", Short: "End grants now, with their flows", Example: "  berth grants remove arena-1.debug.4f09c2", Args: cobra.MinimumNArgs(1)}
-	remove.ValidArgsFunction = conn.complete(namesOf(list, func(g api.Grant) string { return g.Name }))
-	wait := addWait(remove)
-	remove.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
+func grantsRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "remove GRANT...", Short: "End grants now, with their flows", Example: "  berth grants remove arena-1.debug.4f09c2", Args: cobra.MinimumNArgs(1)}
+	conn := addConnection(cmd)
+	list := func(berth *client.Client, ctx context.Context) ([]api.Grant, error) { return berth.Grants(ctx, "") }
+	cmd.ValidArgsFunction = conn.complete(namesOf(list, func(g api.Grant) string { return g.Name }))
+	wait := addWait(cmd)
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		grants, err := berth.Grants(cmd.Context(), "")
 		if err != nil {
 			return err
@@ -146,6 +154,5 @@ func grantsCommand() *cobra.Command {
 		}
 		return errors.Join(failures...)
 	})
-	cmd.AddCommand(remove)
 	return cmd
 }

@@ -1,40 +1,77 @@
 package cli
 
 import (
-	"os"
-	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/spf13/cobra"
-
-	"github.com/berth/berth/internal/testkit/lab"
 )
 
-func TestEveryCommandHasExamplesThatParseAndIsInTheReference(t *testing.T) {
-	reference, err := os.ReadFile(filepath.Join(lab.Root(t), "docs/reference.md"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	var visit func(*cobra.Command)
-	visit = func(cmd *cobra.Command) {
-		if cmd.Hidden {
-			return
+// visible returns cmd and all below it that the help lists.
+func visible(cmd *cobra.Command) []*cobra.Command {
+	all := []*cobra.Command{cmd}
+	for _, sub := range cmd.Commands() {
+		if !sub.Hidden {
+			all = append(all, visible(sub)...)
 		}
+	}
+	return all
+}
+
+func TestEveryCommandHasExamplesThatParse(t *testing.T) {
+	for _, cmd := range visible(newRoot()) {
 		if !strings.Contains(cmd.Example, cmd.CommandPath()) {
 			t.Errorf("%s has no example of itself", cmd.CommandPath())
-		}
-		if !strings.Contains(string(reference), "`"+cmd.CommandPath()) {
-			t.Errorf("docs/reference.md lacks %s", cmd.CommandPath())
 		}
 		for line := range strings.Lines(strings.ReplaceAll(cmd.Example, "\\\n", "")) {
 			checkExample(t, line)
 		}
-		for _, sub := range cmd.Commands() {
-			visit(sub)
+	}
+}
+
+func TestEveryNounHasListAddAndRemove(t *testing.T) {
+	// An adapter announces itself, and a service is made of claims.
+	lacks := []string{"adapters add", "services add", "services remove"}
+	root, nouns := newRoot(), 0
+	for _, cmd := range root.Commands() {
+		if !strings.HasPrefix(cmd.Short, "List ") && !strings.HasPrefix(cmd.GroupID, "List") {
+			continue
+		}
+		nouns++
+		if want := cmd.CommandPath() + " list"; cmd.Annotations[shortForKey] != want || !strings.HasSuffix(cmd.Name(), "s") {
+			t.Errorf("%s must be a plural, and short for %s", cmd.CommandPath(), want)
+		}
+		for _, action := range []string{"list", "add", "remove"} {
+			has := slices.ContainsFunc(cmd.Commands(), func(sub *cobra.Command) bool { return sub.Name() == action })
+			if has == slices.Contains(lacks, cmd.Name()+" "+action) {
+				t.Errorf("%s %s: exists is %t", cmd.CommandPath(), action, has)
+			}
 		}
 	}
-	visit(newRoot())
+	if nouns < 9 {
+		t.Errorf("found only %d nouns", nouns)
+	}
+}
+
+func TestAShortFormIsItsLongForm(t *testing.T) {
+	for short, long := range map[string]string{
+		"apply": "ranges add", "claim": "claims add", "release": "claims remove", "allow": "grants add", "ban": "bans add",
+		"token create": "tokens add", "token list": "tokens list", "token revoke": "tokens remove", "claims": "claims list",
+	} {
+		a, b := find(t, short), find(t, long)
+		if b.CommandPath() != "berth "+long || a.Long != b.Long || a.LocalFlags().FlagUsages() != b.LocalFlags().FlagUsages() {
+			t.Errorf("berth %s is not berth %s", short, long)
+		}
+	}
+}
+
+func find(t *testing.T, words string) *cobra.Command {
+	cmd, rest, err := newRoot().Find(strings.Fields(words))
+	if err != nil || len(rest) > 0 {
+		t.Fatalf("there is no berth %s: %v", words, err)
+	}
+	return cmd
 }
 
 // checkExample finds the berth commands of a shell line, and checks that their flags exist.

@@ -17,17 +17,18 @@ func nodeNames() nameSource {
 }
 
 func nodesCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "nodes", Short: "List nodes and their condition", Example: "  berth nodes\n  berth nodes drain edge-1"}
-	conn := addConnection(cmd)
-	listWith(cmd, conn, (*client.Client).Nodes, func(t *table, nodes []api.Node) {
+	return noun("nodes", nodesListCommand, nodesAddCommand(), nodesDrainCommand(), nodesRemoveCommand(), nodesRecoverCommand())
+}
+
+func nodesListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List nodes and their condition", Example: "  berth nodes list"}
+	return listWith(cmd, addConnection(cmd), (*client.Client).Nodes, func(t *table, nodes []api.Node) {
 		t.row("NODE", "ADDRESS", "PUBLIC ADDRESS", "STATE", "FIREWALL", "HEARD", "LABELS", "STATUS")
 		for _, n := range nodes {
 			t.row(n.Name, n.Address, addressText(n.PublicAddress), nodeState(n.Status), firewallSetting(n.Status), age(n.Status.LastHeard), n.Labels.Text(),
 				statusText(n.Status.Enforcement.Firewall, n.Status.Enforcement.Reason))
 		}
 	})
-	cmd.AddCommand(nodesAddCommand(conn), nodesDrainCommand(conn), nodesRemoveCommand(conn), nodesRecoverCommand(conn))
-	return cmd
 }
 
 func addressText(a netip.Addr) string {
@@ -78,7 +79,7 @@ func statusText(state api.FirewallState, reason string) string {
 	return fmt.Sprintf("%s (%s)", state, reason)
 }
 
-func nodesAddCommand(conn *connection) *cobra.Command {
+func nodesAddCommand() *cobra.Command {
 	var n api.Node
 	var forwardTo []string
 	cmd := &cobra.Command{
@@ -94,7 +95,7 @@ func nodesAddCommand(conn *connection) *cobra.Command {
 	cmd.Flags().StringSliceVar(&forwardTo, "forward-to", nil, "`CIDR`s into which workload tokens may forward")
 	force := cmd.Flags().Bool("force", false, "go ahead even if the labels take a range from the node, which opens its ports there")
 	_ = cmd.MarkFlagRequired("address") // the flag exists
-	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
+	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		n.Name = args[0]
 		for _, text := range forwardTo {
 			network, err := netip.ParsePrefix(strings.TrimSpace(text))
@@ -116,20 +117,20 @@ func nodesAddCommand(conn *connection) *cobra.Command {
 	return cmd
 }
 
-func nodesDrainCommand(conn *connection) *cobra.Command {
+func nodesDrainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "drain NODE...",
 		Short:   "Take no new claims on nodes, and withdraw their endpoints; their ports stay open",
 		Example: "  berth nodes drain edge-1\n  berth nodes drain --undo edge-1",
 	}
 	undo := cmd.Flags().Bool("undo", false, "end the draining")
-	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+	return forEachName(cmd, addConnection(cmd), nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		n, err := berth.Drain(ctx, name, !*undo)
 		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
 	})
 }
 
-func nodesRemoveCommand(conn *connection) *cobra.Command {
+func nodesRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "remove NODE...",
 		Short: "Remove nodes, and free all their claims",
@@ -138,7 +139,7 @@ still runs closes the freed ports and registers the node again.`,
 		Example: "  berth nodes remove edge-1",
 	}
 	force := cmd.Flags().Bool("force", false, "go ahead even if a node keeps ranges that the servers have lost, which opens their ports")
-	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+	return forEachName(cmd, addConnection(cmd), nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		if _, err := berth.Node(ctx, name); err != nil {
 			return "", err
 		}
@@ -154,7 +155,7 @@ still runs closes the freed ports and registers the node again.`,
 	})
 }
 
-func nodesRecoverCommand(conn *connection) *cobra.Command {
+func nodesRecoverCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "recover NODE...",
 		Short: "Let recovering nodes take claims again, without waiting for what was lost",
@@ -169,7 +170,7 @@ again. This ends that wait:
 		Example: "  berth nodes recover edge-1",
 	}
 	force := cmd.Flags().Bool("force", false, "give up the ranges that a node keeps, which opens their ports")
-	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+	return forEachName(cmd, addConnection(cmd), nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		n, err := berth.RecoverNode(ctx, name, *force)
 		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
 	})

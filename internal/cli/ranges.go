@@ -15,10 +15,13 @@ func rangeNames() nameSource {
 }
 
 func rangesCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "ranges", Short: "List ranges, how full they are, and who may reach them", Example: "  berth ranges\n  berth ranges -o json"}
-	conn := addConnection(cmd)
+	return noun("ranges", rangesListCommand, rangesAddCommand(), rangesRemoveCommand(), rangesImportCommand())
+}
+
+func rangesListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List ranges, how full they are, and who may reach them", Example: "  berth ranges list\n  berth ranges list -o json"}
 	usage := map[string]api.Usage{}
-	listWith(cmd, conn, func(berth *client.Client, ctx context.Context) ([]api.Range, error) {
+	return listWith(cmd, addConnection(cmd), func(berth *client.Client, ctx context.Context) ([]api.Range, error) {
 		all, err := berth.Usage(ctx, "")
 		if err != nil && api.CodeOf(err) != api.CodeForbidden { // a token that is limited to some nodes gets no totals
 			return nil, err
@@ -37,32 +40,14 @@ func rangesCommand() *cobra.Command {
 			t.row(r.Name, r.Ports, r.Audience(), used, r.Cooldown, r.ManagedBy, r.Nodes.Text(), enforced)
 		}
 	})
-	remove := &cobra.Command{Use: "remove RANGE...", Short: "Remove ranges that nothing uses; their ports are no longer filtered", Example: "  berth ranges remove tools"}
-	cmd.AddCommand(rangesImportCommand(), forEachName(remove, conn, rangeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+}
+
+func rangesRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "remove RANGE...", Short: "Remove ranges that nothing uses; their ports are no longer filtered", Example: "  berth ranges remove tools"}
+	return forEachName(cmd, addConnection(cmd), rangeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		if _, err := berth.Range(ctx, name); err != nil {
 			return "", err
 		}
 		return "removed range " + name, berth.DeleteRange(ctx, name)
-	}))
-	return cmd
-}
-
-func reservationsCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "reservations", Short: "List numbers that are kept on every node", Example: "  berth reservations"}
-	conn := addConnection(cmd)
-	listWith(cmd, conn, (*client.Client).Reservations, func(t *table, all []api.Reservation) {
-		t.row("RESERVATION", "PORT", "RANGE", "OWNER", "AGE")
-		for _, r := range all {
-			t.row(r.Name, r.HostPort, r.Range, r.Owner, age(r.Created))
-		}
 	})
-	names := namesOf((*client.Client).Reservations, func(r api.Reservation) string { return r.Name })
-	remove := &cobra.Command{Use: "remove NAME...", Short: "Free reservations", Example: "  berth reservations remove nomad.default.shop.api"}
-	cmd.AddCommand(forEachName(remove, conn, names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		if err := mustExist(ctx, berth, names, "reservation", name); err != nil {
-			return "", err
-		}
-		return "freed reservation " + name, berth.Unreserve(ctx, name)
-	}))
-	return cmd
 }

@@ -55,10 +55,22 @@ the sources that its range allows, and tells proxies where to connect.`,
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Workloads", append(workloadCommands(), planCommands()...)},
-		{"Administration", adminCommands()},
-		{"Nodes", append(nodeCommands(), relayCommand())},
-		{"Discovery", discoveryCommands()},
+		{"Workloads", []*cobra.Command{upCommand(), reloadCommand(), runCommand(), planCommand(), foldCommand()}},
+		{"List, add and remove", []*cobra.Command{
+			rangesCommand(), claimsCommand(), grantsCommand(), bansCommand(), nodesCommand(),
+			servicesCommand(), reservationsCommand(), tokensCommand(), adaptersCommand(),
+		}},
+		{"Short forms", []*cobra.Command{
+			shortForm("apply", "ranges", rangesAddCommand()),
+			shortForm("claim", "claims", claimsAddCommand()),
+			shortForm("release", "claims", claimsRemoveCommand()),
+			shortForm("allow", "grants", grantsAddCommand()),
+			shortForm("ban", "bans", bansAddCommand()),
+		}},
+		{"Checks", []*cobra.Command{doctorCommand(), explainCommand(), verifyCommand()}},
+		{"Servers", []*cobra.Command{serverCommand(), tlsCommand(), backupCommand(), restoreCommand()}},
+		{"On a node", []*cobra.Command{agentCommand(), firewallCommand(), relayCommand()}},
+		{"Other systems", []*cobra.Command{nomadCommand(), marathonCommand(), xdsCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})
 		for _, cmd := range group.commands {
@@ -66,7 +78,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 			root.AddCommand(cmd)
 		}
 	}
-	root.AddCommand(manCommand())
+	root.AddCommand(versionCommand(), manCommand())
 	return root
 }
 

@@ -11,18 +11,16 @@ import (
 	"github.com/berth/berth/client"
 )
 
-func discoveryCommands() []*cobra.Command {
-	return []*cobra.Command{servicesCommand(), xdsCommand(), marathonCommand(), nomadCommand()}
-}
+func servicesCommand() *cobra.Command { return noun("services", servicesListCommand) }
 
-func servicesCommand() *cobra.Command {
+func servicesListCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "services [NAME]",
+		Use:   "list [NAME]",
 		Short: "List the endpoints that proxies are told to dial",
-		Long: `Services lists the ready endpoints of one service or of all, with a row for each
-name and alias of a port, and reports Traefik labels that are wrong or unsupported.`,
-		Example: `  berth services
-  berth services arena --public -o json`,
+		Long: `List the ready endpoints of one service or of all, with a row for each
+name and alias of a port, and report Traefik labels that are wrong or unsupported.`,
+		Example: `  berth services list
+  berth services list arena --public -o json`,
 		Args: cobra.MaximumNArgs(1),
 	}
 	var opts client.ServiceOptions

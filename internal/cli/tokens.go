@@ -14,35 +14,36 @@ import (
 	"github.com/berth/berth/client"
 )
 
-func tokenCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "token", Aliases: []string{"tokens"}, Short: "Create, list and revoke tokens", Example: "  berth token create edge-1 --role node --node edge-1\n  berth token list"}
-	conn := addConnection(cmd)
+func tokensCommand() *cobra.Command {
+	cmd := noun("tokens", tokensListCommand, tokensAddCommand(), tokensRemoveCommand())
+	cmd.Aliases = []string{"token"}
+	return cmd
+}
 
-	list := &cobra.Command{Use: "list", Short: "List tokens, without their secrets", Example: "  berth token list"}
-	listWith(list, conn, (*client.Client).Tokens, func(t *table, tokens []api.Token) {
+func tokensListCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Short: "List tokens, without their secrets", Example: "  berth tokens list"}
+	return listWith(cmd, addConnection(cmd), (*client.Client).Tokens, func(t *table, tokens []api.Token) {
 		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY")
 		for _, token := range tokens {
 			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), forwardLimit(token), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy)
 		}
 	})
+}
 
-	names := namesOf((*client.Client).Tokens, func(t api.Token) string { return t.Name })
-	revoke := &cobra.Command{
-		Use:     "revoke NAME...",
+func tokensRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "remove NAME...",
+		Aliases: []string{"revoke"},
 		Short:   "End tokens",
 		Long:    "End tokens. Their claims stay, and belong to the next token of the same name.",
-		Example: "  berth token revoke ci",
+		Example: "  berth tokens remove ci",
 	}
-	forEachName(revoke, conn, names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		if name != api.AdminToken {
-			if err := mustExist(ctx, berth, names, "token", name); err != nil {
-				return "", err
-			}
-		}
-		return "revoked token " + name, berth.RevokeToken(ctx, name)
-	})
-	cmd.AddCommand(tokenCreateCommand(conn), list, revoke)
-	return cmd
+	stored := namesOf((*client.Client).Tokens, func(t api.Token) string { return t.Name })
+	names := func(ctx context.Context, berth *client.Client) ([]string, error) {
+		names, err := stored(ctx, berth)
+		return append(names, api.AdminToken), err // the server says why that one cannot be revoked
+	}
+	return removeWith(cmd, names, "revoked", "token", (*client.Client).RevokeToken)
 }
 
 func forwardLimit(token api.Token) string {
@@ -60,11 +61,12 @@ func quota(token api.Token) string {
 	return fmt.Sprintf("%dMiB", cmp.Or(token.QuotaMiB, api.DefaultQuotaMiB))
 }
 
-func tokenCreateCommand(conn *connection) *cobra.Command {
+func tokensAddCommand() *cobra.Command {
 	var token api.Token
 	cmd := &cobra.Command{
-		Use:   "create NAME --role ROLE",
-		Short: "Create a token, and print its secret",
+		Use:     "add NAME --role ROLE",
+		Aliases: []string{"create"},
+		Short:   "Create a token, and print its secret",
 		Long: `Create a token, and print its secret. Only a hash is stored, so the secret
 cannot be shown again. With --secret-file the secret is yours, and is not
 printed; repeating the command then changes nothing, or replaces the token.
@@ -77,9 +79,9 @@ printed; repeating the command then changes nothing, or replaces the token.
   node      one node, for that node's agent; --node '*' lets agents share it
   access    grants in grantable ranges; --range and --service limit it
   reader    reading, for proxies and dashboards`,
-		Example: `  berth token create arena --role workload --range game --range tools > arena.token
-  berth token create edge-1 --role node --node edge-1
-  berth token create docker-edge-1 --role workload --node edge-1 --managed-by docker`,
+		Example: `  berth tokens add arena --role workload --range game --range tools > arena.token
+  berth tokens add edge-1 --role node --node edge-1
+  berth tokens add docker-edge-1 --role workload --node edge-1 --managed-by docker`,
 		Args: cobra.ExactArgs(1),
 	}
 	cmd.Flags().StringVar((*string)(&token.Role), "role", "", "`ROLE`: admin, adapter, workload, node, access or reader")
@@ -93,6 +95,7 @@ printed; repeating the command then changes nothing, or replaces the token.
 	secretFile := cmd.Flags().String("secret-file", "", "take the secret, of at least 32 random characters, from a `FILE`")
 	_ = cmd.MarkFlagRequired("role") // the flag exists
 	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "access", "reader"}, cobra.ShellCompDirectiveNoFileComp))
+	conn := addConnection(cmd)
 	conn.completeFlag(cmd, "node", nodeNames())
 	conn.completeFlag(cmd, "range", rangeNames())
 	out := addOutput(cmd)

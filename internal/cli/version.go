@@ -9,14 +9,6 @@ import (
 	"github.com/berth/berth/internal/version"
 )
 
-func adminCommands() []*cobra.Command {
-	return []*cobra.Command{
-		serverCommand(), applyCommand(), rangesCommand(), nodesCommand(), claimsCommand(), claimCommand(), releaseCommand(),
-		allowCommand(), grantsCommand(), banCommand(), bansCommand(), adaptersCommand(),
-		reservationsCommand(), tokenCommand(), tlsCommand(), backupCommand(), restoreCommand(), versionCommand(),
-	}
-}
-
 func versionCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "version", Short: "Print the version", Example: "  berth version\n  berth version -o json", Args: cobra.NoArgs}
 	out := addOutput(cmd)

@@ -18,8 +18,6 @@ import (
 	"github.com/berth/berth/internal/plan"
 )
 
-func planCommands() []*cobra.Command { return []*cobra.Command{planCommand(), foldCommand()} }
-
 type planFlags struct {
 	file           string
 	vars, varFiles []string

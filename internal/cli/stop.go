@@ -11,10 +11,6 @@ import (
 	"github.com/berth/berth/internal/node/runner"
 )
 
-func workloadCommands() []*cobra.Command {
-	return []*cobra.Command{upCommand(), reloadCommand(), runCommand()}
-}
-
 // stopFlags say how programs are stopped.
 type stopFlags struct{ drain, timeout time.Duration }
 
