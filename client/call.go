@@ -29,6 +29,7 @@ type request struct {
 
 // do makes the call, trying the servers in turn.
 func (c *Client) do(ctx context.Context, r request) error {
+	r.path = markDryRun(ctx, r)
 	var body []byte
 	if r.in != nil {
 		var err error

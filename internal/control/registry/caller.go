@@ -26,6 +26,8 @@ type Caller struct {
 	Name string
 	// Urgent puts the change ahead of others, as for a release.
 	Urgent bool
+	// DryRun has each change decided and answered as usual, but not committed.
+	DryRun bool
 	// Gone, if set, returns an error once the caller may have stopped waiting.
 	Gone func() error
 }

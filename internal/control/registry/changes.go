@@ -72,7 +72,7 @@ func (r *Registry) Drain(ctx context.Context, node string, drain bool) (api.Node
 func (r *Registry) RemoveNode(ctx context.Context, name string, force bool) error {
 	for {
 		d := r.submit(ctx, func(b *ledger.Batch) ledger.Decision { return b.RemoveNode(name, force) })
-		if d.Err != nil || d.Node.Name == "" {
+		if d.Err != nil || d.Node.Name == "" || visitOf(ctx).DryRun {
 			return d.Err
 		}
 		claims, _ := r.scan(api.ClaimFilter{Node: name}, "", 0, nil)

@@ -55,7 +55,7 @@ func (r *Registry) submitLogged(ctx context.Context, message, token, cause strin
 		return d
 	})
 	switch {
-	case changed.Name == "":
+	case changed.Name == "" || visitOf(ctx).DryRun:
 	case d.Err == nil:
 		r.logClaim(message, changed, token, cause)
 	case api.CodeOf(d.Err) == api.CodeOutcomeUnknown:

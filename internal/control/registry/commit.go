@@ -114,7 +114,7 @@ func (r *Registry) decide(waiting []*request) (p proposal, decided, later []*req
 	batch, f := r.state.NewBatch(now), fencesOf(r.state)
 	effect := ledger.Closes
 	for i, req := range waiting {
-		if batch.Full() || len(later) == lookAhead || len(decided) > 0 && time.Since(began) > longest {
+		if batch.Full() || len(later) == lookAhead || i > 0 && time.Since(began) > longest {
 			later = append(later, waiting[i:]...)
 			break
 		}
@@ -124,6 +124,12 @@ func (r *Registry) decide(waiting []*request) (p proposal, decided, later []*req
 		}
 		if err != nil {
 			r.fail(req, err)
+			continue
+		}
+		if req.caller.DryRun {
+			// It gets a batch of its own, so that no other decision counts on its writes.
+			req.decision, req.effect = r.state.NewBatch(now).Decide(req.decide)
+			r.finish(req)
 			continue
 		}
 		req.decision, req.effect = batch.Decide(req.decide)
@@ -242,7 +248,8 @@ func (r *Registry) outcomeWithoutSpace(ctx context.Context, id string, p proposa
 }
 
 // transact carries out a rare change in steps of its own, outside the batches.
-// The step that decide returned last is the one that was carried out.
+// The step that decide returned last is the one that was carried out. A dry run
+// ends after deciding the first.
 func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledger.Step) error {
 	deadline := time.Now().Add(r.cfg.Patience)
 	for {
@@ -262,6 +269,9 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 		}
 		if _, err := r.roomFor(ctx, effect); err != nil {
 			return giveUp(err)
+		}
+		if visitOf(ctx).DryRun {
+			return step.Err
 		}
 		if time.Now().After(deadline) {
 			return giveUp(r.tooLate())

@@ -41,6 +41,12 @@ func (r *Registry) submit(ctx context.Context, decide func(*ledger.Batch) ledger
 		return ledger.Decision{Err: err}
 	}
 	caller, limit := visitOf(ctx).Caller, r.cfg.MaxQueue
+	if caller.DryRun {
+		// No commit will show whether the mirror was stale.
+		if err := r.Sync(ctx); err != nil {
+			return ledger.Decision{Err: giveUp(err)}
+		}
+	}
 	if caller.Urgent {
 		limit *= urgentRoom
 	}
@@ -52,6 +58,11 @@ func (r *Registry) submit(ctx context.Context, decide func(*ledger.Batch) ledger
 	r.queue <- req
 	select {
 	case <-req.done:
+		if caller.DryRun {
+			if _, err := r.roomFor(ctx, req.effect); err != nil {
+				return ledger.Decision{Err: giveUp(err)}
+			}
+		}
 		return req.decision
 	case <-r.stopped:
 		return ledger.Decision{Err: api.Errorf(api.CodeOutcomeUnknown, "this server stopped before it knew the outcome; repeat the request")}

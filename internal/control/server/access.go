@@ -14,13 +14,13 @@ func (s *Server) accessRoutes() []route {
 	granters, readers := []api.Role{api.RoleAccess}, append(observers(), api.RoleNode)
 	return []route{
 		get(route{path: "/v1/grants", summary: "List the grants in force", roles: andAccess(readers), query: append(paging(), param{"claim", "Of this claim."})}, s.listGrants),
-		exchange(route{method: http.MethodPut, path: "/v1/grants/{name}", summary: "Open a claim's ports to further sources, for a time", roles: granters, creates: true}, s.putGrant),
-		remove(route{path: "/v1/grants/{name}", summary: "End a grant", roles: granters}, s.removeGrant),
+		exchange(route{method: http.MethodPut, path: "/v1/grants/{name}", summary: "Open a claim's ports to further sources, for a time", roles: granters, query: withDryRun(), creates: true}, s.putGrant),
+		remove(route{path: "/v1/grants/{name}", summary: "End a grant", roles: granters, query: withDryRun()}, s.removeGrant),
 
 		get(route{path: "/v1/bans", summary: "List the bans in force", roles: readers, query: paging()},
 			listing(s, func(state *ledger.State) []api.Ban { return state.Bans(time.Now()) }, func(b api.Ban) string { return b.Name })),
-		exchange(route{method: http.MethodPut, path: "/v1/bans/{name}", summary: "Shut sources out of one range or all", creates: true}, s.putBan),
-		remove(route{path: "/v1/bans/{name}", summary: "End a ban"}, s.removeBan),
+		exchange(route{method: http.MethodPut, path: "/v1/bans/{name}", summary: "Shut sources out of one range or all", query: withDryRun(), creates: true}, s.putBan),
+		remove(route{path: "/v1/bans/{name}", summary: "End a ban", query: withDryRun()}, s.removeBan),
 	}
 }
 

@@ -20,8 +20,8 @@ func (s *Server) claimRoutes() []route {
 	return []route{
 		get(route{path: "/v1/claims", summary: "List claims", roles: andAccess(everyone()), query: filters}, s.listClaims),
 		get(route{path: "/v1/claims/{name}", summary: "Get a claim", roles: andAccess(everyone())}, s.getClaim),
-		exchange(route{method: http.MethodPut, path: "/v1/claims/{name}", summary: "Make, repeat or update a claim", roles: claimants, query: uid, creates: true}, s.putClaim),
-		remove(route{path: "/v1/claims/{name}", summary: "Release a claim", roles: append(claimants, api.RoleNode), query: append(uid, reason)}, s.release),
+		exchange(route{method: http.MethodPut, path: "/v1/claims/{name}", summary: "Make, repeat or update a claim", roles: claimants, query: withDryRun(uid...), creates: true}, s.putClaim),
+		remove(route{path: "/v1/claims/{name}", summary: "Release a claim", roles: append(claimants, api.RoleNode), query: withDryRun(append(uid, reason)...)}, s.release),
 	}
 }
 

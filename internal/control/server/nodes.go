@@ -13,7 +13,7 @@ import (
 
 func (s *Server) nodeRoutes() []route {
 	keepers := []api.Role{api.RoleAdapter, api.RoleNode}
-	force := []param{{"force", "With true, from an admin: go ahead even though that opens ports which the node guards."}}
+	force := withDryRun(param{"force", "With true, from an admin: go ahead even though that opens ports which the node guards."})
 	routes := []route{
 		get(route{path: "/v1/nodes/{name}", summary: "Get a node", roles: everyone()}, s.getNode),
 		exchange(route{method: http.MethodPut, path: "/v1/nodes/{name}", summary: "Register or replace a node", roles: keepers, query: force, creates: true}, s.putNode),

@@ -15,9 +15,9 @@ func (s *Server) rangeRoutes() []route {
 			listing(s, (*ledger.State).Ranges, func(r api.Range) string { return r.Name })),
 		get(route{path: "/v1/ranges/{name}", summary: "Get a range", roles: andAccess(everyone())},
 			func(c *call) (api.Range, error) { return lookUp(s, c, "range", (*ledger.State).Range) }),
-		exchange(route{method: http.MethodPut, path: "/v1/ranges/{name}", summary: "Create or replace a range", creates: true}, s.putRange),
-		remove(route{path: "/v1/ranges/{name}", summary: "Remove a range that nothing uses"}, s.removeRange),
-		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges and service policies, all or nothing"}, s.apply),
+		exchange(route{method: http.MethodPut, path: "/v1/ranges/{name}", summary: "Create or replace a range", query: withDryRun(), creates: true}, s.putRange),
+		remove(route{path: "/v1/ranges/{name}", summary: "Remove a range that nothing uses", query: withDryRun()}, s.removeRange),
+		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges and service policies, all or nothing", query: withDryRun()}, s.apply),
 		get(route{path: "/v1/usage", summary: "Tell how full the ranges are", roles: everyone(), query: append(paging(), param{"node", "Count this node only."})}, s.usage),
 
 		get(route{path: "/v1/reservations", summary: "List reservations", roles: observers(), query: paging()},
@@ -70,6 +70,7 @@ func (s *Server) removeRange(c *call, name string) error {
 }
 
 func (s *Server) apply(c *call, a api.Apply) (api.Applied, error) {
+	a.DryRun = a.DryRun || c.dryRun
 	applied, err := s.registry.Apply(c.r.Context(), a)
 	if !a.DryRun {
 		s.auditApplied(c, applied, err)

@@ -46,6 +46,11 @@ func (rt route) closes() bool {
 // param is a query parameter.
 type param struct{ name, description string }
 
+// withDryRun adds the parameter dryRun. A route may have it only if all its writes are the registry's.
+func withDryRun(query ...param) []param {
+	return append(slices.Clip(query), param{"dryRun", "With true: decide the request and answer as usual, but change nothing."})
+}
+
 // checkQuery refuses a parameter that is unknown or repeated. A
 // misspelt filter or uid would otherwise widen a listing or a release.
 func (rt route) checkQuery(r *http.Request) error {
@@ -86,6 +91,8 @@ type call struct {
 	w      http.ResponseWriter
 	r      *http.Request
 	caller api.Token
+	// dryRun is set if the call must change nothing.
+	dryRun bool
 	// status, if set, replaces 200.
 	status int
 }
@@ -146,7 +153,7 @@ func (c *call) param(name string) string {
 
 // flag reads a query parameter that is true or false.
 func (c *call) flag(name string, byDefault bool) (bool, error) {
-	if !c.r.URL.Query().Has(name) {
+	if c.r.URL.RawQuery == "" || !c.r.URL.Query().Has(name) {
 		return byDefault, nil
 	}
 	v, err := strconv.ParseBool(cmp.Or(c.param(name), "true"))

@@ -112,6 +112,11 @@ func (s *Server) run(rt route, c *call) error {
 	if err := rt.checkQuery(c.r); err != nil {
 		return err
 	}
+	dryRun, err := c.flag("dryRun", false)
+	if err != nil {
+		return err
+	}
+	c.dryRun, caller.DryRun = dryRun, dryRun
 	if rt.longLived {
 		defer s.holdOpen(c)()
 		return rt.handle(c)

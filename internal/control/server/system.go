@@ -101,5 +101,7 @@ func (s *Server) backup(c *call) error {
 
 // audit logs who did something that bears on who may reach what.
 func (s *Server) audit(c *call, what string, args ...any) {
-	s.log.Info(what, append(args, "by", c.caller.Name, "from", c.r.RemoteAddr)...)
+	if !c.dryRun {
+		s.log.Info(what, append(args, "by", c.caller.Name, "from", c.r.RemoteAddr)...)
+	}
 }
