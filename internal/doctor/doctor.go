@@ -99,11 +99,6 @@ func condition(n api.Node, e api.Condition) []Finding {
 		f.Severity, f.Fix = Warning, "sources are probably forged; filter the flood ahead of the node"
 	case api.CauseKernelLacks:
 		f.Severity, f.Fix = Warning, "load that module with modprobe and restart the agent, or run a kernel that has it"
-	case api.CauseCannotConfirm:
-		f.Fix = "install this release on the node, and restart its agent"
-		if e.Firewall != api.Unguarded {
-			f.Severity = Warning
-		}
 	case api.CauseKeptBans:
 		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, and then remove those that you do not want"
 	case api.CauseDoubt:

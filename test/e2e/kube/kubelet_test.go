@@ -184,8 +184,7 @@ func (c *realNode) testUpgrade(t *testing.T) {
 	before := c.run(t, "", inServer+"berth claims -o json")
 	c.gamePort = "7000"
 	c.undisturbed(t, 7102, func() {
-		// These are the release's values, without the defaults of today's chart.
-		c.upgrade(t, "image: {repository: localhost/berth}\nmetrics: {enabled: true}", "--reuse-values")
+		c.upgrade(t, "image: {repository: localhost/berth}\nmetrics: {enabled: true}", "--reset-then-reuse-values")
 		c.run(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=60s")
 		must(t, contains(before, c.arenaClaim(t).UID))
 		c.awaitOutput(t, "kubectl get portranges game tools -o jsonpath={.items[*].status.conditions[*].status}", "True True True True")

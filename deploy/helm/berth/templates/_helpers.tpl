@@ -155,7 +155,7 @@ prints their checksum, which restarts the Pods when they change.
   {{- $tokens := dict }}
   {{- if not .Values.tokens.existingSecret }}
     {{- $found := (lookup "v1" "Secret" .Release.Namespace "berth-tokens").data | default dict }}
-    {{- range concat (list "admin" "kube" "agent") (ternary (list "metrics") list (eq true (.Values.metrics).enabled)) }}
+    {{- range concat (list "admin" "kube" "agent") (ternary (list "metrics") list .Values.metrics.enabled) }}
       {{- $_ := set $tokens . (get $found . | default (randAlphaNum 40 | b64enc)) }}
     {{- end }}
   {{- end }}

@@ -1,6 +1,5 @@
 {{- if .Values.agent.enabled }}
-{{- $cniResults := dig "cniResults" "/var/lib/cni/results" .Values.agent }}
-{{- $metricsPort := .Values.agent.metricsPort | default 4782 }}
+{{- $cniResults := .Values.agent.cniResults }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -39,8 +38,8 @@ spec:
             - --data=/data
             - --relay-listen=off
             - --cni-results={{ if $cniResults }}/cni-results{{ end }}
-            {{- if (.Values.metrics).enabled }}
-            - --metrics-listen=:{{ $metricsPort }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics-listen=:{{ .Values.agent.metricsPort }}
             {{- end }}
             {{- include "berth.args" (list . .Values.agent) | nindent 12 }}
           env:
@@ -50,9 +49,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - {name: BERTH_RUN_DIR, value: /run/berth}
             {{- include "berth.clientEnv" (list . "agent") | nindent 12 }}
-          {{- if (.Values.metrics).enabled }}
+          {{- if .Values.metrics.enabled }}
           ports:
-            - {name: metrics, containerPort: {{ $metricsPort }}}
+            - {name: metrics, containerPort: {{ .Values.agent.metricsPort }}}
           {{- end }}
           resources:
             {{- toYaml .Values.agent.resources | nindent 12 }}

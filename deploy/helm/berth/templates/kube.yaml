@@ -1,7 +1,6 @@
-{{- /* "helm upgrade --reuse-values" lacks the values that an older chart did not have, so defaults are repeated here. */}}
 {{- $kube := .Values.kube }}
-{{- $webhookPort := $kube.webhookPort | default 9443 | int }}
-{{- $metricsPort := $kube.metricsPort | default 8080 | int }}
+{{- $webhookPort := $kube.webhookPort | int }}
+{{- $metricsPort := $kube.metricsPort | int }}
 {{- if and $kube.hostNetwork (eq $webhookPort 10250) }}
 {{- fail "kube.webhookPort 10250 is the kubelet's on the host's network; choose another, or turn kube.hostNetwork off" }}
 {{- end }}
@@ -53,11 +52,11 @@ spec:
             {{- if .Values.agent.enabled }}
             {{- $tokens = append $tokens "agent" }}
             - --agent-token-file=/etc/berth/agent.token
-            {{- if dig "required" true .Values.agent }}
+            {{- if .Values.agent.required }}
             - --require-agent
             {{- end }}
             {{- end }}
-            {{- if (.Values.metrics).enabled }}
+            {{- if .Values.metrics.enabled }}
             {{- $tokens = append $tokens "metrics" }}
             - --metrics-token-file=/etc/berth/metrics.token
             {{- end }}

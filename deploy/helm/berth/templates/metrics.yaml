@@ -1,6 +1,6 @@
-{{- $metrics := .Values.metrics | default dict }}
-{{- $monitor := $metrics.serviceMonitor | default dict }}
-{{- $rules := $metrics.prometheusRule | default dict }}
+{{- $metrics := .Values.metrics }}
+{{- $monitor := $metrics.serviceMonitor }}
+{{- $rules := $metrics.prometheusRule }}
 {{- if and (or $monitor.enabled $rules.enabled) (not $metrics.enabled) }}
 {{- fail "metrics.serviceMonitor and metrics.prometheusRule need metrics.enabled; set it" }}
 {{- end }}
@@ -15,7 +15,7 @@ spec:
   selector:
     {{- include "berth.selector" "agent" | nindent 4 }}
   ports:
-    - {name: metrics, port: {{ .Values.agent.metricsPort | default 4782 }}, targetPort: metrics}
+    - {name: metrics, port: {{ .Values.agent.metricsPort }}, targetPort: metrics}
 {{- end }}
 {{- if $monitor.enabled }}
 ---
@@ -31,7 +31,7 @@ spec:
   endpoints:
     - port: https
       scheme: https
-      interval: {{ $monitor.interval | default "30s" }}
+      interval: {{ $monitor.interval }}
       authorization:
         credentials: {name: {{ .Values.tokens.existingSecret | default "berth-tokens" }}, key: metrics}
       tlsConfig:
@@ -39,7 +39,7 @@ spec:
         ca:
           secret: {name: {{ .Values.tls.existingSecret | default "berth-tls" }}, key: ca.crt}
     - port: metrics
-      interval: {{ $monitor.interval | default "30s" }}
+      interval: {{ $monitor.interval }}
 {{- end }}
 {{- if $rules.enabled }}
 ---

@@ -1,8 +1,7 @@
 {{- $server := .Values.server }}
 {{- $etcd := $server.etcd }}
 {{- $embedded := not $etcd.endpoints }}
-{{- $persistent := dig "enabled" true $server.persistence }}
-{{- if and $server.persistence.existingClaim (not $persistent) }}
+{{- if and $server.persistence.existingClaim (not $server.persistence.enabled) }}
 {{- fail "server.persistence has an existingClaim but is not enabled; remove one of the two" }}
 {{- end }}
 {{- if and $embedded (gt (int $server.replicas) 1) }}
@@ -106,7 +105,7 @@ spec:
         {{- include "berth.secretsVolume" (list . (list "admin") (list "ca.crt" "tls.crt" "tls.key")) | nindent 8 }}
         {{- if $embedded }}
         - name: data
-          {{- if $persistent }}
+          {{- if $server.persistence.enabled }}
           persistentVolumeClaim: {claimName: {{ $server.persistence.existingClaim | default "berth" }}}
           {{- else }}
           emptyDir: {}
@@ -136,7 +135,7 @@ spec:
     - {name: dns, port: 4753, protocol: UDP}
     - {name: dns-tcp, port: 4753, protocol: TCP}
     {{- end }}
-{{- if and $embedded $persistent (not $server.persistence.existingClaim) }}
+{{- if and $embedded $server.persistence.enabled (not $server.persistence.existingClaim) }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

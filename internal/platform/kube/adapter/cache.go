@@ -1,7 +1,6 @@
 package adapter
 
 import (
-	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -76,9 +75,6 @@ func trimPod(pod *corev1.Pod) *corev1.Pod {
 	}
 	small.Spec.HostNetwork, small.Status.PodIPs = pod.Spec.HostNetwork, pod.Status.PodIPs
 	small.Spec.ReadinessGates = pod.Spec.ReadinessGates
-	if i := slices.IndexFunc(pod.Spec.Volumes, isHoldVolume); i >= 0 {
-		small.Spec.Volumes = []corev1.Volume{pod.Spec.Volumes[i]}
-	}
 	small.Spec.Containers, small.Spec.InitContainers = trimContainers(pod.Spec.Containers), trimContainers(pod.Spec.InitContainers)
 	for _, c := range pod.Status.Conditions {
 		if c.Type == corev1.PodReady || c.Type == corev1.PodScheduled || c.Type == portsOpen {

@@ -43,8 +43,8 @@ func conditionOf(pod *corev1.Pod, kind corev1.PodConditionType) corev1.PodCondit
 func (a *Adapter) keepMarks(ctx context.Context, pod *corev1.Pod) (time.Duration, error) {
 	marked := pod.Labels[waitingLabel] == "true"
 	if pod.Spec.NodeName == "" {
-		// There was no room for the label, an earlier release admitted the Pod, or somebody has removed it.
-		if asked, _ := a.honouredRequests(ctx, pod); !marked && len(asked.annotated) > 0 && (!hasHold(pod) || a.mayMark(ctx, pod.Namespace)) {
+		// There was no room for the label, or somebody has removed it.
+		if asked, _ := a.honouredRequests(ctx, pod); !marked && len(asked.annotated) > 0 && a.mayMark(ctx, pod.Namespace) {
 			return 0, a.patchPod(ctx, pod, new("true"), nil)
 		}
 		return 0, nil

@@ -48,17 +48,13 @@ func addHold(pod *corev1.Pod, p api.Port) {
 // releaseCopy lets a copy of a Pod start and become Ready that no longer asks for
 // ports, as "kubectl debug --copy-to" makes. It returns a warning.
 func releaseCopy(pod *corev1.Pod) string {
-	removeHold(pod)
-	requestRanges(pod, nil)
-	pod.Spec.ReadinessGates = slices.DeleteFunc(pod.Spec.ReadinessGates, func(g corev1.PodReadinessGate) bool { return g.ConditionType == portsOpen })
-	return "this copy of a Pod lacks the annotations that ask for ports, so it gets none, and Berth's variables are empty; to give it ports, use kubectl debug --keep-annotations"
-}
-
-func removeHold(pod *corev1.Pod) {
 	pod.Spec.Volumes = slices.DeleteFunc(pod.Spec.Volumes, isHoldVolume)
 	for _, c := range containers(&pod.Spec) {
 		c.VolumeMounts = slices.DeleteFunc(c.VolumeMounts, isHoldMount)
 	}
+	requestRanges(pod, nil)
+	pod.Spec.ReadinessGates = slices.DeleteFunc(pod.Spec.ReadinessGates, func(g corev1.PodReadinessGate) bool { return g.ConditionType == portsOpen })
+	return "this copy of a Pod lacks the annotations that ask for ports, so it gets none, and Berth's variables are empty; to give it ports, use kubectl debug --keep-annotations"
 }
 
 // endHold gives ports to a Pod that was bound without them. A claim that an

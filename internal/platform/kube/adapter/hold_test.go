@@ -81,14 +81,11 @@ func TestOnlySoManyPodsAreLeftToThePolicy(t *testing.T) {
 		}
 		w.put(pod, w.cached)
 	}
-	held, older := w.admitted("held", "held"), w.admitted("older", "older")
-	removeHold(older)
-	for pod, want := range map[*corev1.Pod]string{held: "", older: "true"} {
-		w.put(pod, w.cached, w.stored)
-		w.reconcile(pod)
-		if got := w.storedPod(pod).Labels[waitingLabel]; got != want {
-			t.Errorf("%s has the label %q", pod.Name, got)
-		}
+	held := w.admitted("held", "held")
+	w.put(held, w.cached, w.stored)
+	w.reconcile(held)
+	if got := w.storedPod(held).Labels[waitingLabel]; got != "" {
+		t.Errorf("a Pod past the limit has the label %q", got)
 	}
 	plain := admit(t, w.admitPod, `{metadata: {}, spec: {containers: [{name: c, ports: [{containerPort: 80, hostPort: 7000}]}]}}`, "")
 	if !strings.Contains(plain, waitingLabel) {

@@ -145,7 +145,7 @@ func (a *Adapter) keepPorts(ctx context.Context, pod *corev1.Pod, asked portRequ
 			return err
 		}
 	}
-	if _, given := pod.Annotations[hostPortPrefix+asked.annotated[0].Name]; !given && hasHold(pod) && pod.DeletionTimestamp == nil {
+	if _, given := pod.Annotations[hostPortPrefix+asked.annotated[0].Name]; !given && pod.DeletionTimestamp == nil {
 		return a.endHold(ctx, pod, asked)
 	}
 	if bound, numbered := boundPorts(pod, asked.annotated); ok && (!numbered || sameNumbers(have.Ports, bound)) {

@@ -2,7 +2,6 @@ package adapter
 
 import (
 	"context"
-	"fmt"
 
 	registration "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -44,9 +43,8 @@ func (a *Adapter) applyPolicy(ctx context.Context) error {
 
 	bindings := policies.NamedRuleWithOperations().WithAPIGroups("").WithAPIVersions("v1").
 		WithOperations(registration.Create).WithResources("pods/binding", "bindings")
-	// During an upgrade, a replica of the first release writes the address but no label.
-	check := policies.Validation().
-		WithExpression(fmt.Sprintf(`'%s' in object.metadata.?annotations.orValue({})`, addressAnnotation)).
+	// The selectors below leave only the bindings that are to be refused.
+	check := policies.Validation().WithExpression("false").
 		WithMessage("this Pod needs host ports from Berth, and berth-kube did not answer; it is bound once berth-kube runs again")
 	policy := policies.ValidatingAdmissionPolicy(ownName).WithOwnerReferences(owner).WithSpec(policies.ValidatingAdmissionPolicySpec().
 		WithFailurePolicy(registration.Fail).
