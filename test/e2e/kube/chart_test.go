@@ -51,7 +51,7 @@ func TestChartValuesReachTheirParts(t *testing.T) {
 	for template, want := range map[string]struct{ has, lacks []string }{
 		"server":  {[]string{"team: games", "on-the: server", "topologyKey: zone", "emptyDir"}, []string{"PersistentVolumeClaim", "of-the"}},
 		"kube":    {[]string{"hostNetwork: true", "--webhook-listen=:9444", "containerPort: 9444", "of-the: adapter", "weight: 7", "metrics.token"}, []string{"podAntiAffinity", "component: other", "--require-agent"}},
-		"agent":   {[]string{"on-the: agent", "key: berth.dev/unguarded", "--metrics-listen=:4782", "--cni-results=\n"}, []string{"/cni-results"}},
+		"agent":   {[]string{"on-the: agent", "key: berth.dev/unguarded", "--metrics-listen=:4782", "--cni-results=\n", "path: /run/berth-agent,"}, []string{"/cni-results", "emptyDir"}},
 		"metrics": {[]string{"kind: ServiceMonitor", "release: prometheus", "alert: BerthHasNoReadyServer", "name: berth-agent"}, nil},
 	} {
 		out, err := offlineHelm(t, existingSecrets+production, "template", "--show-only", "templates/"+template+".yaml")

@@ -66,8 +66,9 @@ spec:
         {{- include "berth.secretsVolume" (list . (list "agent") (list "ca.crt")) | nindent 8 }}
         - name: data
           hostPath: {path: {{ .Values.agent.dataDir | quote }}, type: DirectoryOrCreate}
+        # The state in it must last as long as the kernel's table: across Pods, until a reboot.
         - name: run
-          emptyDir: {}
+          hostPath: {path: /run/berth-agent, type: DirectoryOrCreate}
         {{- with $cniResults }}
         - name: cni-results
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
