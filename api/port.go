@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -109,6 +110,21 @@ func (p Port) Target() TargetPort { return cmp.Or(p.TargetPort, TargetPort(p.Hos
 
 // Names returns the port's name, then its aliases.
 func (p Port) Names() []string { return append([]string{p.Name}, p.Aliases...) }
+
+// Satisfies reports whether a granted port is what a normalized request asks
+// for. The request may be the original one, or an earlier reply.
+func (p Port) Satisfies(want Port) bool {
+	sameNumber := want.HostPort == p.HostPort
+	switch want.Policy {
+	case PolicyDynamic:
+		sameNumber = p.Policy == PolicyDynamic && want.Range == p.Range && (sameNumber || want.HostPort == 0)
+	case PolicyFixed:
+		sameNumber = sameNumber && (want.Range == "" || want.Range == p.Range)
+	}
+	return sameNumber && p.Name == want.Name && slices.Equal(p.Aliases, want.Aliases) && p.Protocol == want.Protocol && p.Count == want.Count &&
+		p.TargetPort == want.TargetPort && p.ServicePort == want.ServicePort && p.HostAddress == want.HostAddress && p.Family == want.Family &&
+		p.Sidecar == want.Sidecar && p.Expose == want.Expose && p.Sticky == want.Sticky && p.TwinPort == want.TwinPort
+}
 
 // Normalize checks the port and returns it with its defaults filled in.
 func (p Port) Normalize() (Port, error) {

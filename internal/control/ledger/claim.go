@@ -161,7 +161,7 @@ func difference(c, req api.Claim) string {
 	for _, want := range req.Ports {
 		if have, ok := c.Port(want.Name); !ok || have.Name != want.Name {
 			return fmt.Sprintf("has no port %q", want.Name)
-		} else if !satisfies(have, want) {
+		} else if !have.Satisfies(want) {
 			return fmt.Sprintf("its port %q was claimed with other settings", want.Name)
 		}
 	}
@@ -173,21 +173,6 @@ func sameMesh(a, b *api.Mesh) bool {
 		return a == b
 	}
 	return a.Port == b.Port && slices.Equal(a.Upstreams, b.Upstreams)
-}
-
-// satisfies reports whether a granted port is what a request asks for. The
-// request may be the original one, or an earlier reply.
-func satisfies(have, want api.Port) bool {
-	sameNumber := want.HostPort == have.HostPort
-	switch want.Policy {
-	case api.PolicyDynamic:
-		sameNumber = have.Policy == api.PolicyDynamic && want.Range == have.Range && (sameNumber || want.HostPort == 0)
-	case api.PolicyFixed:
-		sameNumber = sameNumber && (want.Range == "" || want.Range == have.Range)
-	}
-	return sameNumber && have.Protocol == want.Protocol && have.Count == want.Count && slices.Equal(have.Aliases, want.Aliases) &&
-		have.TargetPort == want.TargetPort && have.ServicePort == want.ServicePort && have.HostAddress == want.HostAddress && have.Family == want.Family &&
-		have.Sidecar == want.Sidecar && have.Expose == want.Expose && have.Sticky == want.Sticky && have.TwinPort == want.TwinPort
 }
 
 // Release decides a request to free a claim. With a uid that is not the

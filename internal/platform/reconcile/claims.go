@@ -37,7 +37,7 @@ func Refused(err error) bool {
 func Put(ctx context.Context, berth *client.Client, old, c api.Claim) (api.Claim, error) {
 	switch {
 	case old.Name == "":
-	case old.Node != c.Node || old.Service != c.Service || !slices.EqualFunc(old.Ports, c.Ports, samePort):
+	case old.Node != c.Node || old.Service != c.Service || !slices.EqualFunc(old.Ports, c.Ports, api.Port.Satisfies):
 		if err := berth.Release(ctx, old.Name, old.UID); err != nil {
 			return api.Claim{}, err
 		}
@@ -47,15 +47,4 @@ func Put(ctx context.Context, berth *client.Client, old, c api.Claim) (api.Claim
 		c.UID = old.UID
 	}
 	return berth.PutClaim(ctx, c)
-}
-
-// samePort compares what an adapter sets.
-func samePort(have, want api.Port) bool {
-	sameNumber := have.HostPort == want.HostPort
-	if want.Policy == api.PolicyDynamic {
-		sameNumber = have.Range == want.Range
-	}
-	return sameNumber && have.Size() == want.Size() && have.Name == want.Name && slices.Equal(have.Aliases, want.Aliases) && have.Protocol == want.Protocol &&
-		have.HostAddress == want.HostAddress && have.TargetPort == want.TargetPort && have.ServicePort == want.ServicePort &&
-		have.Family == want.Family && have.TwinPort == want.TwinPort && have.Sidecar == want.Sidecar
 }

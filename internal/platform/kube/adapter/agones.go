@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/berth/berth/api"
@@ -51,10 +51,9 @@ type gameServerStatusPort struct {
 }
 
 // reconcileGameServer records the ports that Agones has given a GameServer.
-func (a *Adapter) reconcileGameServer(ctx context.Context, name types.NamespacedName) (reconcile.Result, error) {
+func (a *Adapter) reconcileGameServer(ctx context.Context, name types.NamespacedName) (again time.Duration, err error) {
 	claims := a.mirror.claimsOf(holder{kindGameServer, name})
 	var object *unstructured.Unstructured
-	var err error
 	if a.hasAgones.Load() {
 		object, err = find(ctx, a.cache, name, newGameServer())
 	}
@@ -66,7 +65,7 @@ func (a *Adapter) reconcileGameServer(ctx context.Context, name types.Namespaced
 		err = runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &gs)
 	}
 	if err != nil {
-		return reconcile.Result{}, err
+		return 0, err
 	}
 	for _, c := range claims {
 		if gs.UID != holderUID(c) || gs.Status.NodeName != c.Node {
@@ -74,7 +73,7 @@ func (a *Adapter) reconcileGameServer(ctx context.Context, name types.Namespaced
 		}
 	}
 	if gs.Status.NodeName == "" {
-		return reconcile.Result{}, err
+		return 0, err
 	}
 	want, problem := a.gameServerClaim(&gs)
 	if failed := a.observe(ctx, object, want); failed != nil {
@@ -83,7 +82,7 @@ func (a *Adapter) reconcileGameServer(ctx context.Context, name types.Namespaced
 	if problem != nil && ctx.Err() == nil {
 		a.warn(object, problem)
 	}
-	return reconcile.Result{}, err
+	return 0, err
 }
 
 // gameServerClaim returns a GameServer's claim, and what is amiss with its ports.

@@ -3,7 +3,6 @@ package adapter
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -15,6 +14,7 @@ import (
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/platform/reconcile"
 )
 
 // find reads an object. It returns nil if there is none, or none of its kind.
@@ -37,39 +37,28 @@ func (a *Adapter) release(ctx context.Context, c api.Claim) error {
 	return a.berth.Release(ctx, c.Name, c.UID)
 }
 
-func sameTargets(a, b api.Claim) bool { return slices.Equal(a.Targets(), b.Targets()) }
-
-// update gives a claim another's address and readiness, if they differ.
-func (a *Adapter) update(ctx context.Context, have, want api.Claim) error {
-	if sameTargets(have, want) && have.IsReady() == want.IsReady() {
-		return nil
+// update brings a claim of the mirror, which is zero if there is none, to the wanted one.
+func (a *Adapter) update(ctx context.Context, have, want api.Claim) (api.Claim, error) {
+	granted, err := reconcile.Put(ctx, a.berth, have, want)
+	if api.CodeOf(err) == api.CodeClaimConflict && have.Name != "" {
+		return have, nil // it has been released, and the event for that brings the object back here
 	}
-	have.TargetAddress, have.TargetAddresses, have.Ready = want.TargetAddress, want.TargetAddresses, want.Ready
-	_, err := a.berth.PutClaim(ctx, have)
-	if api.CodeOf(err) == api.CodeClaimConflict {
-		return nil // it has been released, and the event for that brings the object back here
-	}
-	return err
+	return granted, err
 }
 
 // observe keeps an observed claim as wanted. One without ports is not kept.
 func (a *Adapter) observe(ctx context.Context, object runtime.Object, want api.Claim) error {
 	have, ok := a.mirror.claim(want.Name)
-	if ok && have.Service == want.Service && sameNumbers(have.Ports, want.Ports) {
-		return a.update(ctx, have, want)
-	}
-	if ok {
-		if err := a.release(ctx, have); err != nil {
-			return err
-		}
-	}
 	if len(want.Ports) == 0 {
+		if ok {
+			return a.release(ctx, have)
+		}
 		return nil
 	}
-	have, err := a.berth.PutClaim(ctx, want)
-	if err == nil && a.mirror.usage(want.Node).checkFree(have.Ports) != nil && len(have.Overlaps) > 0 {
+	granted, err := a.update(ctx, have, want)
+	if err == nil && granted.UID != have.UID && len(granted.Overlaps) > 0 && a.mirror.usage(want.Node).checkFree(granted.Ports) != nil {
 		a.warn(object, api.Errorf(api.CodePortTaken, "a hostPort on node %s is also held by %s, and only one of them gets its traffic; choose a number outside Berth's own ranges",
-			want.Node, strings.Join(have.Overlaps, ", ")))
+			want.Node, strings.Join(granted.Overlaps, ", ")))
 	}
 	return err
 }

@@ -25,13 +25,15 @@ type (
 	queue      = workqueue.TypedRateLimitingInterface[types.NamespacedName]
 	events     = source.TypedSource[types.NamespacedName]
 	eventsFunc = source.TypedFunc[types.NamespacedName]
+	// reconciler handles one object. It returns how soon it must run again without an event, or zero.
+	reconciler = func(context.Context, types.NamespacedName) (time.Duration, error)
 )
 
 // addControllers adds what the leader runs. Each controller hears of its
 // objects from Kubernetes and of their claims from Berth, so that a missed
 // event on one side is made up for by the other's next list.
 func (a *Adapter) addControllers(mgr manager.Manager) error {
-	add := func(name string, do reconcile.TypedFunc[types.NamespacedName], sources ...events) error {
+	add := func(name string, do reconciler, sources ...events) error {
 		c, err := controller.NewTyped(name, mgr, controller.TypedOptions[types.NamespacedName]{
 			MaxConcurrentReconciles: 16,
 			RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[types.NamespacedName](50*time.Millisecond, 15*time.Second),
@@ -39,7 +41,11 @@ func (a *Adapter) addControllers(mgr manager.Manager) error {
 				if !wait.Until(ctx, a.mirror.ready) {
 					return reconcile.Result{}, nil
 				}
-				return do(ctx, name)
+				again, err := do(ctx, name)
+				if err != nil {
+					return reconcile.Result{}, err // the rate limiter says when to try again
+				}
+				return reconcile.Result{RequeueAfter: again}, nil
 			}),
 		})
 		for _, s := range sources {

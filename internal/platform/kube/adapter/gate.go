@@ -72,7 +72,7 @@ func (a *Adapter) nextGate(ctx context.Context, pod *corev1.Pod) (*corev1.PodCon
 	}
 	// Until the claim leads to the Pod, an event of one of the two is still to come.
 	claim, ok := a.mirror.claim(claimName(pod, pod.Spec.NodeName, ""))
-	if !ok || holderUID(claim) != pod.UID || !pod.Spec.HostNetwork && (!claim.Forwarded() || !sameTargets(claim, a.withStatus(claim, pod))) {
+	if !ok || holderUID(claim) != pod.UID || !pod.Spec.HostNetwork && (!claim.Forwarded() || !slices.Equal(claim.Targets(), a.withStatus(claim, pod).Targets())) {
 		return nil, 0, nil
 	}
 	next := &corev1.PodCondition{Type: portsOpen, Status: corev1.ConditionTrue, Reason: "Enforced", LastTransitionTime: metav1.NewTime(a.now())}

@@ -11,18 +11,18 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/berth/berth/api"
 )
 
 // reconcileNode mirrors a Node into Berth, and Berth's ranges onto the Node.
-func (a *Adapter) reconcileNode(ctx context.Context, name types.NamespacedName) (reconcile.Result, error) {
+func (a *Adapter) reconcileNode(ctx context.Context, name types.NamespacedName) (again time.Duration, err error) {
 	have, registered := a.mirror.node(name.Name)
 	node, err := find(ctx, a.cache, name, &corev1.Node{})
 	if err == nil && node == nil && have.Labels[clusterLabel] == a.cluster {
@@ -33,14 +33,14 @@ func (a *Adapter) reconcileNode(ctx context.Context, name types.NamespacedName) 
 		}
 	}
 	if err != nil || node == nil {
-		return reconcile.Result{}, err
+		return 0, err
 	}
 	if owner := have.Labels[clusterLabel]; owner != "" && owner != a.cluster {
-		return reconcile.Result{}, otherClustersNode(have)
+		return 0, otherClustersNode(have)
 	}
 	want := a.describe(node, have)
 	if !want.Address.IsValid() {
-		return reconcile.Result{}, nil // the kubelet has yet to report one
+		return 0, nil // the kubelet has yet to report one
 	}
 	current := registered && want.Address == have.Address && want.SecondAddress == have.SecondAddress &&
 		want.PublicAddress == have.PublicAddress && maps.Equal(want.Labels, have.Labels)
@@ -52,24 +52,21 @@ func (a *Adapter) reconcileNode(ctx context.Context, name types.NamespacedName) 
 	// The watch brings a new node back here. Advertising it only then means
 	// that the mirror has it when the first binding comes.
 	if !registered {
-		return reconcile.Result{}, err
+		return 0, err
 	}
 	if have.Status.Recovering && !have.Status.Agent {
 		err = errors.Join(err, a.report(ctx, name.Name))
 	}
 	// Labels that are on their way may bring more ranges, so the taint waits for them.
-	result, failed := a.offer(ctx, node, have, current)
-	if err = errors.Join(err, failed); err != nil {
-		return reconcile.Result{}, err
-	}
-	return result, nil
+	again, failed := a.offer(ctx, node, have, current)
+	return again, errors.Join(err, failed)
 }
 
 // offer lets Pods onto a node, as far as its firewall is known to be ready for them.
-func (a *Adapter) offer(ctx context.Context, node *corev1.Node, registered api.Node, mayUntaint bool) (result reconcile.Result, err error) {
+func (a *Adapter) offer(ctx context.Context, node *corev1.Node, registered api.Node, mayUntaint bool) (again time.Duration, err error) {
 	all, err := a.mirror.allRanges()
 	if err != nil {
-		return result, err
+		return 0, err
 	}
 	var g guard
 	tainted := slices.ContainsFunc(node.Spec.Taints, isStartupTaint)
@@ -77,25 +74,25 @@ func (a *Adapter) offer(ctx context.Context, node *corev1.Node, registered api.N
 		g, err = a.checkGuard(ctx, node, registered, all)
 	}
 	if err != nil {
-		return result, err
+		return 0, err
 	}
 	if g.waiting {
-		result.RequeueAfter = confirmRetry
+		again = confirmRetry
 	} else if g.problem != nil {
 		a.events.Eventf(node, nil, corev1.EventTypeWarning, "Unguarded", "OfferPorts", "%s", noteOf(g.problem))
 	}
 	if a.config.RequireAgent && g.hasRanges && !tainted && isJoining(node, registered.Status) {
-		result.RequeueAfter = confirmRetry // its agent's Pod is on its way, and brings no event
+		again = confirmRetry // its agent's Pod is on its way, and brings no event
 	}
 	closed := func(name string) bool { return a.config.RequireAgent && !slices.Contains(g.ranges, name) }
 	u := a.mirror.usage(node.Name)
 	u.pods, err = a.podsOn(ctx, node.Name)
 	if err != nil {
-		return result, err
+		return 0, err
 	}
 	// The taint goes first, since its patch needs the Node as it was read.
 	err = a.keepTaint(ctx, node.DeepCopy(), registered, g, mayUntaint)
-	return result, errors.Join(err, a.advertise(ctx, node.DeepCopy(), u.capacity(registered, all, closed)))
+	return again, errors.Join(err, a.advertise(ctx, node.DeepCopy(), u.capacity(registered, all, closed)))
 }
 
 // describe returns a Node as Berth should have it. What Kubernetes has no word

@@ -7,14 +7,15 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/kube"
+	"github.com/berth/berth/internal/platform/reconcile"
 )
 
 // honouredRequests returns those of a Pod's requests that Berth acts on. The error says
@@ -49,7 +50,7 @@ func (a *Adapter) checkEnabled(ctx context.Context, name string) error {
 
 // reconcilePod brings the claims of every Pod that has had a name in line with
 // the one that has it now.
-func (a *Adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (reconcile.Result, error) {
+func (a *Adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (again time.Duration, err error) {
 	claims := a.mirror.claimsOf(holder{kindPod, name})
 	pod, err := find(ctx, a.cache, name, &corev1.Pod{})
 	// The cache can lack a Pod that exists. What it says of one that it has,
@@ -58,15 +59,14 @@ func (a *Adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 		pod, err = find(ctx, a.live, name, &corev1.Pod{})
 	}
 	if err != nil {
-		return reconcile.Result{}, err
+		return 0, err
 	}
-	var result reconcile.Result
 	for _, c := range claims {
 		switch {
 		case pod == nil || pod.UID != holderUID(c) || finished(pod) || pod.Spec.NodeName != "" && pod.Spec.NodeName != c.Node || a.abandoned(pod, c):
 			err = errors.Join(err, a.release(ctx, c))
 		case pod.Spec.NodeName == "":
-			result.RequeueAfter = reuseWithin
+			again = reuseWithin
 		}
 	}
 	if pod != nil && !finished(pod) && pod.Spec.NodeName != "" {
@@ -75,13 +75,10 @@ func (a *Adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 		a.portless.set(name, nil)
 	}
 	if pod != nil {
-		again, failed := a.keepMarks(ctx, pod)
-		result.RequeueAfter, err = cmp.Or(again, result.RequeueAfter), errors.Join(err, failed)
+		marksDue, failed := a.keepMarks(ctx, pod)
+		again, err = cmp.Or(marksDue, again), errors.Join(err, failed)
 	}
-	if err != nil {
-		return reconcile.Result{}, err
-	}
-	return result, nil
+	return again, err
 }
 
 func (a *Adapter) abandoned(pod *corev1.Pod, c api.Claim) bool {
@@ -152,19 +149,14 @@ func (a *Adapter) keepPorts(ctx context.Context, pod *corev1.Pod, asked portRequ
 		if have.Service != serviceOf(pod) {
 			a.warn(pod, errors.New("the Pod's labels name another service than when it was bound, so it is not published; put the label back, or make the Pod anew"))
 		}
-		return a.update(ctx, have, a.withStatus(have, pod))
+		_, err := a.update(ctx, have, a.withStatus(have, pod))
+		return err
 	}
 	want, err := a.claimAgain(ctx, pod, asked)
 	if err != nil {
 		return lastingError{err}
 	}
-	if ok {
-		err = a.release(ctx, have)
-	}
-	if err == nil {
-		_, err = a.berth.PutClaim(ctx, want)
-	}
-	if err != nil {
+	if _, err := reconcile.Put(ctx, a.berth, have, want); err != nil {
 		return fmt.Errorf("cannot put back the claim that Berth has lost: %w", err)
 	}
 	a.log.Info("put back a Pod's claim", "claim", want.Name)

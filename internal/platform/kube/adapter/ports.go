@@ -130,10 +130,11 @@ func boundPorts(pod *corev1.Pod, ports []api.Port) ([]api.Port, bool) {
 	return ports, true
 }
 
-// sameNumbers reports whether two lists of ports hold the same under the same names.
-func sameNumbers(a, b []api.Port) bool {
-	return slices.EqualFunc(a, b, func(x, y api.Port) bool {
-		return x.Name == y.Name && x.Protocol == y.Protocol && x.Span() == y.Span() && x.TargetPort == y.TargetPort && x.HostAddress == y.HostAddress
+// sameNumbers reports whether granted ports are the wanted ones, whichever range holds them now.
+func sameNumbers(granted, wanted []api.Port) bool {
+	return slices.EqualFunc(granted, wanted, func(have, want api.Port) bool {
+		want.Range = ""
+		return have.Satisfies(want)
 	})
 }
 
