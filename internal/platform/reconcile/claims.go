@@ -5,6 +5,7 @@ import (
 	"iter"
 	"maps"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -47,4 +48,58 @@ func Put(ctx context.Context, berth *client.Client, old, c api.Claim) (api.Claim
 		c.UID = old.UID
 	}
 	return berth.PutClaim(ctx, c)
+}
+
+// Claims are those that an adapter has and those that it wants, by name, during one pass.
+type Claims struct {
+	Have, Want map[string]api.Claim
+
+	berth *client.Client
+	// refused is told of each change that Berth turns down. Mu lets in one call at a time.
+	refused func(api.Claim, error)
+	mu      sync.Mutex
+}
+
+// ListClaims reads the claims that pass the filter and are the adapter's own. None is wanted yet.
+func ListClaims(ctx context.Context, berth *client.Client, filter api.ClaimFilter, ours func(api.Claim) bool, refused func(api.Claim, error)) (*Claims, error) {
+	all, err := berth.Claims(ctx, filter)
+	s := &Claims{Have: map[string]api.Claim{}, Want: map[string]api.Claim{}, berth: berth, refused: refused}
+	for _, c := range all {
+		if ours(c) {
+			s.Have[c.Name] = c
+		}
+	}
+	return s, err
+}
+
+// PutWanted writes the wanted claims. It calls granted, unless nil, with each that Berth then has.
+func (s *Claims) PutWanted(ctx context.Context, granted func(api.Claim)) error {
+	return Each(ctx, maps.Values(s.Want), func(ctx context.Context, want api.Claim) error {
+		c, err := Put(ctx, s.berth, s.Have[want.Name], want)
+		if err == nil && granted != nil {
+			granted(c)
+		}
+		return s.unlessRefused(want, err)
+	})
+}
+
+// Release frees the claims that are gone. The reason, which may be empty, is for the servers' log.
+func (s *Claims) Release(ctx context.Context, reason string, gone func(api.Claim) bool) error {
+	return Each(ctx, maps.Values(s.Have), func(ctx context.Context, c api.Claim) error {
+		if !gone(c) {
+			return nil
+		}
+		return s.unlessRefused(c, s.berth.ReleaseBecause(ctx, c.Name, c.UID, reason))
+	})
+}
+
+// unlessRefused reports a refusal, which must not stop the other changes, and returns any other error.
+func (s *Claims) unlessRefused(c api.Claim, err error) error {
+	if !Refused(err) {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refused(c, err)
+	return nil
 }

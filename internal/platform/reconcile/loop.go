@@ -1,5 +1,5 @@
 // Package reconcile holds what the adapters share to keep Berth in line with
-// another system: their shape, the loop, the nodes, and the writing of claims.
+// another system: the loop, the nodes, and the writing of claims.
 package reconcile
 
 import (

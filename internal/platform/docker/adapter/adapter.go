@@ -48,8 +48,6 @@ type Adapter struct {
 	problem    atomic.Pointer[string]
 }
 
-var _ reconcile.Adapter = (*Adapter)(nil)
-
 // New returns an adapter that does nothing until it is run.
 func New(cfg Config) *Adapter {
 	cfg.Poll = cmp.Or(cfg.Poll, DefaultPoll)

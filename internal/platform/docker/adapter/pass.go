@@ -26,7 +26,8 @@ type pass struct {
 	ranges ports.Ranges
 	// family is that of the node's address.
 	family api.Family
-	// have and want hold claims by name.
+	claims *reconcile.Claims
+	// have and want are those of claims.
 	have, want map[string]api.Claim
 	// problems are by container.
 	problems *reconcile.Problems[string]
@@ -42,24 +43,15 @@ func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
 	if err != nil {
 		return nil, err
 	}
-	claims, err := a.Berth.Claims(ctx, api.ClaimFilter{Node: a.Node, ManagedBy: api.ManagedByDocker})
-	if err != nil {
-		return nil, err
-	}
-	p := &pass{
-		Adapter: a, ranges: ports.Ranges(ranges).On(node.Labels), family: api.FamilyOf(node.Address),
-		have: map[string]api.Claim{}, want: map[string]api.Claim{}, problems: &reconcile.Problems[string]{},
-	}
+	p := &pass{Adapter: a, ranges: ports.Ranges(ranges).On(node.Labels), family: api.FamilyOf(node.Address), problems: &reconcile.Problems[string]{}}
 	for _, kept := range ports.Kept(node) { // they guard too
 		kept.ManagedBy, kept.Ports = api.ManagedByDocker, p.ranges.Outside(kept.Ports)
 		p.ranges = append(p.ranges, kept)
 	}
-	for _, c := range claims {
-		if c.Labels[containerLabel] != "" {
-			p.have[c.Name] = c
-		}
-	}
-	return p, nil
+	ours := func(c api.Claim) bool { return c.Labels[containerLabel] != "" }
+	p.claims, err = reconcile.ListClaims(ctx, a.Berth, api.ClaimFilter{Node: a.Node, ManagedBy: api.ManagedByDocker}, ours, p.noteRefusal)
+	p.have, p.want = p.claims.Have, p.claims.Want
+	return p, err
 }
 
 // claimName ends in the node, since every host can have a container of one name.
@@ -88,7 +80,7 @@ func (p *pass) add(container running) {
 	}.Normalize()
 	if err != nil {
 		p.problems.Addf(container.Name, "it gets no claim: %v", err)
-		p.refused.add(refusal{container.Name, err, docker.Unguarded(claimed, p.ranges)})
+		p.refused = append(p.refused, refusal{container.Name, err, docker.Unguarded(claimed, p.ranges)})
 		return
 	}
 	c := bare
@@ -111,49 +103,28 @@ func (p *pass) apply(ctx context.Context) error {
 	for _, c := range p.want {
 		runs[c.Labels[idLabel]] = true
 	}
-	ended, renamed := map[string]api.Claim{}, map[string]api.Claim{}
-	for name, c := range p.have {
-		id, now := c.Labels[idLabel], p.want[name]
-		switch {
-		case now.Name != "" && (id == "" || id == now.Labels[idLabel]):
-		case now.Name == "" && runs[id]:
-			renamed[name] = c
-		default:
-			ended[name] = c
-			p.have[name] = api.Claim{}
-		}
+	renamed := func(c api.Claim) bool { return p.want[c.Name].Name == "" && runs[c.Labels[idLabel]] }
+	ended := func(c api.Claim) bool {
+		id, now := c.Labels[idLabel], p.want[c.Name]
+		same := now.Name != "" && (id == "" || id == now.Labels[idLabel])
+		return !same && !renamed(c)
 	}
-	if err := p.each(ctx, ended, p.release("its container has ended")); err != nil {
+	if err := p.claims.Release(ctx, "its container has ended", ended); err != nil {
 		return err
 	}
-	if err := p.each(ctx, p.want, p.put); err != nil {
+	maps.DeleteFunc(p.have, func(_ string, c api.Claim) bool { return ended(c) })
+	if err := p.claims.PutWanted(ctx, p.noteClashes); err != nil {
 		return err
 	}
-	return p.each(ctx, renamed, p.release("its container has another name"))
+	return p.claims.Release(ctx, "its container has another name", renamed)
 }
 
-func (p *pass) release(reason string) func(context.Context, api.Claim) error {
-	return func(ctx context.Context, c api.Claim) error {
-		return p.Berth.ReleaseBecause(ctx, c.Name, c.UID, reason)
-	}
+func (p *pass) noteRefusal(c api.Claim, err error) {
+	p.problems.Retryf(c.Labels[containerLabel], "Berth refused a change to claim %s: %v", c.Name, err)
+	p.refused = append(p.refused, refusal{c.Labels[containerLabel], err, docker.Unguarded(p.want[c.Name].Ports, p.ranges)})
 }
 
-// each stops when the servers are away. A claim that they refuse is reported,
-// and does not keep the others from being written.
-func (p *pass) each(ctx context.Context, claims map[string]api.Claim, write func(context.Context, api.Claim) error) error {
-	return reconcile.Each(ctx, maps.Values(claims), func(ctx context.Context, c api.Claim) error {
-		err := write(ctx, c)
-		if reconcile.Refused(err) {
-			p.problems.Retryf(c.Labels[containerLabel], "Berth refused a change to claim %s: %v", c.Name, err)
-			p.refused.add(refusal{c.Labels[containerLabel], err, docker.Unguarded(p.want[c.Name].Ports, p.ranges)})
-			return nil
-		}
-		return err
-	})
-}
-
-func (p *pass) put(ctx context.Context, c api.Claim) error {
-	granted, err := reconcile.Put(ctx, p.Berth, p.have[c.Name], c)
+func (p *pass) noteClashes(granted api.Claim) {
 	var clashes []string
 	for _, other := range granted.Overlaps {
 		// Docker keeps its own containers apart, by address or IP family.
@@ -162,7 +133,6 @@ func (p *pass) put(ctx context.Context, c api.Claim) error {
 		}
 	}
 	if len(clashes) > 0 {
-		p.problems.Addf(c.Labels[containerLabel], "clash: it has a host port that Berth has granted to %s, and gets that traffic; publish it in a range with managedBy: docker", strings.Join(clashes, ", "))
+		p.problems.Addf(granted.Labels[containerLabel], "clash: it has a host port that Berth has granted to %s, and gets that traffic; publish it in a range with managedBy: docker", strings.Join(clashes, ", "))
 	}
-	return err
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/berth/berth/api"
 )
@@ -17,32 +16,21 @@ type refusal struct {
 	open api.Spans
 }
 
-// refusals gathers those of one pass. It is safe for concurrent use.
-type refusals struct {
-	mu  sync.Mutex
-	all []refusal
-}
-
-func (r *refusals) add(one refusal) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.all = append(r.all, one)
-}
+// refusals are those of one pass.
+type refusals []refusal
 
 // worst describes one refusal, since a heartbeat has room for little: one that
 // leaves a port open, if there is any. It is nil without refusals.
-func (r *refusals) worst() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.all) == 0 {
+func (r refusals) worst() error {
+	if len(r) == 0 {
 		return nil
 	}
-	first := slices.MinFunc(r.all, func(a, b refusal) int {
+	first := slices.MinFunc(r, func(a, b refusal) int {
 		return cmp.Or(cmp.Compare(len(b.open), len(a.open)), cmp.Compare(a.container, b.container))
 	})
 	text := "the claim of container " + first.container + " is refused"
-	if len(r.all) > 1 {
-		text += fmt.Sprintf(" (%d in all)", len(r.all))
+	if len(r) > 1 {
+		text += fmt.Sprintf(" (%d in all)", len(r))
 	}
 	if len(first.open) > 0 {
 		text += fmt.Sprintf("; its host port %.200s is in no range, and open to anyone", first.open)

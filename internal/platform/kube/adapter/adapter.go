@@ -32,7 +32,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/platform/reconcile"
 )
 
 // Config says what the adapter connects.
@@ -85,8 +84,6 @@ type Adapter struct {
 	portless  portlessPods
 	metrics   bindingMetrics
 }
-
-var _ reconcile.Adapter = (*Adapter)(nil)
 
 // New returns an adapter that does nothing until it is run.
 func New(cfg Config) *Adapter {

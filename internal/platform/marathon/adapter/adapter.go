@@ -51,8 +51,6 @@ type Adapter struct {
 	emptySince time.Time
 }
 
-var _ reconcile.Adapter = (*Adapter)(nil)
-
 // New returns an adapter that does nothing until it is run.
 func New(cfg Config) *Adapter {
 	cfg.Cluster, cfg.Poll = cmp.Or(cfg.Cluster, DefaultCluster), cmp.Or(cfg.Poll, DefaultPoll)
@@ -99,7 +97,7 @@ func (a *Adapter) Sync(ctx context.Context) (settled bool, err error) {
 		p.addApp(ctx, app)
 	}
 	a.knownVersions = p.versions
-	if len(p.want) == 0 && len(p.have) > 0 && time.Since(emptySince) < min(a.Poll, confirmEmptyAfter) {
+	if len(p.claims.Want) == 0 && len(p.claims.Have) > 0 && time.Since(emptySince) < min(a.Poll, confirmEmptyAfter) {
 		a.emptySince = emptySince
 		return false, errors.New("Marathon lists no task at all; asking again before every backend is removed") //nolint:staticcheck // Marathon is a name
 	}

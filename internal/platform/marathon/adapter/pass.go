@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -18,11 +17,10 @@ import (
 // cannot work out, it leaves as it is.
 type pass struct {
 	*Adapter
-	nodes  *reconcile.Nodes
-	agents map[string]agentNode
-	// have and want hold claims by name.
-	have, want map[string]api.Claim
-	versions   map[versionKey]versionResult
+	nodes    *reconcile.Nodes
+	agents   map[string]agentNode
+	claims   *reconcile.Claims
+	versions map[versionKey]versionResult
 	// problems are by app.
 	problems *reconcile.Problems[string]
 }
@@ -34,19 +32,11 @@ type versionResult struct {
 	err error
 }
 
-func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
-	p := &pass{
-		Adapter: a, have: map[string]api.Claim{}, want: map[string]api.Claim{},
-		versions: map[versionKey]versionResult{}, problems: &reconcile.Problems[string]{}, agents: map[string]agentNode{},
-	}
-	claims, err := a.Berth.Claims(ctx, api.ClaimFilter{ManagedBy: api.ManagedByMarathon})
-	if err != nil {
+func (a *Adapter) newPass(ctx context.Context) (p *pass, err error) {
+	p = &pass{Adapter: a, versions: map[versionKey]versionResult{}, problems: &reconcile.Problems[string]{}, agents: map[string]agentNode{}}
+	ours := func(c api.Claim) bool { return c.Labels[clusterLabel] == a.Cluster }
+	if p.claims, err = reconcile.ListClaims(ctx, a.Berth, api.ClaimFilter{ManagedBy: api.ManagedByMarathon}, ours, p.noteRefusal); err != nil {
 		return nil, err
-	}
-	for _, c := range claims {
-		if c.Labels[clusterLabel] == a.Cluster {
-			p.have[c.Name] = c
-		}
 	}
 	p.nodes, err = reconcile.ListNodes(ctx, a.Berth, api.Labels{clusterLabel: a.Cluster})
 	return p, err
@@ -58,9 +48,9 @@ func (p *pass) addApp(ctx context.Context, a app) {
 	}
 	if a.unreadable != nil {
 		p.problems.Addf(a.ID, "its backends stay as they are: %v", a.unreadable)
-		for name, c := range p.have {
+		for name, c := range p.claims.Have {
 			if c.Labels[appLabel] == a.ID {
-				p.want[name] = c
+				p.claims.Want[name] = c
 				p.problems.Retry()
 			}
 		}
@@ -79,7 +69,7 @@ func (p *pass) addApp(ctx context.Context, a app) {
 
 func (p *pass) addTask(ctx context.Context, a app, t task) {
 	name := plainName(t.ID)
-	old, known := p.have[name]
+	old, known := p.claims.Have[name]
 	d, err := p.definitionOf(ctx, a, t)
 	if errors.Is(err, errNotFound) && !known && fits(a.definition, t) {
 		p.problems.Addf(a.ID, "Marathon has forgotten version %s, so its tasks' ports are read by the present definition", t.Version)
@@ -98,7 +88,7 @@ func (p *pass) addTask(ctx context.Context, a app, t task) {
 	}
 	if len(c.Ports) > 0 {
 		c.Ready = new(a.ready(t, d, history{known, known && old.IsReady()}, time.Now()))
-		p.want[name] = c
+		p.claims.Want[name] = c
 	}
 }
 
@@ -154,28 +144,12 @@ func (p *pass) claimOf(ctx context.Context, d definition, t task) (c api.Claim, 
 
 // apply adds before it takes away, so that a service that moves is never empty.
 func (p *pass) apply(ctx context.Context) error {
-	if err := p.each(ctx, p.want, p.put); err != nil {
+	if err := p.claims.PutWanted(ctx, nil); err != nil {
 		return err
 	}
-	gone := maps.Clone(p.have)
-	maps.DeleteFunc(gone, func(name string, _ api.Claim) bool { return p.want[name].Name != "" })
-	return p.each(ctx, gone, func(ctx context.Context, c api.Claim) error { return p.Berth.Release(ctx, c.Name, c.UID) })
+	return p.claims.Release(ctx, "", func(c api.Claim) bool { return p.claims.Want[c.Name].Name == "" })
 }
 
-// each stops when the servers are away. A claim that they refuse is reported,
-// and does not keep the others from being written.
-func (p *pass) each(ctx context.Context, claims map[string]api.Claim, write func(context.Context, api.Claim) error) error {
-	return reconcile.Each(ctx, maps.Values(claims), func(ctx context.Context, c api.Claim) error {
-		err := write(ctx, c)
-		if reconcile.Refused(err) {
-			p.problems.Addf(c.Labels[appLabel], "Berth refused a change to task %s: %v", c.Name, err)
-			return nil
-		}
-		return err
-	})
-}
-
-func (p *pass) put(ctx context.Context, c api.Claim) error {
-	_, err := reconcile.Put(ctx, p.Berth, p.have[c.Name], c)
-	return err
+func (p *pass) noteRefusal(c api.Claim, err error) {
+	p.problems.Addf(c.Labels[appLabel], "Berth refused a change to task %s: %v", c.Name, err)
 }

@@ -44,8 +44,6 @@ type Adapter struct {
 	followsChecks bool
 }
 
-var _ reconcile.Adapter = (*Adapter)(nil)
-
 // New returns an adapter that does nothing until it is run.
 func New(cfg Config) *Adapter {
 	cfg.Cluster, cfg.Poll = cmp.Or(cfg.Cluster, DefaultCluster), cmp.Or(cfg.Poll, DefaultPoll)

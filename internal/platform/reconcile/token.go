@@ -7,13 +7,6 @@ import (
 	"github.com/berth/berth/client"
 )
 
-// Adapter is the shape of every platform's adapter, which its package's New
-// makes from a Config.
-type Adapter interface {
-	// Run keeps Berth in line with the platform until ctx ends, and leaves the claims as they are.
-	Run(ctx context.Context) error
-}
-
 // CheckToken returns what the server says of the client's token, and refuses
 // one that cannot act as the system's adapter.
 func CheckToken(ctx context.Context, berth *client.Client, system string) (api.Info, error) {
