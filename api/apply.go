@@ -1,9 +1,13 @@
 package api
 
+import "maps"
+
 // Apply sets ranges and service policies, all or nothing.
 type Apply struct {
 	Ranges   []Range         `json:"ranges,omitempty"`
 	Services []ServicePolicy `json:"services,omitempty"`
+	// Remove names ranges to remove. One that does not exist is no error.
+	Remove []string `json:"remove,omitempty"`
 	// Prune removes the ranges and policies that are not listed.
 	Prune bool `json:"prune,omitzero"`
 	// PruneServices removes the policies that are not listed, and no range.
@@ -18,7 +22,44 @@ type Applied struct {
 	Services []Change[ServicePolicy] `json:"services"`
 	// Bans lists the ranges whose bans follow their numbers into another.
 	Bans []MovedBans `json:"bans,omitempty"`
+	// Effects says what that opens and closes, in the order of Ranges.
+	Effects []Effect `json:"effects,omitempty"`
+	// Warnings names the nodes that cannot enforce the ranges.
+	Warnings []string `json:"warnings,omitempty"`
 }
+
+// Concerned says which agents must take in a change: those that have the
+// request's ranges, or all if a range may have left some, or is not stored yet.
+func (a Apply) Concerned(applied Applied) (w Wait) {
+	for _, change := range applied.Ranges {
+		left := change.Before != nil && (change.After == nil || !maps.Equal(change.Before.Nodes, change.After.Nodes))
+		if left || a.DryRun && change.Before == nil {
+			return w
+		}
+	}
+	for _, r := range a.Ranges {
+		w.Ranges = append(w.Ranges, r.Name)
+	}
+	return w
+}
+
+// Effect is one thing that the change of a range does.
+type Effect struct {
+	Range string     `json:"range"`
+	Kind  EffectKind `json:"kind"`
+	// Text is for people, as in "opens 7100-7199 to 10.2.0.0/24".
+	Text string `json:"text"`
+}
+
+// EffectKind says whether an [Effect] lets more in, or less, or neither.
+type EffectKind string
+
+// The kinds of effect. One that both opens and closes counts as opening.
+const (
+	EffectOpens  EffectKind = "opens"
+	EffectCloses EffectKind = "closes"
+	EffectNote   EffectKind = "note"
+)
 
 // MovedBans says that the bans of one range now hold in another, which has some of its numbers.
 type MovedBans struct {

@@ -190,6 +190,20 @@ func (w Waited) Err() error {
 	return fmt.Errorf("not enforced on %d of %d nodes:%s", len(w.Lagging), w.Nodes, &text)
 }
 
+// Warnings names the nodes that cannot enforce a change. It leaves out those that are only yet to confirm it.
+func (w Waited) Warnings() (warnings []string) {
+	const shown = 20
+	for _, n := range w.Lagging {
+		if n.Firewall != Pending || n.Settled {
+			warnings = append(warnings, fmt.Sprintf("not enforced on %s (%s): %s", n.Node, n.Firewall, n.Reason))
+		}
+	}
+	if more := len(warnings) - shown; more > 0 {
+		return append(warnings[:shown], fmt.Sprintf("nor on %d more nodes; see berth nodes", more))
+	}
+	return warnings
+}
+
 // Question describes the first packet of a flow, for an [Explanation].
 type Question struct {
 	// Node is a node's name, or one of its registered addresses.

@@ -3,9 +3,6 @@ package cli
 import (
 	"fmt"
 	"io"
-	"maps"
-	"net/netip"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -59,27 +56,12 @@ is given. A file's workloads are for berth up only.`,
 			return err
 		}
 		if wait.given() {
-			return wait.until(berth, concernedBy(req, applied))
+			return wait.until(berth, req.Concerned(applied))
 		}
-		warnOfNodes(cmd, berth, concernedBy(req, applied))
+		warn(cmd, applied.Warnings)
 		return nil
 	})
 	return cmd
-}
-
-// concernedBy says which agents must take in a change: those that have the
-// file's ranges, or all if a range may have left some, or is not stored yet.
-func concernedBy(req api.Apply, applied api.Applied) (w api.Wait) {
-	for _, change := range applied.Ranges {
-		left := change.Before != nil && (change.After == nil || !maps.Equal(change.Before.Nodes, change.After.Nodes))
-		if left || req.DryRun && change.Before == nil {
-			return w
-		}
-	}
-	for _, r := range req.Ranges {
-		w.Ranges = append(w.Ranges, r.Name)
-	}
-	return w
 }
 
 func readConfig(cmd *cobra.Command, file string) (config.File, error) {
@@ -96,8 +78,10 @@ func readConfig(cmd *cobra.Command, file string) (config.File, error) {
 func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 	for _, change := range applied.Ranges {
 		fmt.Fprintf(w, "range %s: %s\n", change.Name, changeVerb(change, dryRun))
-		for _, effect := range rangeEffects(change, applied.Ranges) {
-			fmt.Fprintf(w, "  %s\n", effect)
+		for _, effect := range applied.Effects {
+			if effect.Range == change.Name {
+				fmt.Fprintf(w, "  %s\n", effect.Text)
+			}
 		}
 		for _, moved := range applied.Bans {
 			if moved.To == change.Name {
@@ -126,132 +110,4 @@ func changeVerb[T any](change api.Change[T], dryRun bool) string {
 		return "would be " + change.Verb()
 	}
 	return change.Verb()
-}
-
-// rangeEffects says what a change opens and closes. It needs the other
-// changes, since numbers may move from one range to another.
-func rangeEffects(change api.Change[api.Range], all []api.Change[api.Range]) (effects []string) {
-	var before, after api.Range
-	if change.Before != nil {
-		before = *change.Before
-	}
-	if change.After != nil {
-		after = *change.After
-	}
-	gained, lost := after.Ports.Without(before.Ports), before.Ports.Without(after.Ports)
-	for _, other := range all {
-		if other.Before != nil && other.Name != change.Name {
-			if moved := gained.Intersect(other.Before.Ports); len(moved) > 0 {
-				effects = append(effects, fmt.Sprintf("takes %s from range %s", moved, other.Name))
-				effects, gained = append(effects, sourceEffects(moved, *other.Before, after)...), gained.Without(moved)
-			}
-		}
-		if other.After != nil {
-			lost = lost.Without(other.After.Ports)
-		}
-	}
-	if len(gained) > 0 {
-		effects = append(effects, fmt.Sprintf("guards %s, in no range until now: %s open to %s", gained, openPorts(after), after.Audience()))
-		effects = append(effects, holdBackNotes(after)...)
-	}
-	if len(lost) > 0 {
-		effects = append(effects, fmt.Sprintf("opens %s to anyone: no longer filtered", lost))
-	}
-	if after.TargetGuard() > before.TargetGuard() {
-		effects = append(effects, "guards forwarded targets at their own addresses: open to "+after.Audience())
-	}
-	if change.Before != nil && change.After != nil {
-		effects = append(effects, sourceEffects(before.Ports.Intersect(after.Ports), before, after)...)
-		effects = append(effects, settingEffects(before, after)...)
-	}
-	return effects
-}
-
-// holdBackNotes say where an agent's lock-out guard makes an exception, which
-// only that agent can know.
-func holdBackNotes(r api.Range) []string {
-	if r.ManagedBy.Foreign() || r.Open == api.OpenAlways {
-		return []string{"except where SSH, a tunnel, the kubelet or a scheduler listens; berth doctor lists such nodes"}
-	}
-	return []string{"except a number on which another program already listens; berth doctor lists such nodes"}
-}
-
-func openPorts(r api.Range) string {
-	if r.Open == api.OpenAlways {
-		return "all ports are"
-	}
-	return "claimed ports are"
-}
-
-func sourceEffects(ports api.Spans, before, after api.Range) (effects []string) {
-	if len(ports) == 0 {
-		return nil
-	}
-	if added := uncovered(after, before); added != "" {
-		effects = append(effects, fmt.Sprintf("opens %s to %s", ports, added))
-	}
-	if removed := uncovered(before, after); removed != "" {
-		effects = append(effects, fmt.Sprintf("closes %s to %s; still allowed: %s", ports, removed, after.Audience()))
-	}
-	if before.Open != after.Open && after.Open == api.OpenAlways {
-		effects = append(effects, fmt.Sprintf("opens the unclaimed ports of %s to %s", ports, after.Audience()))
-	} else if before.Open != after.Open {
-		effects = append(effects, fmt.Sprintf("closes the unclaimed ports of %s", ports))
-	}
-	return effects
-}
-
-// uncovered lists the sources of a that are not wholly among those of b.
-func uncovered(a, b api.Range) string {
-	others := b.Sources()
-	outside := func(p netip.Prefix) bool {
-		return !slices.ContainsFunc(others, func(o netip.Prefix) bool { return o.Bits() <= p.Bits() && o.Contains(p.Addr()) })
-	}
-	var names []string
-	for _, source := range a.Allow {
-		if prefixes, _ := source.Prefixes(); slices.ContainsFunc(prefixes, outside) {
-			if source == api.AnySource {
-				return "anyone"
-			}
-			names = append(names, string(source))
-		}
-	}
-	return strings.Join(names, ", ")
-}
-
-func settingEffects(before, after api.Range) (effects []string) {
-	nodes := func(r api.Range) string {
-		if len(r.Nodes) == 0 {
-			return "all nodes"
-		}
-		return "nodes with " + r.Nodes.Text()
-	}
-	addresses := func(r api.Range) string {
-		if !r.Network.IsValid() {
-			return "all addresses"
-		}
-		return "addresses in " + r.Network.String()
-	}
-	if !maps.Equal(before.Nodes, after.Nodes) {
-		effects = append(effects, fmt.Sprintf("guards %s, and no others (before: %s)", nodes(after), nodes(before)))
-	}
-	if before.Network != after.Network {
-		effects = append(effects, fmt.Sprintf("guards %s, and no others (before: %s)", addresses(after), addresses(before)))
-	}
-	if after.TargetGuard() < before.TargetGuard() {
-		effects = append(effects, "opens forwarded targets at their own addresses to anyone with a route: no longer filtered")
-	}
-	for _, setting := range [][3]string{
-		{"cooldown", before.Cooldown.String(), after.Cooldown.String()},
-		{"managedBy", string(before.ManagedBy), string(after.ManagedBy)},
-		{"grantable", before.Grantable.String(), after.Grantable.String()},
-		{"perSource", before.PerSource.String(), after.PerSource.String()},
-		{"blockSize", fmt.Sprint(max(before.BlockSize, 1)), fmt.Sprint(max(after.BlockSize, 1))},
-		{"namespaces", fmt.Sprint(before.Namespaces), fmt.Sprint(after.Namespaces)},
-	} {
-		if setting[1] != setting[2] {
-			effects = append(effects, fmt.Sprintf("%s: %s (before: %s)", setting[0], setting[2], setting[1]))
-		}
-	}
-	return effects
 }

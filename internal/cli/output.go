@@ -65,6 +65,12 @@ func printJSON(w io.Writer, value any) error {
 	return enc.Encode(value)
 }
 
+func warn(cmd *cobra.Command, warnings []string) {
+	for _, warning := range warnings {
+		cmd.PrintErrln("warning:", printable(warning))
+	}
+}
+
 // table aligns rows in columns.
 type table struct{ w *tabwriter.Writer }
 

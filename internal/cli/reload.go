@@ -43,9 +43,7 @@ Run it as the user of berth up.`,
 		if err != nil {
 			return err
 		}
-		for _, warning := range done.Warnings {
-			cmd.PrintErrln("warning:", warning)
-		}
+		warn(cmd, done.Warnings)
 		if out.isJSON() {
 			err = printJSON(cmd.OutOrStdout(), done)
 		} else {

@@ -59,22 +59,9 @@ func (f *waitFlag) untilOrWarn(berth *client.Client, w api.Wait) error {
 
 // warnOfNodes names the nodes that cannot enforce a change, without waiting for the others.
 func warnOfNodes(cmd *cobra.Command, berth *client.Client, w api.Wait) {
-	const shown = 20
 	waited, err := berth.Wait(cmd.Context(), w)
 	if err != nil {
 		cmd.PrintErrf("warning: cannot tell which nodes enforce this: %v\n", err)
 	}
-	count := 0
-	for _, n := range waited.Lagging {
-		if n.Firewall == api.Pending && !n.Settled {
-			continue
-		}
-		count++
-		if count <= shown {
-			cmd.PrintErrf("warning: not enforced on %s (%s): %s\n", n.Node, n.Firewall, printable(n.Reason))
-		}
-	}
-	if count > shown {
-		cmd.PrintErrf("warning: nor on %d more nodes; see berth nodes\n", count-shown)
-	}
+	warn(cmd, waited.Warnings())
 }

@@ -24,6 +24,8 @@ func TestLooser(t *testing.T) {
 		"unclaimed ports too": {func(r *api.Range) { r.Open = api.OpenAlways }, true},
 		"only one network":    {func(r *api.Range) { r.Network = netip.MustParsePrefix("10.2.0.0/24") }, true},
 		"no guard on targets": {func(r *api.Range) { r.GuardTarget = new(false) }, true},
+		"fewer nodes":         {func(r *api.Range) { r.Nodes = api.Labels{"pool": "edge"} }, false},
+		"no range at all":     {func(r *api.Range) { *r = api.Range{} }, true},
 		"a lower limit":       {func(r *api.Range) { r.PerSource.Flows = 8 }, false},
 		"a higher limit":      {func(r *api.Range) { r.PerSource.PacketsPerSecond = 501 }, true},
 		"no limits":           {func(r *api.Range) { r.PerSource = api.PerSource{} }, true},

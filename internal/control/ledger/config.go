@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -83,8 +82,6 @@ func (s *State) AbandonedShrink(now time.Time) Txn {
 // Reconfigure is a request to change ranges and service policies.
 type Reconfigure struct {
 	api.Apply
-	// Remove names a range to remove.
-	Remove string
 	// ID is the same for every step of one request.
 	ID string
 }
@@ -125,7 +122,7 @@ func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, err
 	if err != nil {
 		return api.Applied{}, nil, err
 	}
-	applied := api.Applied{Ranges: changes(before, after), Services: changes(s.policies, policies)}
+	applied := api.Applied{Ranges: ports.Changes(before, after), Services: ports.Changes(s.policies, policies)}
 	left := map[string]extent{}
 	for _, change := range applied.Ranges {
 		if change.Before == nil {
@@ -157,11 +154,14 @@ func (s *State) touchedRanges(req Reconfigure) (before, after map[string]api.Ran
 	}
 	before, after = map[string]api.Range{}, map[string]api.Range{}
 	for _, r := range given {
+		if slices.Contains(req.Remove, r.Name) {
+			return nil, nil, api.Errorf(api.CodeInvalid, "range %q is both set and removed", r.Name).At("remove")
+		}
 		after[r.Name] = r
 	}
 	var all []api.Range
 	for _, r := range sortedValues(s.ranges) {
-		if _, set := after[r.Name]; set || req.Prune || r.Name == req.Remove {
+		if _, set := after[r.Name]; set || req.Prune || slices.Contains(req.Remove, r.Name) {
 			before[r.Name] = r
 		} else {
 			all = append(all, api.Range{Name: r.Name, Ports: r.Ports})
@@ -230,25 +230,6 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 		}
 	}
 	return nil
-}
-
-func changes[T any](before, after map[string]T) []api.Change[T] {
-	both := maps.Clone(before)
-	maps.Copy(both, after)
-	list := []api.Change[T]{}
-	for _, name := range slices.Sorted(maps.Keys(both)) {
-		change := api.Change[T]{Name: name}
-		if v, ok := before[name]; ok {
-			change.Before = &v
-		}
-		if v, ok := after[name]; ok {
-			change.After = &v
-		}
-		if !bytes.Equal(encode(change.Before), encode(change.After)) {
-			list = append(list, change)
-		}
-	}
-	return list
 }
 
 func writeChanges[T any](txn *Txn, kind Kind, list []api.Change[T]) {

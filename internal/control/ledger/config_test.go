@@ -57,7 +57,7 @@ func TestAClaimSeesAShrinkThatRacedIt(t *testing.T) {
 
 func TestAnAbandonedShrinkIsCleared(t *testing.T) {
 	w := newWorld(t, "default=100")
-	mark, _ := w.state.Reconfigure(Reconfigure{Remove: "default", ID: "dead"}, w.now)
+	mark, _ := w.state.Reconfigure(Reconfigure{Apply: api.Apply{Remove: []string{"default"}}, ID: "dead"}, w.now)
 	w.commit(nil, mark.Txn)
 	w.commit(nil, w.state.AbandonedShrink(w.now))
 	w.refused(w.try("a", "x"), api.CodeRangeExhausted, "leaving the range")

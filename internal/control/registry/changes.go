@@ -108,11 +108,6 @@ func (r *Registry) Apply(ctx context.Context, a api.Apply) (api.Applied, error) 
 	return applied, r.endKeeping(ctx, names)
 }
 
-// RemoveRange removes a range that nothing uses.
-func (r *Registry) RemoveRange(ctx context.Context, name string) (api.Applied, error) {
-	return r.reconfigure(ctx, ledger.Reconfigure{Remove: name})
-}
-
 func (r *Registry) reconfigure(ctx context.Context, req ledger.Reconfigure) (api.Applied, error) {
 	req.ID = rand.Text()
 	var result api.Applied

@@ -78,7 +78,7 @@ func racedWrites() map[string]racedWrite {
 		return err
 	}
 	removeRange := func(ctx context.Context, r *registry.Registry) error {
-		_, err := r.RemoveRange(ctx, "x")
+		_, err := r.Apply(ctx, api.Apply{Remove: []string{"x"}})
 		return err
 	}
 	policy := func(from string) change {

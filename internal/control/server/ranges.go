@@ -7,6 +7,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
+	"github.com/berth/berth/internal/ports"
 )
 
 func (s *Server) rangeRoutes() []route {
@@ -17,7 +18,7 @@ func (s *Server) rangeRoutes() []route {
 			func(c *call) (api.Range, error) { return lookUp(s, c, "range", (*ledger.State).Range) }),
 		exchange(route{method: http.MethodPut, path: "/v1/ranges/{name}", summary: "Create or replace a range", query: withDryRun(), creates: true}, s.putRange),
 		remove(route{path: "/v1/ranges/{name}", summary: "Remove a range that nothing uses", query: withDryRun()}, s.removeRange),
-		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges and service policies, all or nothing", query: withDryRun()}, s.apply),
+		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges and service policies, all or nothing", query: withDryRun()}, s.applyAndDescribe),
 		get(route{path: "/v1/usage", summary: "Tell how full the ranges are", roles: everyone(), query: append(paging(), param{"node", "Count this node only."})}, s.usage),
 
 		get(route{path: "/v1/reservations", summary: "List reservations", roles: observers(), query: paging()},
@@ -64,9 +65,23 @@ func (s *Server) putRange(c *call, r api.Range) (api.Range, error) {
 }
 
 func (s *Server) removeRange(c *call, name string) error {
-	applied, err := s.registry.RemoveRange(c.r.Context(), name)
-	s.auditApplied(c, applied, err)
+	_, err := s.apply(c, api.Apply{Remove: []string{name}})
 	return err
+}
+
+// applyAndDescribe adds to the reply what the change opens and closes, and where it cannot be enforced.
+func (s *Server) applyAndDescribe(c *call, a api.Apply) (api.Applied, error) {
+	applied, err := s.apply(c, a)
+	if err != nil || len(a.Ranges)+len(applied.Ranges) == 0 {
+		return applied, err
+	}
+	a.DryRun = a.DryRun || c.dryRun
+	waited, err := s.registry.Wait(c.r.Context(), c.caller, a.Concerned(applied))
+	applied.Effects, applied.Warnings = ports.Effects(applied.Ranges), waited.Warnings()
+	if err != nil {
+		applied.Warnings = append(applied.Warnings, fmt.Sprintf("cannot tell which nodes enforce this: %v", err))
+	}
+	return applied, nil
 }
 
 func (s *Server) apply(c *call, a api.Apply) (api.Applied, error) {

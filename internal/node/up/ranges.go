@@ -1,9 +1,7 @@
 package up
 
 import (
-	"bytes"
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -127,26 +125,4 @@ func displacedBy(ranges ports.Ranges, c api.Claim) bool {
 		r, _ := ranges.Named(p.Range)
 		return p.Range != "" && p.HostPort != 0 && !r.Ports.Covers(p.Span())
 	})
-}
-
-// rangeChanges compares two lists of ranges. The server cannot be asked while
-// the programs that are about to stop still hold their numbers.
-func rangeChanges(before, after ports.Ranges) []api.Change[api.Range] {
-	changes := []api.Change[api.Range]{}
-	for _, name := range slices.Compact(slices.Sorted(slices.Values(append(before.Names(), after.Names()...)))) {
-		change := api.Change[api.Range]{Name: name}
-		if r, ok := before.Named(name); ok {
-			change.Before = &r
-		}
-		if r, ok := after.Named(name); ok {
-			change.After = &r
-		}
-		// Ranges always encode, and JSON does not tell an empty map from none.
-		was, _ := json.Marshal(change.Before)
-		is, _ := json.Marshal(change.After)
-		if !bytes.Equal(was, is) {
-			changes = append(changes, change)
-		}
-	}
-	return changes
 }

@@ -118,7 +118,9 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	if r.Applied, err = berth.Apply(ctx, trial); err != nil {
 		return r, fmt.Errorf("%s: %w", h.Path, err)
 	}
-	r.Applied.Ranges = rangeChanges(now.ranges, r.change.Ranges)
+	// The server cannot be asked about the whole change while the programs that are about to stop still hold their numbers.
+	r.Applied.Ranges = ports.Ranges(now.ranges).ChangesTo(r.change.Ranges)
+	r.Applied.Effects = ports.Effects(r.Applied.Ranges)
 	return r, nil
 }
 
