@@ -1,13 +1,12 @@
 package proc
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
 	"os"
 	"strconv"
 	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -36,23 +35,18 @@ func readLine(file string) string {
 }
 
 func startTime(pid int) (uint64, error) {
-	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-	if err != nil {
-		// With hidepid, /proc leaves out other users' processes; kill does not.
-		if errors.Is(unix.Kill(pid, 0), unix.ESRCH) {
-			return 0, errAbsent
-		}
-		return 0, err
+	process, err := procfs.NewProc(pid)
+	var stat procfs.ProcStat
+	if err == nil {
+		stat, err = process.Stat()
 	}
-	// The command's name, in parentheses, may hold anything. Positions count from after it.
-	const state, threads, started = 0, 17, 19
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	if len(fields) <= started {
-		return 0, fmt.Errorf("/proc/%d/stat is too short", pid)
-	}
-	// A process whose first thread has ended shows as a zombie while the others run.
-	if fields[state] == "X" || fields[state] == "Z" && fields[threads] == "1" {
+	// With hidepid, /proc leaves out other users' processes; kill does not.
+	if err != nil && errors.Is(unix.Kill(pid, 0), unix.ESRCH) {
 		return 0, errAbsent
 	}
-	return strconv.ParseUint(fields[started], 10, 64)
+	// A process whose first thread has ended shows as a zombie while the others run.
+	if stat.State == "X" || stat.State == "Z" && stat.NumThreads == 1 {
+		return 0, errAbsent
+	}
+	return stat.Starttime, err
 }

@@ -1,12 +1,9 @@
 package runner
 
 import (
-	"bytes"
-	"os"
-	"path/filepath"
-	"strconv"
 	"syscall"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -29,16 +26,14 @@ func childAttributes() *syscall.SysProcAttr {
 // groupLives reports whether a process group that takes signals has more than
 // zombies. They hold no ports, and in a container nobody may ever reap them.
 func groupLives(group int) bool {
-	const state, processGroup = 0, 2 // positions after the command's name
-	stats, _ := filepath.Glob("/proc/[0-9]*/stat")
+	all, _ := procfs.AllProcs() // without the list, the signal's answer stands
 	zombies := 0
-	for _, path := range stats {
-		stat, _ := os.ReadFile(path) // the process may have gone
-		fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
-		if len(fields) <= processGroup || string(fields[processGroup]) != strconv.Itoa(group) {
+	for _, process := range all {
+		stat, err := process.Stat()
+		if err != nil || stat.PGRP != group { // the process may have gone
 			continue
 		}
-		if string(fields[state]) != "Z" {
+		if stat.State != "Z" {
 			return true
 		}
 		zombies++
