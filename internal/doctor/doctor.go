@@ -7,23 +7,21 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/manifest/model"
 )
 
-// Severity says whether something is broken now, or may break.
-type Severity string
-
-// The severities.
+// The severities: something is broken now, or may break.
 const (
-	Error   Severity = "error"
-	Warning Severity = "warning"
+	Error   = model.Error
+	Warning = model.Warning
 )
 
 // Finding is one thing that is wrong.
 type Finding struct {
-	Severity Severity `json:"severity"`
-	Code     string   `json:"code"`
-	Message  string   `json:"message"`
-	Fix      string   `json:"fix"`
+	Severity model.Severity `json:"severity"`
+	Code     string         `json:"code"`
+	Message  string         `json:"message"`
+	Fix      string         `json:"fix"`
 }
 
 const (
@@ -110,7 +108,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 }
 
 func node(name string, s api.NodeStatus) (findings []Finding) {
-	add := func(applies bool, severity Severity, code, message, fix string) {
+	add := func(applies bool, severity model.Severity, code, message, fix string) {
 		if applies {
 			findings = append(findings, Finding{severity, code, "node " + name + " " + message, fix})
 		}

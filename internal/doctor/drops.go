@@ -148,7 +148,7 @@ func (s *dropSearch) try(subject string, g firewall.Guard, held []heldPort) {
 // withoutTranslated keeps a probe of a container's port only if it ends at a
 // listener of the host: Docker's proxy, or a container on the host's network.
 func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []probe, _ error) {
-	translations, err := foreign.Translations(flowsOf(probes))
+	elsewhere, err := foreign.Translated(flowsOf(probes))
 	if err != nil {
 		return nil, err
 	}
@@ -157,7 +157,7 @@ func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []p
 		switch {
 		case !p.port.ofDocker():
 			kept = append(kept, p)
-		case translations[i].Translated || s.hiddenNAT && p.Source.Is4():
+		case elsewhere[i] || s.hiddenNAT && p.Source.Is4():
 			translated = true
 		case slices.ContainsFunc(s.listeners, p.heardBy):
 			kept = append(kept, p)

@@ -8,12 +8,19 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/export"
 )
 
 // others are the firewalls on this host that keep their rules in the shared tables of iptables.
 type others struct{ ufw, docker bool }
+
+// findOthers tells them by chains that they have only while they are on.
+func findOthers() (others, error) {
+	chains, err := foreign.ChainNames()
+	return others{ufw: slices.Contains(chains, "ufw-user-input"), docker: slices.Contains(chains, "DOCKER-USER")}, err
+}
 
 // blocked names the firewall that makes the first of the drops, and says how to let in what the subject allows.
 func (o others) blocked(subject string, g firewall.Guard, drops []drop) Finding {

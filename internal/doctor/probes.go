@@ -52,10 +52,7 @@ type probe struct {
 
 // ownAddresses returns the host's addresses, the registered ones first.
 func (h Host) ownAddresses() []netip.Addr {
-	own := []netip.Addr{h.Node.Address, h.Node.SecondAddress}
-	for _, a := range foreign.Attachments() {
-		own = append(own, a.Network.Addr())
-	}
+	own := append([]netip.Addr{h.Node.Address, h.Node.SecondAddress}, foreign.Addresses()...)
 	return slices.DeleteFunc(own, func(a netip.Addr) bool { return !a.IsValid() })
 }
 

@@ -24,6 +24,7 @@ import (
 	"github.com/berth/berth/internal/control/gate"
 	"github.com/berth/berth/internal/control/serve"
 	"github.com/berth/berth/internal/doctor"
+	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
 )
@@ -107,7 +108,7 @@ func TestACertificatesEndIsToldInTime(t *testing.T) {
 	for name, c := range map[string]struct {
 		left    time.Duration
 		ready   int
-		finding doctor.Severity
+		finding model.Severity
 	}{
 		"far off": {api.CertificateNotice + time.Hour, http.StatusOK, ""},
 		"soon":    {time.Hour, http.StatusOK, doctor.Warning},

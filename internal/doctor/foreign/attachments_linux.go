@@ -30,10 +30,10 @@ func readAttachments() (all attachments) {
 	return all
 }
 
-// Attachments returns the addresses at which other hosts can call this one.
-func Attachments() (all []Attachment) {
+// Addresses returns those at which other hosts can call this one.
+func Addresses() (all []netip.Addr) {
 	for _, each := range readAttachments() {
-		all = append(all, Attachment{each.link.Name, each.network})
+		all = append(all, each.network.Addr())
 	}
 	return all
 }

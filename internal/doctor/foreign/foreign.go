@@ -24,19 +24,6 @@ type Culprit struct {
 	Zone string
 }
 
-// Translation says whether another table gives a flow a new destination.
-type Translation struct {
-	Translated bool
-	// To is not valid if the rule's destination cannot be read.
-	To netip.AddrPort
-}
-
-// Attachment is an address of one of the host's interfaces, with the length of its network.
-type Attachment struct {
-	Link    string
-	Network netip.Prefix
-}
-
 // Zoning has the networks whose callers firewalld may put in different zones.
 type Zoning struct {
 	// Networks are those of the host's interfaces, and the sources that are bound to a zone.

@@ -3,6 +3,7 @@ package foreign
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -23,6 +24,27 @@ func DroppedBy(flows []Flow) ([]Culprit, error) {
 		}
 	})
 	return culprits, err
+}
+
+// Translated says which flows to this host another table sends elsewhere, as
+// Docker does with published ports. It reads the rules as [DroppedBy] does.
+func Translated(flows []Flow) ([]bool, error) {
+	all := make([]bool, len(flows))
+	err := walkAll(flows, func(i int, chain *nftables.Chain, w *walker) {
+		if chain.Type == nftables.ChainTypeNAT && !all[i] && w.walk(chain.Table, chain.Name, 0) == expr.VerdictAccept {
+			all[i] = slices.ContainsFunc(w.last, translates)
+		}
+	})
+	return all, err
+}
+
+// ChainNames lists the chains of every table.
+func ChainNames() (names []string, err error) {
+	chains, err := new(nftables.Conn).ListChains()
+	for _, chain := range chains {
+		names = append(names, chain.Name)
+	}
+	return names, err
 }
 
 // walkAll calls visit for each flow and each base chain that it passes, with a walker that has its packet.

@@ -2,7 +2,10 @@
 
 package foreign
 
-import "errors"
+import (
+	"errors"
+	"net/netip"
+)
 
 // DroppedBy needs Linux.
 func DroppedBy([]Flow) ([]Culprit, error) { return nil, errors.ErrUnsupported }
@@ -10,8 +13,11 @@ func DroppedBy([]Flow) ([]Culprit, error) { return nil, errors.ErrUnsupported }
 // ReadZoning needs Linux.
 func ReadZoning() (Zoning, error) { return Zoning{}, errors.ErrUnsupported }
 
-// Translations needs Linux.
-func Translations([]Flow) ([]Translation, error) { return nil, errors.ErrUnsupported }
+// Translated needs Linux.
+func Translated([]Flow) ([]bool, error) { return nil, errors.ErrUnsupported }
 
-// Attachments finds none without Linux.
-func Attachments() []Attachment { return nil }
+// ChainNames needs Linux.
+func ChainNames() ([]string, error) { return nil, errors.ErrUnsupported }
+
+// Addresses finds none without Linux.
+func Addresses() []netip.Addr { return nil }

@@ -55,7 +55,7 @@ type setReader func(name string) (*nftables.Set, []nftables.SetElement)
 func (s sample) run(rule []expr.Any, sets setReader) expr.Verdict {
 	var value []byte // what the rule has loaded; nil if that is not known
 	for _, e := range rule {
-		if translationBy(e).Translated {
+		if translates(e) {
 			return expr.Verdict{Kind: expr.VerdictAccept}
 		}
 		holds := true
@@ -90,6 +90,17 @@ func (s sample) run(rule []expr.Any, sets setReader) expr.Verdict {
 		}
 	}
 	return expr.Verdict{Kind: expr.VerdictContinue}
+}
+
+// translates reports whether an expression gives the packet a new destination.
+func translates(e expr.Any) bool {
+	switch e := e.(type) {
+	case *expr.NAT:
+		return e.Type == expr.NATTypeDestNAT
+	case *expr.Target:
+		return e.Name == "DNAT"
+	}
+	return false
 }
 
 func (s sample) load(e expr.Any) []byte {

@@ -8,11 +8,12 @@ import (
 	"github.com/berth/berth/internal/yamldoc"
 )
 
-// Severity says whether a finding stops a workload from running as written.
+// Severity says how bad a finding is, of a manifest or of berth doctor's.
 type Severity string
 
 // The severities.
 const (
+	// Error is for what is broken now, such as a workload that cannot run as written.
 	Error   Severity = "error"
 	Warning Severity = "warning"
 	// Note is for something to know, which fails nothing.

@@ -1,5 +1,0 @@
-//go:build !linux
-
-package doctor
-
-func findOthers() (others, error) { return others{}, nil }
