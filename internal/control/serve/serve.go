@@ -91,7 +91,7 @@ func Start(cfg Config) (*Server, error) {
 	}
 	s.API = server.New(apiConfig)
 	ads := xds.NewServer(xds.Config{
-		Source: s.Registry, Catalog: xds.Mesh{}, TLS: cfg.TLS, Log: cfg.Log, MaxStreams: cfg.MaxStreams, Drain: xdsDrain, Authenticate: s.authenticate,
+		Source: s.Registry, TLS: cfg.TLS, Log: cfg.Log, MaxStreams: cfg.MaxStreams, Drain: xdsDrain, Authenticate: s.authenticate,
 	})
 	metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_xds_streams", Help: "Open xDS streams on this server."},
 		func() float64 { return float64(ads.Streams()) }))

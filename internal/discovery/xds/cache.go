@@ -36,8 +36,7 @@ type entry struct {
 // cache holds what is subscribed to, and nothing else. Its lock also guards
 // every subscription.
 type cache struct {
-	src     discovery.Source
-	catalog Catalog
+	src discovery.Source
 
 	mu        sync.Mutex
 	entries   map[key]*entry
@@ -48,9 +47,9 @@ type cache struct {
 	targetSubscriptions set[*subscription]
 }
 
-func newCache(src discovery.Source, catalog Catalog) *cache {
+func newCache(src discovery.Source) *cache {
 	return &cache{
-		src: src, catalog: catalog, entries: map[key]*entry{}, byService: map[string]set[*entry]{},
+		src: src, entries: map[key]*entry{}, byService: map[string]set[*entry]{},
 		targetEntries: set[*entry]{}, targetSubscriptions: set[*subscription]{},
 	}
 }
@@ -61,7 +60,7 @@ func (c *cache) build(e *entry) bool {
 	view := &View{src: c.src, targets: &c.targets}
 	before := e.version
 	e.body, e.version = nil, ""
-	if message := c.catalog.Build(view, e.typeURL, e.name); message != nil {
+	if message := buildResource(view, e.typeURL, e.name); message != nil {
 		e.body = pack(message)
 		e.version = versionOf(e.body.GetValue())
 	}

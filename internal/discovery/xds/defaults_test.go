@@ -46,7 +46,7 @@ func build[M proto.Message](t *testing.T, typeURL, name string, policies ...api.
 	for _, policy := range policies {
 		src.PutPolicy(policy)
 	}
-	m := Mesh{}.Build(&View{src: src, targets: &targetIndex{}}, typeURL, name)
+	m := buildResource(&View{src: src, targets: &targetIndex{}}, typeURL, name)
 	validate(t, m)
 	return m.(M)
 }
@@ -199,26 +199,27 @@ func TestAChangedClustersEndpointsAreSentAgainAfterAReconnect(t *testing.T) {
 	}
 }
 
-// byPolicy is a catalog whose clusters change while streams are open.
-type byPolicy struct{ Services }
-
-func (c byPolicy) Build(v *View, typeURL, name string) proto.Message {
-	m := c.Services.Build(v, typeURL, name)
-	if _, narrowed := v.Policy("a"); narrowed && name == "a:p" && typeURL == resource.ClusterType {
-		m.(*clusterv3.Cluster).AltStatName = "changed"
+// changeCluster gives a cluster a new version, as a change to its content would.
+func (f *fixture) changeCluster(name string) {
+	c := f.server.cache
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	e := c.entries[key{resource.ClusterType, name}]
+	e.version = "changed"
+	for s := range e.subscribers {
+		s.offer()
 	}
-	return m
 }
 
 func TestAChangedClustersEndpointsAreSentAgainOnAnOpenStream(t *testing.T) {
 	for delta, clusters := range map[bool]string{false: "a:p b:p", true: "a:p"} {
-		f := startWith(t, nil, byPolicy{})
+		f := start(t, nil)
 		f.Put(discoverytest.Claim("a-1", "n1", api.Port{Name: "p", HostPort: 1}), discoverytest.Claim("b-1", "n1", api.Port{Name: "p", HostPort: 2}))
 		e := connect(t, f, secret, nil, delta)
 		e.subscribe(resource.ClusterType)
 		e.subscribe(resource.EndpointType, "a:p", "b:p")
 		e.expect(t, "a:p b:p", "a:p>10.0.0.1:1 b:p>10.0.0.1:2")
-		f.PutPolicy(api.ServicePolicy{Name: "a"})
+		f.changeCluster("a:p")
 		e.expect(t, clusters)
 		e.expect(t, "a:p>10.0.0.1:1")
 	}

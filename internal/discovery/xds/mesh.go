@@ -26,14 +26,12 @@ import (
 
 const meshConnectWithin = 3 * time.Second
 
-// Mesh is the Catalog of sidecars, built-in or Envoy. To other clients it is Services.
-type Mesh struct{ Services }
-
-// Admit gives a sidecar the listeners that its node metadata lists, and their clusters.
-func (m Mesh) Admit(c Client) (w Wildcards, err error) {
-	wanted, ok := c.Node.GetMetadata().GetFields()[sidecarKey]
+// admit says what a client's wildcard subscriptions stand for, or refuses it. A
+// sidecar gets the listeners that its node metadata lists, and their clusters.
+func admit(node *corev3.Node, token api.Token) (w wildcards, err error) {
+	wanted, ok := node.GetMetadata().GetFields()[sidecarKey]
 	if !ok {
-		return m.Services.Admit(c)
+		return admitEnvoy(node)
 	}
 	names := wanted.GetListValue().GetValues()
 	if len(names) == 0 || len(names) > api.MaxClaimPorts+1 {
@@ -45,25 +43,25 @@ func (m Mesh) Admit(c Client) (w Wildcards, err error) {
 		if !ok {
 			return w, fmt.Errorf("node metadata %s: %.100q is not %sSERVICE/IP:PORT/LOCALPORT or %sSERVICE/LOCALPORT", sidecarKey, name, inboundPrefix, outboundPrefix)
 		}
-		if err := m.Allow(c, resource.ListenerType, name); err != nil {
+		if err := mayRead(token, name); err != nil {
 			return w, err
 		}
-		w.Listeners, w.Clusters = append(w.Listeners, name), append(w.Clusters, l.cluster)
+		w.listeners, w.clusters = append(w.listeners, name), append(w.clusters, l.cluster)
 	}
 	return w, nil
 }
 
-// Allow keeps a service's inbound listener, which holds its policy, to the
-// tokens that may claim it. The rest is as open as discovery is.
-func (m Mesh) Allow(c Client, typeURL, name string) error {
+// mayRead keeps a service's inbound listener, which holds its policy, to the
+// tokens that may claim it. The rest is open to every token, as in the HTTP API.
+func mayRead(token api.Token, name string) error {
 	if l, ok := parseMeshListener(name); ok && l.inbound {
-		return c.Token.MayClaim(l.service)
+		return token.MayClaim(l.service)
 	}
-	return m.Services.Allow(c, typeURL, name)
+	return nil
 }
 
-// Build implements Catalog.
-func (m Mesh) Build(v *View, typeURL, name string) proto.Message {
+// meshResource returns a resource for sidecars, built-in or Envoy, or nil.
+func meshResource(v *View, typeURL, name string) proto.Message {
 	if l, ok := parseMeshListener(name); ok && typeURL == resource.ListenerType {
 		return sidecarListener(v, name, l)
 	}
@@ -87,7 +85,7 @@ func (m Mesh) Build(v *View, typeURL, name string) proto.Message {
 			return assignment(name, sidecarAddresses(v.Instances(service)))
 		}
 	}
-	return m.Services.Build(v, typeURL, name)
+	return nil
 }
 
 // sidecarAddresses leaves out other systems' sidecars, which have other identities.

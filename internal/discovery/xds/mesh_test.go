@@ -34,7 +34,7 @@ func meshed(name, node string, port api.HostPort) api.Claim {
 func startMesh(t *testing.T, maxStreams int) (src *discoverytest.Source, address string, stop func()) {
 	src = discoverytest.New()
 	server := NewServer(Config{
-		Source: src, Catalog: Mesh{}, Log: slog.New(slog.DiscardHandler), MaxStreams: maxStreams, Drain: time.Second,
+		Source: src, Log: slog.New(slog.DiscardHandler), MaxStreams: maxStreams, Drain: time.Second,
 		Authenticate: func(secret string, _, _ net.Addr) (api.Token, error) {
 			parts := strings.Split(secret, ":")
 			return api.Token{Role: api.Role(parts[0]), Services: parts[1:]}, nil

@@ -31,38 +31,36 @@ import (
 // hostRoutes names the routes of Envoy's HTTP listeners. No Target has a name like it.
 const hostRoutes = "berth/hosts"
 
-// Services is the Catalog of Berth's services, for Envoy and proxyless gRPC.
-//
-// Every well-formed target exists, if only without endpoints. A gRPC client
-// then fails at once instead of waiting for a name, and picks the service up
-// when it appears.
-type Services struct{}
-
-// Admit gives an Envoy the listeners that its node metadata lists, and all clusters.
-func (Services) Admit(c Client) (Wildcards, error) {
-	wanted, ok := c.Node.GetMetadata().GetFields()[listenersKey]
+// admitEnvoy gives an Envoy the listeners that its node metadata lists, and all clusters.
+func admitEnvoy(node *corev3.Node) (wildcards, error) {
+	wanted, ok := node.GetMetadata().GetFields()[listenersKey]
 	if !ok {
-		return Wildcards{Listeners: []string{DefaultListener}, AllTargets: true}, nil
+		return wildcards{listeners: []string{DefaultListener}, allTargets: true}, nil
 	}
 	if wanted.GetListValue() == nil {
-		return Wildcards{}, fmt.Errorf("node metadata %s must be a list", listenersKey)
+		return wildcards{}, fmt.Errorf("node metadata %s must be a list", listenersKey)
 	}
-	w := Wildcards{AllTargets: true}
+	w := wildcards{allTargets: true}
 	for _, value := range wanted.GetListValue().GetValues() {
 		l, err := ParseListener(value.GetStringValue())
 		if err != nil {
-			return Wildcards{}, fmt.Errorf("node metadata %s: %w", listenersKey, err)
+			return wildcards{}, fmt.Errorf("node metadata %s: %w", listenersKey, err)
 		}
-		w.Listeners = append(w.Listeners, l.String())
+		w.listeners = append(w.listeners, l.String())
 	}
 	return w, nil
 }
 
-// Allow lets every token read every service, as the HTTP API does.
-func (Services) Allow(Client, string, string) error { return nil }
-
-// Build implements Catalog.
-func (Services) Build(v *View, typeURL, name string) proto.Message {
+// buildResource returns a resource, or nil if there is none of this name. It
+// depends on its type and name alone, so streams that ask for the same share it.
+//
+// Every well-formed target exists, if only without endpoints. A gRPC client
+// then fails at once instead of waiting for a name, and picks the service up
+// when it appears.
+func buildResource(v *View, typeURL, name string) proto.Message {
+	if m := meshResource(v, typeURL, name); m != nil {
+		return m
+	}
 	if typeURL == resource.RouteType && name == hostRoutes {
 		return routesByHost(v.Targets())
 	}

@@ -1,8 +1,8 @@
 // Package xds serves endpoints to Envoy and to proxyless gRPC clients over
 // ADS v3, in both its state-of-the-world and its delta form.
 //
-// A [Catalog] says what the resources are. The [Server] builds only those that
-// a stream subscribes to, and tells a change only to the streams that it concerns.
+// The [Server] builds only the resources that a stream subscribes to, and tells
+// a change only to the streams that it concerns.
 package xds
 
 import (
@@ -37,8 +37,6 @@ import (
 // Config says what a Server serves, and to whom.
 type Config struct {
 	Source discovery.Source
-	// Catalog defaults to Services.
-	Catalog Catalog
 	// Authenticate turns a bearer token, which may be empty, into its holder.
 	// The addresses are those of the stream's connection.
 	Authenticate func(secret string, local, remote net.Addr) (api.Token, error)
@@ -75,11 +73,8 @@ type stream struct {
 
 // NewServer returns a server that does nothing until Serve is called.
 func NewServer(cfg Config) *Server {
-	if cfg.Catalog == nil {
-		cfg.Catalog = Services{}
-	}
 	cfg.Review = cmp.Or(cfg.Review, 2*time.Second)
-	return &Server{cfg: cfg, cache: newCache(cfg.Source, cfg.Catalog), streams: set[*stream]{}}
+	return &Server{cfg: cfg, cache: newCache(cfg.Source), streams: set[*stream]{}}
 }
 
 // Streams returns how many streams are open.
@@ -173,10 +168,10 @@ func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.
 	if err != nil {
 		return err
 	}
-	w := &watcher{cache: s.cache, client: Client{node, token}, rejected: func(typeURL, reason string) {
+	w := &watcher{cache: s.cache, token: token, rejected: func(typeURL, reason string) {
 		s.cfg.Log.Warn("an xDS client rejected its configuration", "client", node.GetId(), "type", typeURL, "reason", reason)
 	}}
-	if w.wildcards, err = s.cfg.Catalog.Admit(w.client); api.CodeOf(err) == api.CodeForbidden {
+	if w.wildcards, err = admit(node, token); api.CodeOf(err) == api.CodeForbidden {
 		return status.Error(codes.PermissionDenied, err.Error())
 	} else if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())

@@ -45,12 +45,10 @@ type fixture struct {
 	revoked atomic.Bool
 }
 
-func start(t testing.TB, serverTLS *tls.Config) *fixture { return startWith(t, serverTLS, Services{}) }
-
-func startWith(t testing.TB, serverTLS *tls.Config, catalog Catalog) *fixture {
+func start(t testing.TB, serverTLS *tls.Config) *fixture {
 	f := &fixture{Source: discoverytest.New()}
 	f.server = NewServer(Config{
-		Source: f.Source, Catalog: catalog, TLS: serverTLS, Log: slog.New(slog.DiscardHandler), Review: 10 * time.Millisecond,
+		Source: f.Source, TLS: serverTLS, Log: slog.New(slog.DiscardHandler), Review: 10 * time.Millisecond,
 		Authenticate: func(got string, _, _ net.Addr) (api.Token, error) {
 			if got != secret || f.revoked.Load() {
 				return api.Token{}, api.Errorf(api.CodeUnauthenticated, "unknown token")

@@ -9,6 +9,8 @@ import (
 	"github.com/envoyproxy/go-control-plane/pkg/resource/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/api"
 )
 
 // maxNames bounds the resources of one type that one stream may name.
@@ -122,11 +124,18 @@ func (s *subscription) delta(req *cachev3.DeltaRequest, has map[string]string) c
 	return &cachev3.DeltaPassthroughResponse{DeltaRequest: req, DeltaDiscoveryResponse: out, NextVersionMap: versions}
 }
 
+// wildcards is what a client gets when it subscribes to all listeners or clusters.
+type wildcards struct {
+	listeners, clusters []string
+	// allTargets adds a cluster for every port of every service.
+	allTargets bool
+}
+
 // watcher is the cache as go-control-plane's server sees it for one stream.
 type watcher struct {
 	cache         *cache
-	client        Client
-	wildcards     Wildcards
+	token         api.Token
+	wildcards     wildcards
 	subscriptions []*subscription
 	rejected      func(typeURL, reason string)
 
@@ -182,7 +191,7 @@ func (w *watcher) watch(typeURL string, asked cachev3.Subscription, respond func
 	names := asked.SubscribedResources()
 	same := s.entries != nil && s.wildcard == asked.IsWildcard() && maps.Equal(s.names, set[string](names))
 	if !same {
-		if err := w.allow(typeURL, names); err != nil {
+		if err := w.allow(names); err != nil {
 			return nil, err
 		}
 	}
@@ -239,12 +248,12 @@ func (w *watcher) answer(s *subscription, has map[string]string, respond func(*s
 	return true
 }
 
-func (w *watcher) allow(typeURL string, names set[string]) error {
+func (w *watcher) allow(names set[string]) error {
 	if len(names) > maxNames {
 		return status.Errorf(codes.InvalidArgument, "the stream subscribes to %d resources of one type; the limit is %d", len(names), maxNames)
 	}
 	for name := range names {
-		if err := w.cache.catalog.Allow(w.client, typeURL, name); err != nil {
+		if err := mayRead(w.token, name); err != nil {
 			return status.Error(codes.PermissionDenied, err.Error())
 		}
 	}
@@ -258,9 +267,9 @@ func (w *watcher) subscription(typeURL string) (*subscription, error) {
 	s := &subscription{typeURL: typeURL}
 	switch typeURL {
 	case resource.ListenerType:
-		s.implied = w.wildcards.Listeners
+		s.implied = w.wildcards.listeners
 	case resource.ClusterType:
-		s.implied, s.allTargets = w.wildcards.Clusters, w.wildcards.AllTargets
+		s.implied, s.allTargets = w.wildcards.clusters, w.wildcards.allTargets
 	case resource.RouteType, resource.EndpointType:
 	default:
 		return nil, status.Errorf(codes.Unimplemented, "Berth serves v3 listeners, routes, clusters and endpoints, not %.200q", typeURL)

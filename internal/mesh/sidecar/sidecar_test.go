@@ -57,7 +57,7 @@ func newMesh(t *testing.T) *mesh {
 
 func (m *mesh) startServer() {
 	l := must(net.Listen("tcp", m.xds))
-	server := xds.NewServer(xds.Config{Source: m.Source, Catalog: xds.Mesh{}, Log: slog.New(slog.DiscardHandler), Authenticate: func(secret string, _, _ net.Addr) (api.Token, error) {
+	server := xds.NewServer(xds.Config{Source: m.Source, Log: slog.New(slog.DiscardHandler), Authenticate: func(secret string, _, _ net.Addr) (api.Token, error) {
 		return api.Token{Name: secret, Role: api.RoleWorkload, Services: []string{secret}}, nil
 	}})
 	ctx, cancel := context.WithCancel(context.Background())

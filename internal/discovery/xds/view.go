@@ -4,39 +4,9 @@ import (
 	"maps"
 	"slices"
 
-	corev3 "github.com/envoyproxy/go-control-plane/envoy/config/core/v3"
-	"google.golang.org/protobuf/proto"
-
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/discovery"
 )
-
-// Catalog builds resources; the Server caches and sends them. A resource
-// depends on its type and name alone, so streams that ask for the same share
-// it. What differs between clients must be spelt out in the name.
-type Catalog interface {
-	// Admit says what a client's wildcard subscriptions stand for, or refuses it.
-	Admit(Client) (Wildcards, error)
-	// Allow refuses a name that the client may not subscribe to.
-	Allow(c Client, typeURL, name string) error
-	// Build returns a resource, or nil if there is none of this name. It is
-	// called again whenever something that it read from the view has changed.
-	Build(v *View, typeURL, name string) proto.Message
-}
-
-// Client is the other end of a stream.
-type Client struct {
-	Node  *corev3.Node
-	Token api.Token
-}
-
-// Wildcards is what a client gets when it subscribes to all listeners or clusters.
-type Wildcards struct {
-	Listeners []string
-	Clusters  []string
-	// AllTargets adds a cluster for every port of every service.
-	AllTargets bool
-}
 
 // View is the cluster as one build of a resource sees it. It notes what is read.
 type View struct {
