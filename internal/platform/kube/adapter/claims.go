@@ -30,6 +30,11 @@ func find[T kclient.Object](ctx context.Context, from kclient.Reader, name types
 	}
 }
 
+// mergeUnlessStale patches what differs from a cached object, and fails if that is out of date.
+func mergeUnlessStale(cached kclient.Object) kclient.Patch {
+	return kclient.MergeFromWithOptions(cached, kclient.MergeFromWithOptimisticLock{})
+}
+
 func (a *Adapter) age(c api.Claim) time.Duration { return a.now().Sub(c.Created) }
 
 func (a *Adapter) release(ctx context.Context, c api.Claim) error {

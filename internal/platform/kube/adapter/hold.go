@@ -2,15 +2,12 @@ package adapter
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/api"
 )
@@ -75,14 +72,10 @@ func (a *Adapter) endHold(ctx context.Context, pod *corev1.Pod, asked portReques
 			return fmt.Errorf("the Pod was bound while berth-kube was down, and waits for its ports; to try another node, delete it: %w", err)
 		}
 	}
-	// The version keeps a stale cache from renumbering a Pod that has started.
-	patch, err := json.Marshal(struct {
-		Metadata metav1.ObjectMeta `json:"metadata"`
-	}{metav1.ObjectMeta{ResourceVersion: pod.ResourceVersion, Annotations: grantAnnotations(claim, registered)}})
-	if err != nil {
-		return err
-	}
-	err = a.writer.Status().Patch(ctx, pod.DeepCopy(), kclient.RawPatch(types.MergePatchType, patch))
+	numbered := pod.DeepCopy()
+	maps.Copy(numbered.Annotations, grantAnnotations(claim, registered))
+	// A stale cache must not renumber a Pod that has started.
+	err = a.writer.Status().Patch(ctx, numbered, mergeUnlessStale(pod))
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
 		return nil // the event for that brings the Pod back here
 	}

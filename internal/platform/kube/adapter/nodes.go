@@ -91,45 +91,37 @@ func (a *Adapter) offer(ctx context.Context, node *corev1.Node, registered api.N
 		return 0, err
 	}
 	// The taint goes first, since its patch needs the Node as it was read.
-	err = a.keepTaint(ctx, node.DeepCopy(), registered, g, mayUntaint)
+	err = a.keepTaint(ctx, node, registered, g, mayUntaint)
 	return again, errors.Join(err, a.advertise(ctx, node.DeepCopy(), u.capacity(registered, all, closed)))
 }
 
 // describe returns a Node as Berth should have it. What Kubernetes has no word
 // for stays as it is registered.
 func (a *Adapter) describe(node *corev1.Node, registered api.Node) api.Node {
-	first := func(kind corev1.NodeAddressType) netip.Addr {
-		for _, given := range node.Status.Addresses {
-			if address, err := netip.ParseAddr(given.Address); err == nil && given.Type == kind {
-				return address.Unmap()
-			}
-		}
-		return netip.Addr{}
-	}
+	external := addressesOf(node, corev1.NodeExternalIP)
+	all := append(addressesOf(node, corev1.NodeInternalIP), external...)
 	n := api.Node{
 		Name:          node.Name,
-		Address:       cmp.Or(first(corev1.NodeInternalIP), first(corev1.NodeExternalIP), registered.Address),
-		PublicAddress: cmp.Or(first(corev1.NodeExternalIP), registered.PublicAddress),
+		Address:       cmp.Or(cmp.Or(all...), registered.Address),
+		PublicAddress: cmp.Or(cmp.Or(external...), registered.PublicAddress),
 		Labels:        api.Labels{},
 		ForwardTo:     registered.ForwardTo,
 	}
-	n.SecondAddress = secondAddress(node, n.Address)
+	if i := slices.IndexFunc(all, func(o netip.Addr) bool { return o.IsGlobalUnicast() && o.Is4() != n.Address.Is4() }); i >= 0 {
+		n.SecondAddress = all[i]
+	}
 	maps.Copy(n.Labels, node.Labels)
 	n.Labels[clusterLabel] = a.cluster
 	return n
 }
 
-// secondAddress returns a Node's address in the other IP family, if it has one.
-func secondAddress(node *corev1.Node, main netip.Addr) netip.Addr {
-	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
-		for _, given := range node.Status.Addresses {
-			address, err := netip.ParseAddr(given.Address)
-			if err == nil && given.Type == kind && address.IsGlobalUnicast() && address.Unmap().Is4() != main.Is4() {
-				return address.Unmap()
-			}
+func addressesOf(node *corev1.Node, kind corev1.NodeAddressType) (all []netip.Addr) {
+	for _, given := range node.Status.Addresses {
+		if address, err := netip.ParseAddr(given.Address); err == nil && given.Type == kind {
+			all = append(all, address.Unmap())
 		}
 	}
-	return netip.Addr{}
+	return all
 }
 
 // advertise sets the Node's capacity of each range. It sets what is allocatable

@@ -2,13 +2,10 @@ package adapter
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/api"
@@ -71,13 +68,9 @@ func (a *Adapter) keepTaint(ctx context.Context, node *corev1.Node, registered a
 }
 
 func (a *Adapter) setTaints(ctx context.Context, node *corev1.Node, taints []corev1.Taint, done string) error {
-	list, err := json.Marshal(taints)
-	if err != nil {
-		return err
-	}
-	// The version fails the patch if the cached Node is out of date.
-	patch := fmt.Appendf(nil, `{"metadata": {"resourceVersion": %q}, "spec": {"taints": %s}}`, node.ResourceVersion, list)
-	if err := a.writer.Patch(ctx, node, kclient.RawPatch(types.MergePatchType, patch)); err != nil {
+	changed := node.DeepCopy()
+	changed.Spec.Taints = taints
+	if err := a.writer.Patch(ctx, changed, mergeUnlessStale(node)); err != nil {
 		return kclient.IgnoreNotFound(err)
 	}
 	a.log.Info(done, "node", node.Name)

@@ -30,7 +30,8 @@ type usage struct {
 func demand(all ports.Ranges, wanted []api.Port) map[corev1.ResourceName]int64 {
 	amounts := map[corev1.ResourceName]int64{}
 	for _, p := range wanted {
-		amounts[corev1.ResourceName(resourcePrefix+p.Range)] += int64(rangeNamed(all, p.Range).BlocksFor(p))
+		r, _ := all.Named(p.Range) // the zero range counts numbers
+		amounts[corev1.ResourceName(resourcePrefix+p.Range)] += int64(r.BlocksFor(p))
 	}
 	return amounts
 }
@@ -38,20 +39,12 @@ func demand(all ports.Ranges, wanted []api.Port) map[corev1.ResourceName]int64 {
 // blockWarnings names the ports that a blockSize does not keep from fragmenting their range.
 func blockWarnings(all ports.Ranges, wanted []api.Port) (warnings []string) {
 	for _, p := range wanted {
-		if r := rangeNamed(all, p.Range); r.BlockSize > 0 && p.HostPort == 0 && r.BlocksFor(p) > 1 {
+		if r, _ := all.Named(p.Range); r.BlockSize > 0 && p.HostPort == 0 && r.BlocksFor(p) > 1 {
 			warnings = append(warnings, fmt.Sprintf("port %q takes %d blocks of range %q in a row, so the Pod may stay Pending on a node whose free blocks lie apart; use a range with a blockSize of %d or more",
 				p.Name, r.BlocksFor(p), r.Name, p.Size()))
 		}
 	}
 	return warnings
-}
-
-// rangeNamed returns the zero range if there is no such range.
-func rangeNamed(all ports.Ranges, name string) api.Range {
-	if i := slices.IndexFunc(all, func(r api.Range) bool { return r.Name == name }); i >= 0 {
-		return all[i]
-	}
-	return api.Range{}
 }
 
 // rangeLimits returns how much of each range's resource a Pod has requested.
@@ -126,7 +119,8 @@ func (u usage) capacity(node api.Node, all ports.Ranges, closed func(name string
 	counted := portsOf(u.counted)
 	var held []api.Span
 	for _, p := range counted {
-		held = append(held, rangeNamed(all, p.Range).Footprint(p))
+		r, _ := all.Named(p.Range) // the zero range has no blocks
+		held = append(held, r.Footprint(p))
 	}
 	taken = api.MergeSpans(taken...).Without(api.MergeSpans(held...))
 	inUse, requested := demand(all, counted), u.requested(all)
