@@ -21,9 +21,7 @@ import (
 // The model, so that most callers need only this package.
 type (
 	Workload = model.Workload
-	Port     = model.Port
 	Service  = model.Service
-	Sidecar  = model.Sidecar
 	Check    = model.Check
 	Finding  = model.Finding
 )

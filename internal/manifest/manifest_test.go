@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/yamldoc"
 )
 
@@ -79,7 +80,7 @@ func TestAJobGivesWhatAClaimNeeds(t *testing.T) {
 			[]Service{{
 				Name: "cart", Port: "http", Tags: []string{"a"},
 				Checks:  []Check{{Type: "http", Port: "http", Path: "/up", Interval: 5 * time.Second}},
-				Sidecar: &Sidecar{Port: "connect-proxy-cart", LocalPort: 9001, Upstreams: []api.Upstream{{Service: "db", LocalPort: 5000}}},
+				Sidecar: &model.Sidecar{LocalPort: 9001, Upstreams: []api.Upstream{{Service: "db", LocalPort: 5000}}},
 			}},
 			api.TargetPort(5432)}
 		if !reflect.DeepEqual(got, want) {

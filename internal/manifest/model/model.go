@@ -86,8 +86,6 @@ type Service struct {
 
 // Sidecar is the mesh proxy of a service.
 type Sidecar struct {
-	// Port names the sidecar's own port among the workload's.
-	Port string
 	// LocalPort, if set, is where the sidecar reaches the service, in place of
 	// the service's port.
 	LocalPort api.TargetPort

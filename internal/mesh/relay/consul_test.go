@@ -39,7 +39,7 @@ func (s *site) follow(agent *relaytest.Consul, token string) {
 
 func knows(r *Relay, servers ...*relaytest.Consul) func() error {
 	return func() error {
-		known := r.Streams()
+		known := r.streams()
 		for _, c := range servers {
 			if _, ok := known[c.Address]; !ok || len(known) != len(servers) {
 				return fmt.Errorf("it knows %v", known)

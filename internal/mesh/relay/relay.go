@@ -139,12 +139,3 @@ func (r *Relay) Serve(ctx context.Context, l net.Listener) error {
 	}
 	return nil
 }
-
-// Streams returns how many streams each known server has from this relay.
-func (r *Relay) Streams() map[string]int {
-	counts := map[string]int{}
-	for _, s := range r.pool.report() {
-		counts[s.name] = s.streams
-	}
-	return counts
-}

@@ -299,7 +299,7 @@ func TestANameIsResolvedAgain(t *testing.T) {
 	answer.Store("127.0.0.1 127.0.0.2")
 	known := func(want int) func() error {
 		return func() error {
-			if got := r.Streams(); len(got) != want {
+			if got := r.streams(); len(got) != want {
 				return fmt.Errorf("known: %v", got)
 			}
 			return nil
@@ -311,4 +311,13 @@ func TestANameIsResolvedAgain(t *testing.T) {
 	answer.Store("127.0.0.2")
 	s.await(0, 8)
 	lab.Eventually(t, "the old address to be forgotten", known(1))
+}
+
+// streams returns how many streams each known server has from the relay.
+func (r *Relay) streams() map[string]int {
+	counts := map[string]int{}
+	for _, s := range r.pool.report() {
+		counts[s.name] = s.streams
+	}
+	return counts
 }

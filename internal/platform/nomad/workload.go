@@ -36,7 +36,9 @@ func (j Job) Workloads() ([]model.Workload, error) {
 			return nil, g.Source.Errorf("%w", model.ErrTooManyPorts)
 		}
 		b.addLabels()
-		b.addServices()
+		for _, s := range g.Services {
+			b.Services = append(b.Services, b.service(s))
+		}
 		b.Service = b.serviceName(j)
 		workloads[i] = b.Workload
 	}
@@ -91,13 +93,6 @@ func (b *builder) addLabels() {
 	}
 }
 
-func (b *builder) addServices() {
-	b.Services = make([]model.Service, len(b.group.Services))
-	for i, s := range b.group.Services {
-		b.Services[i] = b.service(i, s)
-	}
-}
-
 // serviceName is that of the first service with a sidecar, or else of the first.
 func (b *builder) serviceName(j Job) string {
 	name := PlainName(j.ID + "-" + b.group.Name)
@@ -112,7 +107,7 @@ func (b *builder) serviceName(j Job) string {
 }
 
 // service finds the ports that a service and its checks name.
-func (b *builder) service(index int, s Service) model.Service {
+func (b *builder) service(s Service) model.Service {
 	name := b.scope.serviceName(s)
 	out := model.Service{Name: PlainName(name), Source: s.Source, Tags: s.Tags}
 	subject := fmt.Sprintf("service %q", out.Name)
@@ -136,9 +131,6 @@ func (b *builder) service(index int, s Service) model.Service {
 		return out
 	}
 	out.Sidecar = &model.Sidecar{LocalPort: api.TargetPort(s.Sidecar.LocalPort), Upstreams: s.Sidecar.Upstreams}
-	if p := b.plan.first(func(p *PortPlan) bool { return p.Sidecar != nil && p.Sidecar.Index == index }); p != nil {
-		out.Sidecar.Port = p.name
-	}
 	for _, ref := range s.Sidecar.Exposed {
 		b.lookup(ref, "", "an exposed path of "+subject)
 	}

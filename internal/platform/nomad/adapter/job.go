@@ -43,10 +43,9 @@ type group struct {
 }
 
 type task struct {
-	Name      string
-	Meta      map[string]string
-	Services  []service
-	Resources resources
+	Name     string
+	Meta     map[string]string
+	Services []service
 }
 
 type resources struct{ Networks []network }
