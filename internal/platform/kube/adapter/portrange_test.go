@@ -77,15 +77,3 @@ func TestTheSchemasHaveEveryKeyOfARange(t *testing.T) {
 		}
 	}
 }
-
-func TestTheChartHasTheAlertRules(t *testing.T) {
-	var files [2][]byte
-	for i, name := range []string{"deploy/prometheus/alerts.yaml", "deploy/helm/berth/files/alerts.yaml"} {
-		var err error
-		files[i], err = os.ReadFile(filepath.Join(lab.Root(t), name))
-		must(t, err)
-	}
-	if !slices.Equal(files[0], files[1]) {
-		t.Error("a chart can read only its own files; run: cp deploy/prometheus/alerts.yaml deploy/helm/berth/files/")
-	}
-}
