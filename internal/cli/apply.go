@@ -27,10 +27,8 @@ is given. A file's workloads are for berth up only.`,
 	}
 	cmd.Flags().StringVarP(&file, "file", "f", "", "berth.yaml `FILE`, or - for standard input")
 	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the ranges and policies that the file does not list")
-	cmd.Flags().BoolVar(&req.DryRun, "dry-run", false, "show what would open and close, and change nothing")
 	_ = cmd.MarkFlagRequired("file") // the flag exists
-	out, wait := addOutput(cmd), addWait(cmd)
-	cmd.MarkFlagsMutuallyExclusive("dry-run", "wait")
+	out, change := addOutput(cmd), addChange(cmd)
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
 		cfg, err := readConfig(cmd, file)
 		if err != nil {
@@ -43,25 +41,46 @@ is given. A file's workloads are for berth up only.`,
 			fmt.Fprintf(cmd.ErrOrStderr(), "berth: the workloads in %s are for berth up; apply does not run them\n", file)
 		}
 		req.Ranges, req.Services = cfg.Ranges, cfg.Services
-		applied, err := berth.Apply(cmd.Context(), req)
-		if err != nil {
-			return err
-		}
-		if out.isJSON() {
-			err = printJSON(cmd.OutOrStdout(), applied)
-		} else {
-			printApplied(cmd.OutOrStdout(), applied, req.DryRun)
-		}
-		if err != nil || len(req.Ranges) == 0 {
-			return err
-		}
-		if wait.given() {
-			return wait.until(berth, req.Concerned(applied))
-		}
-		warn(cmd, applied.Warnings)
-		return nil
+		return apply(cmd, berth, req, change, out)
 	})
 	return cmd
+}
+
+func rangesRemoveCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "remove RANGE...", Short: "Remove ranges that nothing uses; their ports are no longer filtered", Args: cobra.MinimumNArgs(1),
+		Example: "  berth ranges remove tools --dry-run\n  berth ranges remove tools --wait",
+	}
+	out, conn, change := addOutput(cmd), addConnection(cmd), addChange(cmd)
+	cmd.ValidArgsFunction = conn.complete(rangeNames())
+	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
+		for _, name := range names {
+			if _, err := berth.Range(cmd.Context(), name); err != nil {
+				return err
+			}
+		}
+		return apply(cmd, berth, api.Apply{Remove: names}, change, out)
+	})
+	return cmd
+}
+
+func apply(cmd *cobra.Command, berth *client.Client, req api.Apply, change *changeFlags, out output) error {
+	applied, err := berth.Apply(cmd.Context(), req)
+	if err != nil {
+		return err
+	}
+	if out.isJSON() {
+		err = printJSON(cmd.OutOrStdout(), applied)
+	} else {
+		printApplied(cmd.OutOrStdout(), applied, change.dryRun)
+	}
+	if !change.waits() {
+		warn(cmd, applied.Warnings)
+	}
+	if err != nil || len(req.Ranges)+len(applied.Ranges) == 0 {
+		return err
+	}
+	return change.until(berth, req.Concerned(applied))
 }
 
 func readConfig(cmd *cobra.Command, file string) (config.File, error) {
@@ -100,8 +119,6 @@ func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 	}
 	if len(applied.Ranges)+len(applied.Services) == 0 {
 		fmt.Fprintln(w, "nothing to change")
-	} else if dryRun {
-		fmt.Fprintln(w, "This was a dry run: nothing was changed.")
 	}
 }
 

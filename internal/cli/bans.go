@@ -38,7 +38,7 @@ line changes nothing. Loading a list again under its name replaces it.`,
 	cmd.Flags().TextVar(&request.For, "for", api.Duration(0), "how long the ban lasts, as a `DURATION` such as 24h; left out, until it is removed")
 	cmd.Flags().StringVar(&request.Reason, "reason", "", "why, as `TEXT` for the log and the listings")
 	cmd.Flags().StringVar(&request.Name, "name", "", "the ban's `NAME` (default: made from the source or the file's name, and the range)")
-	out, conn, wait := addOutput(cmd), addConnection(cmd), addWait(cmd)
+	out, conn, change := addOutput(cmd), addConnection(cmd), addChange(cmd)
 	conn.completeFlag(cmd, "range", rangeNames())
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		switch {
@@ -68,7 +68,7 @@ line changes nothing. Loading a list again under its name replaces it.`,
 			return err
 		}
 		warnOfLoosening(cmd, wholeLists(before), wholeLists(made))
-		waitErr := wait.untilOrWarn(berth, api.Wait{Ranges: slices.DeleteFunc([]string{request.Range}, func(name string) bool { return name == "" })})
+		waitErr := change.untilOrWarn(berth, api.Wait{Ranges: slices.DeleteFunc([]string{request.Range}, func(name string) bool { return name == "" })})
 		return cmp.Or(out.print(cmd, api.List[api.Ban]{Items: made}, func(t *table) { banTable(t, made) }), waitErr)
 	})
 	return cmd
@@ -233,7 +233,7 @@ func bansRemoveCommand() *cobra.Command {
 	}
 	conn := addConnection(cmd)
 	cmd.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, api.Ban.List))
-	wait := addWait(cmd)
+	change := addChange(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		bans, err := berth.Bans(cmd.Context())
 		if err != nil {
@@ -249,9 +249,11 @@ func bansRemoveCommand() *cobra.Command {
 					return err
 				}
 			}
-			fmt.Fprintln(cmd.OutOrStdout(), "removed ban", meant[0].List())
+			fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "ban", meant[0].List())
+			list := wholeLists(meant)[meant[0].List()]
+			change.predict("  lets %s into %s again, as far as they are allowed there and in no other ban", someSources(list.From), cmp.Or(list.Range, "all ranges"))
 		}
-		return wait.until(berth, api.Wait{})
+		return change.until(berth, api.Wait{})
 	})
 	return cmd
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/runner"
+	"github.com/berth/berth/internal/ports"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -75,7 +76,7 @@ func claimNotes(c api.Claim, p api.Port) (notes []string) {
 	}
 	note(!c.IsReady(), "not ready")
 	note(c.Observed(), "observed from "+string(c.ManagedBy))
-	note(p.HostPort != 0 && p.Range == "" && c.Status.Cause != api.CauseKept, "in no range, so not filtered")
+	note(p.HostPort != 0 && p.Range == "" && (c.Status == nil || c.Status.Cause != api.CauseKept), "in no range, so not filtered")
 	note(p.Sticky, "sticky")
 	note(c.Shut(p), "behind the sidecar")
 	note(len(c.Overlaps) > 0, "overlaps "+strings.Join(c.Overlaps, ","))
@@ -109,7 +110,7 @@ host (a fixed number), target, count (a block), alias, expose and sticky.`,
 	patient := flags.Bool("keep-trying", false, "wait for as long as the servers are away, or do not know the node or the token")
 	_ = cmd.MarkFlagRequired("port") // the flag exists
 	out := output{addChoice(cmd, "output", "o", "output format; env is the variables that berth run would set", "table", "json", "env")}
-	conn, enforced := addConnection(cmd), addWait(cmd)
+	conn, change := addConnection(cmd), addChange(cmd)
 	conn.completeFlag(cmd, "node", nodeNames())
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		claim.Name = args[0]
@@ -127,11 +128,8 @@ host (a fixed number), target, count (a block), alias, expose and sticky.`,
 			}
 			claim.TargetAddresses = append(claim.TargetAddresses, address)
 		}
-		if len(claim.TargetAddresses) == 1 { // which older servers take too
-			claim.TargetAddress, claim.TargetAddresses = claim.TargetAddresses[0], nil
-		}
 		try := conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
-			return makeClaim(cmd, berth, claim, enforced, out)
+			return makeClaim(cmd, berth, claim, change, out)
 		})
 		if *patient {
 			return keepTrying(cmd, func() error { return try(cmd, args) })
@@ -166,7 +164,7 @@ func keepTrying(cmd *cobra.Command, try func() error) error {
 	}
 }
 
-func makeClaim(cmd *cobra.Command, berth *client.Client, claim api.Claim, enforced *waitFlag, out output) (err error) {
+func makeClaim(cmd *cobra.Command, berth *client.Client, claim api.Claim, change *changeFlags, out output) (err error) {
 	if claim.Node, err = defaultNode(cmd.Context(), berth, claim.Node); err != nil {
 		return nodeNotFound{err}
 	}
@@ -174,10 +172,13 @@ func makeClaim(cmd *cobra.Command, berth *client.Client, claim api.Claim, enforc
 	if err != nil {
 		return err
 	}
-	waitErr := enforced.until(berth, api.Wait{Claim: granted.Name})
-	// Only a GET has the status. The ports must be printed even if it fails.
-	if now, err := berth.Claim(cmd.Context(), granted.Name); err == nil && now.UID == granted.UID {
-		granted = now
+	waitErr := change.until(berth, api.Wait{Claim: granted.Name})
+	if change.dryRun {
+		if err := predictOpen(cmd.Context(), berth, granted, change); err != nil {
+			return err
+		}
+	} else if now, err := berth.Claim(cmd.Context(), granted.Name); err == nil && now.UID == granted.UID {
+		granted = now // only a GET has the status; the ports must be printed even if it fails
 	}
 	if out.format.value == "env" {
 		if status := granted.Status; status != nil && status.Firewall == api.Unguarded && waitErr == nil {
@@ -187,6 +188,24 @@ func makeClaim(cmd *cobra.Command, berth *client.Client, claim api.Claim, enforc
 	}
 	one := []api.Claim{granted}
 	return cmp.Or(out.print(cmd, granted, func(t *table) { claimTable(t, one, overlappingWith(cmd.Context(), berth, one)) }), waitErr)
+}
+
+// predictOpen says to whom each of a claim's ports would be open.
+func predictOpen(ctx context.Context, berth *client.Client, c api.Claim, change *changeFlags) error {
+	ranges, err := berth.Ranges(ctx)
+	if err != nil {
+		return err
+	}
+	for _, p := range c.Ports {
+		audience := "anyone: it is in no range"
+		if r, ok := ports.Ranges(ranges).Named(p.Range); ok {
+			audience = r.Audience()
+		}
+		if p.HostPort != 0 {
+			change.predict("%s/%s on %s would be open to %s", p.Span(), p.Protocol, c.Node, audience)
+		}
+	}
+	return nil
 }
 
 func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error {
@@ -201,7 +220,7 @@ func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error 
 func claimsRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "remove CLAIM...", Short: "Release claims, and close their ports", Example: "  berth claims remove arena-1"}
 	uid := cmd.Flags().String("uid", "", "release the claim only if it still has this `UID`")
-	enforced := addWait(cmd)
+	change := addChange(cmd)
 	names := namesOf(func(berth *client.Client, ctx context.Context) ([]api.Claim, error) {
 		return berth.Claims(ctx, api.ClaimFilter{})
 	},
@@ -225,18 +244,22 @@ func claimsRemoveCommand() *cobra.Command {
 		for _, p := range claim.Ports {
 			closing[claim.Node] = append(closing[claim.Node], p.Range)
 		}
-		return "released " + name, berth.Release(ctx, name, claim.UID)
+		done := change.verb("released ", "release ") + name
+		if change.dryRun && len(claim.Targets()) > 0 {
+			done += fmt.Sprintf("\n  its ports at %v are then no longer forwarded, nor filtered", claim.Targets())
+		}
+		return done, berth.Release(ctx, name, claim.UID)
 	})
 	// Every claim is released before any node is waited for.
 	cmd.PostRunE = conn.withClient(func(_ *cobra.Command, berth *client.Client, _ []string) error {
 		var lagging []error
 		for _, node := range slices.Sorted(maps.Keys(closing)) {
 			ranges := slices.Compact(slices.Sorted(slices.Values(closing[node])))
-			lagging = append(lagging, enforced.until(berth, api.Wait{Node: node, Ranges: ranges}))
+			lagging = append(lagging, change.until(berth, api.Wait{Node: node, Ranges: ranges}))
 		}
 		if goneAlready {
 			// Its port may still be open, and nothing says on which node.
-			lagging = append(lagging, enforced.until(berth, api.Wait{UntilSettled: true}))
+			lagging = append(lagging, change.until(berth, api.Wait{UntilSettled: true}))
 		}
 		return errors.Join(lagging...)
 	})

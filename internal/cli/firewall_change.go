@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/agent"
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
 )
 
@@ -63,6 +65,7 @@ ports close by themselves, or at a reboot.`,
 	}
 	var duration api.Duration
 	cmd.Flags().TextVar(&duration, "for", api.Duration(15*time.Minute), "the `DURATION` for which they stay open")
+	change := addChange(cmd) // the change is in the kernel when the command returns, so --wait has nothing to add
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		ports, err := api.ParseSpans(cmp.Or(strings.Join(args, ""), fmt.Sprint("1-", api.MaxPort)))
 		if err != nil {
@@ -70,6 +73,12 @@ ports close by themselves, or at a reboot.`,
 		}
 		if duration < 0 {
 			return usagef("--for %s is negative; to close the ports again, give --for 0", duration)
+		}
+		if duration == 0 {
+			ports = nil
+		}
+		if change.dryRun {
+			return predictOpenByHand(change, ports)
 		}
 		if err := nft.OpenByHand(ports, time.Duration(duration)); err != nil {
 			return err
@@ -84,6 +93,40 @@ ports close by themselves, or at a reboot.`,
 	return cmd
 }
 
+func predictOpenByHand(change *changeFlags, ports api.Spans) error {
+	listing, err := nft.Show()
+	if err != nil || !listing.Installed {
+		return cmp.Or(err, errors.New("this host has no rules of Berth's, so Berth closes nothing"))
+	}
+	for _, r := range listing.Ranges {
+		predictUnfiltered(change, r, r.Ports.Intersect(ports))
+	}
+	if closed := listing.Opened.Without(ports); len(closed) > 0 {
+		change.predict("%s would no longer be open by hand", closed)
+	}
+	return nil
+}
+
+func predictRemove(change *changeFlags) error {
+	if err := nft.CheckIdle(); err != nil {
+		return err
+	}
+	listing, err := nft.Show()
+	if err == nil && !listing.Installed {
+		change.predict("%s", noRules)
+	}
+	for _, r := range listing.Ranges {
+		predictUnfiltered(change, r, r.Ports)
+	}
+	return err
+}
+
+func predictUnfiltered(change *changeFlags, r firewall.ListedRange, ports api.Spans) {
+	if len(ports) > 0 {
+		change.predict("range %s: would open %s to anyone (now: %s)", r.Name, ports, sourcesText(r.Sources))
+	}
+}
+
 func firewallRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "remove",
@@ -93,8 +136,11 @@ of all ranges are then no longer filtered or forwarded. Stop the agent first.`,
 		Example: "  sudo berth firewall remove",
 		Args:    cobra.NoArgs,
 	}
-	data := addSavedData(cmd)
+	data, change := addSavedData(cmd), addChange(cmd) // as for open, --wait has nothing to add
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if change.dryRun {
+			return predictRemove(change)
+		}
 		removed, err := nft.Remove()
 		if err != nil {
 			return err

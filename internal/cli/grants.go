@@ -35,7 +35,7 @@ In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a GameServer.`,
 	cmd.Flags().StringVar(&request.Reason, "reason", "", "why, as `TEXT` for the log and the listings")
 	cmd.Flags().StringVar(&request.Name, "name", "", "the grant's `NAME` (default: made from the claim, the port and the sources)")
 	_ = errors.Join(cmd.MarkFlagRequired("from"), cmd.MarkFlagRequired("for")) // the flags exist
-	out, conn, wait := addOutput(cmd), addConnection(cmd), addWait(cmd)
+	out, conn, change := addOutput(cmd), addConnection(cmd), addChange(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		holder, port, hasPort := strings.Cut(args[0], ":")
 		if hasPort && port == "" {
@@ -52,8 +52,11 @@ In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a GameServer.`,
 		if err != nil {
 			return err
 		}
+		for _, p := range grant.Ports(claim) {
+			change.predict("%s/%s on %s would be open to %s until %s", p.Span(), p.Protocol, claim.Node, someSources(grant.From), api.Until(grant.Expires))
+		}
 		warnIfBanned(cmd, berth, grant, claim)
-		waitErr := wait.untilOrWarn(berth, api.Wait{Claim: claim.Name})
+		waitErr := change.untilOrWarn(berth, api.Wait{Claim: claim.Name})
 		return cmp.Or(out.print(cmd, grant, func(t *table) { grantTable(t, []api.Grant{grant}) }), waitErr)
 	})
 	return cmd
@@ -132,7 +135,7 @@ func grantsRemoveCommand() *cobra.Command {
 	conn := addConnection(cmd)
 	list := func(berth *client.Client, ctx context.Context) ([]api.Grant, error) { return berth.Grants(ctx, "") }
 	cmd.ValidArgsFunction = conn.complete(namesOf(list, func(g api.Grant) string { return g.Name }))
-	wait := addWait(cmd)
+	change := addChange(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		grants, err := berth.Grants(cmd.Context(), "")
 		if err != nil {
@@ -147,8 +150,8 @@ func grantsRemoveCommand() *cobra.Command {
 			}
 			err := berth.RemoveGrant(cmd.Context(), name)
 			if err == nil {
-				fmt.Fprintln(cmd.OutOrStdout(), "removed grant", name)
-				err = wait.untilOrWarn(berth, api.Wait{Node: grants[i].Node})
+				fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "grant", name)
+				err = change.untilOrWarn(berth, api.Wait{Node: grants[i].Node})
 			}
 			failures = append(failures, err)
 		}

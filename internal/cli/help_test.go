@@ -66,6 +66,17 @@ func TestAShortFormIsItsLongForm(t *testing.T) {
 	}
 }
 
+func TestWhatCanOpenAPortTakesDryRunAndWait(t *testing.T) {
+	for _, words := range []string{
+		"ranges add", "ranges remove", "claims add", "claims remove", "grants add", "grants remove", "bans add", "bans remove",
+		"nodes add", "nodes remove", "nodes recover", "firewall open", "firewall remove", "reload",
+	} {
+		if flags := find(t, words).Flags(); flags.Lookup("dry-run") == nil || flags.Lookup("wait") == nil {
+			t.Errorf("berth %s lacks --dry-run or --wait", words)
+		}
+	}
+}
+
 func find(t *testing.T, words string) *cobra.Command {
 	cmd, rest, err := newRoot().Find(strings.Fields(words))
 	if err != nil || len(rest) > 0 {

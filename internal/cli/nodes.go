@@ -10,6 +10,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/ports"
 )
 
 func nodeNames() nameSource {
@@ -95,6 +96,7 @@ func nodesAddCommand() *cobra.Command {
 	cmd.Flags().StringSliceVar(&forwardTo, "forward-to", nil, "`CIDR`s into which workload tokens may forward")
 	force := cmd.Flags().Bool("force", false, "go ahead even if the labels take a range from the node, which opens its ports there")
 	_ = cmd.MarkFlagRequired("address") // the flag exists
+	change := addChange(cmd)
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		n.Name = args[0]
 		for _, text := range forwardTo {
@@ -111,10 +113,39 @@ func nodesAddCommand() *cobra.Command {
 		if _, err := put(cmd.Context(), n); err != nil {
 			return err
 		}
-		fmt.Fprintf(cmd.OutOrStdout(), "registered node %s at %s\n", n.Name, n.Address)
-		return nil
+		fmt.Fprintf(cmd.OutOrStdout(), "%s node %s at %s\n", change.verb("registered", "register"), n.Name, n.Address)
+		if change.dryRun {
+			return predictLabels(cmd.Context(), berth, n, change)
+		}
+		return change.until(berth, api.Wait{Node: n.Name})
 	})
 	return cmd
+}
+
+// predictLabels says what the ranges that a node would gain and lose by its labels open and close there.
+func predictLabels(ctx context.Context, berth *client.Client, next api.Node, change *changeFlags) error {
+	ranges, err := berth.Ranges(ctx)
+	if err != nil {
+		return err
+	}
+	var before ports.Ranges
+	if old, err := berth.Node(ctx, next.Name); err == nil {
+		before = ports.Ranges(ranges).On(old.Labels)
+	} else if api.CodeOf(err) != api.CodeNotFound {
+		return err
+	}
+	for _, effect := range ports.Effects(before.ChangesTo(ports.Ranges(ranges).On(next.Labels))) {
+		change.predict("  range %s: %s", effect.Range, effect.Text)
+	}
+	return nil
+}
+
+// givenUp says what opens when a node gives up the ranges that only its agent still knows.
+func givenUp(n api.Node) (lines string) {
+	for _, r := range ports.Kept(n) {
+		lines += fmt.Sprintf("\n  gives up its own range %s: opens %s as far as the servers' ranges do, or to anyone where there is none", r.Name, r.Ports)
+	}
+	return lines
 }
 
 func nodesDrainCommand() *cobra.Command {
@@ -135,12 +166,16 @@ func nodesRemoveCommand() *cobra.Command {
 		Use:   "remove NODE...",
 		Short: "Remove nodes, and free all their claims",
 		Long: `Remove nodes, and free all their claims. Stop a node's agent first: one that
-still runs closes the freed ports and registers the node again.`,
+still runs closes the freed ports and registers the node again. --wait waits
+for that, so it fails where no agent runs.`,
 		Example: "  berth nodes remove edge-1",
 	}
 	force := cmd.Flags().Bool("force", false, "go ahead even if a node keeps ranges that the servers have lost, which opens their ports")
-	return forEachName(cmd, addConnection(cmd), nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		if _, err := berth.Node(ctx, name); err != nil {
+	conn, change := addConnection(cmd), addChange(cmd)
+	cmd.PostRunE = conn.withClient(change.untilNodes)
+	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		n, err := berth.Node(ctx, name)
+		if err != nil {
 			return "", err
 		}
 		claims, err := berth.Claims(ctx, api.ClaimFilter{Node: name})
@@ -151,7 +186,7 @@ still runs closes the freed ports and registers the node again.`,
 		if *force {
 			remove = berth.ForceDeleteNode
 		}
-		return fmt.Sprintf("removed node %s; claims freed: %d", name, len(claims)), remove(ctx, name)
+		return fmt.Sprintf("%s node %s; claims freed: %d%s", change.verb("removed", "remove"), name, len(claims), givenUp(n)), remove(ctx, name)
 	})
 }
 
@@ -170,8 +205,14 @@ again. This ends that wait:
 		Example: "  berth nodes recover edge-1",
 	}
 	force := cmd.Flags().Bool("force", false, "give up the ranges that a node keeps, which opens their ports")
-	return forEachName(cmd, addConnection(cmd), nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+	conn, change := addConnection(cmd), addChange(cmd)
+	cmd.PostRunE = conn.withClient(change.untilNodes)
+	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
+		before, err := berth.Node(ctx, name)
+		if err != nil {
+			return "", err
+		}
 		n, err := berth.RecoverNode(ctx, name, *force)
-		return fmt.Sprintf("node %s is %s", name, nodeState(n.Status)), err
+		return fmt.Sprintf("node %s %s %s%s", name, change.verb("is", "be"), nodeState(n.Status), givenUp(before)), err
 	})
 }

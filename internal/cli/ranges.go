@@ -41,13 +41,3 @@ func rangesListCommand() *cobra.Command {
 		}
 	})
 }
-
-func rangesRemoveCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "remove RANGE...", Short: "Remove ranges that nothing uses; their ports are no longer filtered", Example: "  berth ranges remove tools"}
-	return forEachName(cmd, addConnection(cmd), rangeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
-		if _, err := berth.Range(ctx, name); err != nil {
-			return "", err
-		}
-		return "removed range " + name, berth.DeleteRange(ctx, name)
-	})
-}

@@ -46,7 +46,7 @@ func sharedFlags() (groups []flagGroup) {
 	}
 	group("connection flags", func(cmd *cobra.Command) { addConnection(cmd) })
 	group("log flags", func(cmd *cobra.Command) { addLogging(cmd) })
-	group("`--wait`", func(cmd *cobra.Command) { addWait(cmd) })
+	group("change flags", func(cmd *cobra.Command) { addChange(cmd) })
 	group("`-o`", func(cmd *cobra.Command) { addOutput(cmd) })
 	return groups
 }

@@ -26,9 +26,8 @@ Run it as the user of berth up.`,
 		Example: "  berth reload --dry-run\n  sudo berth reload",
 		Args:    cobra.NoArgs,
 	}
-	dryRun := cmd.Flags().Bool("dry-run", false, "check the file and show the steps, but change nothing")
 	timeout := cmd.Flags().Duration("timeout", time.Minute, "give up after this long; 0 waits for ever")
-	out := addOutput(cmd)
+	out, change := addOutput(cmd), addChange(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *timeout < 0 {
 			return usagef("--timeout %s is negative; give 0 to wait for ever", *timeout)
@@ -39,7 +38,11 @@ Run it as the user of berth up.`,
 			ctx, cancel = context.WithTimeoutCause(ctx, *timeout, fmt.Errorf("no answer within %s (--timeout)", api.Duration(*timeout)))
 			defer cancel()
 		}
-		done, err := up.Reload(ctx, *dryRun)
+		opts := up.ReloadOptions{DryRun: change.dryRun}
+		if change.waits() {
+			opts.Wait = max(change.wait, time.Millisecond)
+		}
+		done, err := up.Reload(ctx, opts)
 		if err != nil {
 			return err
 		}
@@ -47,7 +50,7 @@ Run it as the user of berth up.`,
 		if out.isJSON() {
 			err = printJSON(cmd.OutOrStdout(), done)
 		} else {
-			printReloaded(cmd.OutOrStdout(), done, *dryRun)
+			printReloaded(cmd.OutOrStdout(), done, change.dryRun)
 		}
 		if done.Error != "" {
 			return errors.New(done.Error)
@@ -73,7 +76,5 @@ func printReloaded(w io.Writer, done up.Reloaded, dryRun bool) {
 		fmt.Fprintf(w, "Nothing else differs from %s.\n", done.File)
 	case len(done.Steps) == 0:
 		fmt.Fprintf(w, "Nothing differs from %s.\n", done.File)
-	case dryRun:
-		fmt.Fprintln(w, "This was a dry run: nothing was changed.")
 	}
 }

@@ -1,6 +1,7 @@
 package up
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,20 +37,26 @@ type reloading struct {
 
 func (h Host) reload(ctx context.Context, group *runner.Group, req reloadRequest) Reloaded {
 	r, err := h.prepareReload(ctx, group)
-	if err == nil && !req.dryRun && req.confirm() != nil {
+	if err == nil && !req.DryRun && req.confirm() != nil {
 		err = errors.New("its caller has given up, or does not answer")
 	}
 	if err != nil {
-		if !req.dryRun {
+		if !req.DryRun {
 			h.Runner.Log.Error("the reload is refused, and nothing was changed", "error", err)
 		}
 		return Reloaded{File: h.Path, Error: err.Error() + "\nNothing was changed."}
 	}
 	rest := "the rest would be done"
-	if !req.dryRun {
+	if !req.DryRun {
 		h.Runner.Log.Info("reloading", "file", h.Path, "steps", len(r.Steps))
 		h.warn(r.Warnings)
 		rest, err = "the rest is done", h.carryOut(ctx, group, r)
+	}
+	if err == nil && req.Wait > 0 {
+		waited, failed := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(req.Wait)})
+		if lag := cmp.Or(failed, waited.Err()); lag != nil {
+			err = fmt.Errorf("the reload is done, but the wait for it failed: %w", lag)
+		}
 	}
 	for _, k := range r.Kept {
 		if k.Unmet {

@@ -33,8 +33,15 @@ func newTransport() *http.Transport {
 // confirmWithin is how long a caller that stands still can hold up other reloads.
 const confirmWithin = 10 * time.Second
 
+// ReloadOptions say how to reload.
+type ReloadOptions struct {
+	DryRun bool
+	// Wait, unless it is zero, is how long the agent then has to confirm the change.
+	Wait time.Duration
+}
+
 type reloadRequest struct {
-	dryRun bool
+	ReloadOptions
 	// confirm returns an error unless the caller still waits. It reads the request's
 	// body, which the caller sends only when asked, under Expect: 100-continue.
 	confirm func() error
@@ -64,10 +71,10 @@ func (c *consent) withdraw() bool {
 
 // Reload has the berth up of this user read its file again, and waits until it is
 // done. If ctx ends before the reload has begun, it is not made later.
-func Reload(ctx context.Context, dryRun bool) (Reloaded, error) {
+func Reload(ctx context.Context, opts ReloadOptions) (Reloaded, error) {
 	const yes = "yes"
 	body := &consent{text: strings.NewReader(yes)}
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, fmt.Sprintf("http://up/reload?dryRun=%t", dryRun), body)
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, fmt.Sprintf("http://up/reload?dryRun=%t&wait=%dns", opts.DryRun, opts.Wait), body)
 	if err != nil {
 		return Reloaded{}, err
 	}
@@ -113,8 +120,10 @@ func serveSocket(log *slog.Logger, describe func() workloads) (requests <-chan r
 			_, err := io.Copy(io.Discard, r.Body)
 			return err
 		}
+		opts := ReloadOptions{DryRun: r.URL.Query().Get("dryRun") == "true"}
+		opts.Wait, _ = time.ParseDuration(r.URL.Query().Get("wait")) // Reload has written it
 		select {
-		case queue <- reloadRequest{dryRun: r.URL.Query().Get("dryRun") == "true", confirm: confirm, reply: reply}:
+		case queue <- reloadRequest{ReloadOptions: opts, confirm: confirm, reply: reply}:
 			_ = json.NewEncoder(w).Encode(<-reply) // the log has it too
 		case <-r.Context().Done():
 		}

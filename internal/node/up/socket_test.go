@@ -21,7 +21,7 @@ func TestTheCallerAndUpAgreeOnWhetherAReloadHasBegun(t *testing.T) {
 		ctx, giveUp := context.WithCancel(t.Context())
 		result := make(chan error)
 		go func() {
-			_, err := Reload(ctx, false)
+			_, err := Reload(ctx, ReloadOptions{})
 			result <- err
 		}()
 		req := <-requests

@@ -313,7 +313,7 @@ func TestShowAndRemove(t *testing.T) {
 	d.answers(d.outside, "container2", "udp 10.1.0.1:7000")
 	d.closed(d.outside, "udp 10.1.0.1:7150")
 
-	for _, second := range [][]string{{"firewall", "remove"}, {"agent", "--node", "n2", "--data", t.TempDir()}} {
+	for _, second := range [][]string{{"firewall", "remove"}, {"firewall", "remove", "--dry-run"}, {"agent", "--node", "n2", "--data", t.TempDir()}} {
 		if _, err := d.node.Output(d.berth, second...); err == nil || !strings.Contains(err.Error(), fmt.Sprintf("(process %d); stop it first", agent.PID())) {
 			t.Errorf("berth %v beside an agent: %v", second, err)
 		}

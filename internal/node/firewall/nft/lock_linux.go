@@ -31,13 +31,21 @@ func lockNamespace() (unlock func(), err error) {
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return nil, fmt.Errorf("locking the firewall: %w", err)
 		}
-		if holder, err := lockHolder(); err == nil && mayKeepRules(holder) {
-			return nil, fmt.Errorf("%w (process %d); stop it first", firewall.ErrBusy, holder.Pid)
+		if err := CheckIdle(); err != nil {
+			return nil, err
 		}
 		time.Sleep(10 * time.Millisecond) // the holder may be on its way in or out
 	}
 	// Anybody can bind the name, and that must not keep the firewall from starting.
 	return func() {}, nil
+}
+
+// CheckIdle returns [firewall.ErrBusy] if another process keeps the rules of this network namespace.
+func CheckIdle() error {
+	if holder, err := lockHolder(); err == nil && mayKeepRules(holder) {
+		return fmt.Errorf("%w (process %d); stop it first", firewall.ErrBusy, holder.Pid)
+	}
+	return nil
 }
 
 func lockHolder() (holder *unix.Ucred, err error) {
