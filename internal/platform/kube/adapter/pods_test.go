@@ -183,6 +183,28 @@ func TestAStickyNumberPassesToTheNextPodOfItsName(t *testing.T) {
 	w.expect("second:7000")
 }
 
+func TestAPredecessorsClaimOpensNoGate(t *testing.T) {
+	w := newWorld(t)
+	pod := w.admitted("web-0", "first")
+	pod.Annotations["ports.berth.dev/a"] = "range=game,sticky=true"
+	addGate(pod)
+	w.put(pod, w.stored)
+	first := w.bound(pod)
+	first.Status.PodIPs = []corev1.PodIP{{IP: "fd77::2"}}
+	w.put(first, w.cached, w.stored)
+	w.reconcile(first)
+	w.sync()
+	// The successor has the same name, and so the same claim's name, and even the same address.
+	second := first.DeepCopy()
+	second.UID = "second"
+	for pod, opens := range map[*corev1.Pod]bool{first: true, second: false} {
+		gate, _, err := w.nextGate(t.Context(), pod)
+		if must(t, err); (gate != nil) != opens {
+			t.Errorf("the %s Pod's gate becomes %v", pod.UID, gate)
+		}
+	}
+}
+
 func TestCapacityInBlocks(t *testing.T) {
 	rs := ports.Ranges{{Name: "media", Ports: api.Spans{{First: 100, Last: 144}}, BlockSize: 10}}
 	holding := []api.Claim{{Labels: api.Labels{uidLabel: "a"}, Ports: []api.Port{{Range: "media", HostPort: 100, Count: 12}}}}

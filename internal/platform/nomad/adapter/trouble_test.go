@@ -39,6 +39,24 @@ func TestLostRangesNeitherOpenNomadsPortNorFreeAForwardedOne(t *testing.T) {
 	}
 }
 
+func TestAnAllocationWithoutClaimsWaitsForKeptRangesToo(t *testing.T) {
+	f := start(t)
+	f.place(forwardedJob(), "play:23000:80")
+
+	f.berth = servertest.Start(t)
+	f.adapter.Berth = f.berth.Client
+	f.addAgent()
+	kept := []api.KeptRange{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7001}}}}
+	_, err := f.berth.Client.Report(t.Context(), "host1", api.Report{ID: "lost", Epoch: "lost", Revision: 9, KeptRanges: kept})
+	must(t, err)
+	if err := f.change(func() {}); err == nil || !strings.Contains(err.Error(), "recover") {
+		t.Errorf("while the node keeps its ranges, a pass gives %v", err)
+	}
+	if claims := f.claims(); len(claims) > 0 {
+		t.Errorf("without the ranges, sync claims %+v", claims)
+	}
+}
+
 func TestAStaticPortThatIsForwardedElsewhereIsNotPublished(t *testing.T) {
 	f := start(t)
 	f.addAgent()
