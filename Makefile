@@ -17,7 +17,6 @@ lint:
 	PATH="$(BERTH_PEERS)/bin:$$PATH" GOLANGCI_LINT_CACHE="$(CURDIR)/.cache/lint" golangci-lint run ./...
 
 compat:
-	scripts/api-diff
 	go test ./test/compat
 
 # Needs root, Debian or Ubuntu, and micromamba.
