@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -106,6 +107,30 @@ func (l *labelsFlag) Set(pair string) error {
 		*l = labelsFlag{}
 	}
 	(*l)[key] = value
+	return nil
+}
+
+// networksFlag is a repeatable flag of CIDRs, which may be separated by commas.
+type networksFlag []netip.Prefix
+
+func (n *networksFlag) Type() string { return "CIDR" }
+
+func (n *networksFlag) String() string {
+	var texts []string
+	for _, network := range *n {
+		texts = append(texts, network.String())
+	}
+	return strings.Join(texts, ",")
+}
+
+func (n *networksFlag) Set(list string) error {
+	for _, text := range splitList(list) {
+		network, err := netip.ParsePrefix(text)
+		if err != nil {
+			return fmt.Errorf("%q is not a CIDR such as 10.244.0.0/24", text)
+		}
+		*n = append(*n, network)
+	}
 	return nil
 }
 

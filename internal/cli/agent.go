@@ -17,7 +17,6 @@ import (
 
 func agentCommand() *cobra.Command {
 	var cfg agent.Config
-	var forwardTo []string
 	var relayListen, metricsListen string
 	cmd := &cobra.Command{
 		Use:   "agent",
@@ -39,7 +38,7 @@ the node's description stays as it is registered.`,
 	flags.TextVar(&cfg.SecondAddress, "second-address", netip.Addr{}, "a dual-stack node's `IP` in the other family")
 	flags.TextVar(&cfg.PublicAddress, "public-address", netip.Addr{}, "the `IP` at which a node behind NAT is reached from outside")
 	flags.Var((*labelsFlag)(&cfg.Labels), "label", "label that ranges can select; repeatable")
-	flags.StringSliceVar(&forwardTo, "forward-to", nil, "a network, as a `CIDR`, into which workload tokens may forward; repeatable")
+	flags.Var((*networksFlag)(&cfg.ForwardTo), "forward-to", "a network, as a `CIDR`, into which workload tokens may forward; repeatable")
 	flags.StringVar(&cfg.DataDir, "data", "", "`DIR` for the last state (default /var/lib/berth/agent/NAME for root, else in the user's cache)")
 	flags.BoolVar(&cfg.Firewall, "firewall", nft.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close every number of the ranges, even where another program, such as sshd, listens")
@@ -50,13 +49,6 @@ the node's description stays as it is registered.`,
 	dockerToken := flags.String("docker-token-file", "", "`FILE` with a token that was made with --managed-by docker, for the claims of --docker (default the agent's own token)")
 
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
-		for _, text := range forwardTo {
-			network, err := netip.ParsePrefix(text)
-			if err != nil {
-				return usagef("--forward-to %q is not a CIDR such as 10.244.0.0/24", text)
-			}
-			cfg.ForwardTo = append(cfg.ForwardTo, network)
-		}
 		cfg.Node = cmp.Or(cfg.Node, agent.DefaultNodeName())
 		if err := cfg.Validate(); err != nil {
 			return usageError{err}

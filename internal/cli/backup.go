@@ -43,7 +43,7 @@ holds the tokens' hashes and the mesh CA's key, so keep it as a secret.`,
 		if args[0] == "-" {
 			_, err = file.WriteTo(cmd.OutOrStdout())
 		} else {
-			err = replaceFile(args[0], 0o600, writeBytes(file.Bytes()))
+			err = replaceFile(args[0], 0o600, file.Bytes())
 		}
 		if err == nil {
 			fmt.Fprintf(cmd.ErrOrStderr(), "saved %s\n", backupSummary(backup))

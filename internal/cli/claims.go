@@ -197,15 +197,18 @@ func predictOpen(ctx context.Context, berth *client.Client, c api.Claim, change 
 		return err
 	}
 	for _, p := range c.Ports {
-		audience := "anyone: it is in no range"
-		if r, ok := ports.Ranges(ranges).Named(p.Range); ok {
-			audience = r.Audience()
-		}
 		if p.HostPort != 0 {
-			change.predict("%s/%s on %s would be open to %s", p.Span(), p.Protocol, c.Node, audience)
+			change.predict("%s/%s on %s would be open to %s", p.Span(), p.Protocol, c.Node, audienceOf(ranges, p.Range))
 		}
 	}
 	return nil
+}
+
+func audienceOf(ranges ports.Ranges, name string) string {
+	if r, ok := ranges.Named(name); ok {
+		return r.Audience()
+	}
+	return "anyone (in no range, so not filtered)"
 }
 
 func printClaimEnv(cmd *cobra.Command, berth *client.Client, c api.Claim) error {

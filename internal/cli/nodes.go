@@ -82,7 +82,6 @@ func statusText(state api.FirewallState, reason string) string {
 
 func nodesAddCommand() *cobra.Command {
 	var n api.Node
-	var forwardTo []string
 	cmd := &cobra.Command{
 		Use:     "add NODE --address IP",
 		Short:   "Register a node that has no agent, or replace a node's settings",
@@ -93,19 +92,12 @@ func nodesAddCommand() *cobra.Command {
 	cmd.Flags().TextVar(&n.SecondAddress, "second-address", netip.Addr{}, "`IP` of a dual-stack node in the other family")
 	cmd.Flags().TextVar(&n.PublicAddress, "public-address", netip.Addr{}, "`IP` of the node outside its NAT")
 	cmd.Flags().Var((*labelsFlag)(&n.Labels), "label", "label that ranges can select; repeatable")
-	cmd.Flags().StringSliceVar(&forwardTo, "forward-to", nil, "`CIDR`s into which workload tokens may forward")
+	cmd.Flags().Var((*networksFlag)(&n.ForwardTo), "forward-to", "`CIDR`s into which workload tokens may forward")
 	force := cmd.Flags().Bool("force", false, "go ahead even if the labels take a range from the node, which opens its ports there")
 	_ = cmd.MarkFlagRequired("address") // the flag exists
 	change := addChange(cmd)
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		n.Name = args[0]
-		for _, text := range forwardTo {
-			network, err := netip.ParsePrefix(strings.TrimSpace(text))
-			if err != nil {
-				return usagef("--forward-to %s is not a CIDR such as 10.244.0.0/24", text)
-			}
-			n.ForwardTo = append(n.ForwardTo, network)
-		}
 		put := berth.PutNode
 		if *force {
 			put = berth.ForcePutNode

@@ -171,7 +171,7 @@ func adminSecret(file string, log *slog.Logger) (string, error) {
 	data, err := os.ReadFile(file)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = os.MkdirAll(filepath.Dir(file), 0o700); err == nil {
-			err = createFile(file, []byte(registry.NewSecret()+"\n"), 0o600)
+			err = createFile(file, 0o600, []byte(registry.NewSecret()+"\n"))
 		}
 		if err == nil {
 			log.Info("made a new admin token", "file", file)

@@ -143,7 +143,7 @@ func (f *sidecarFlags) prepareEnvoy(ctx context.Context, cfg sidecar.Config, r *
 	if err != nil {
 		return nil, err
 	}
-	if err = replaceFile(file, 0o640, writeBytes(append(bootstrap, '\n'))); err == nil {
+	if err = replaceFile(file, 0o640, append(bootstrap, '\n')); err == nil {
 		listener, err = relay.Listen(ads)
 	}
 	stopRest := func() {

@@ -105,7 +105,7 @@ func loadOrMakeCA(w io.Writer, dir string) (*pki.CA, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(createFile(keyFile, ca.Key, 0o600), createFile(certFile, ca.Cert, 0o644)); err != nil {
+	if err := errors.Join(createFile(keyFile, 0o600, ca.Key), createFile(certFile, 0o644, ca.Cert)); err != nil {
 		return nil, err
 	}
 	fmt.Fprintf(w, "made a CA; no server needs %s, so keep it somewhere safe\n", keyFile)

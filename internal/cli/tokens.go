@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/netip"
 	"os"
 	"strings"
 
@@ -25,7 +24,7 @@ func tokensListCommand() *cobra.Command {
 	return listWith(cmd, addConnection(cmd), (*client.Client).Tokens, func(t *table, tokens []api.Token) {
 		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY")
 		for _, token := range tokens {
-			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), forwardLimit(token), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy)
+			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), (*networksFlag)(&token.ForwardTo), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy)
 		}
 	})
 }
@@ -44,14 +43,6 @@ func tokensRemoveCommand() *cobra.Command {
 		return append(names, api.AdminToken), err // the server says why that one cannot be revoked
 	}
 	return removeWith(cmd, names, "revoked", "token", (*client.Client).RevokeToken)
-}
-
-func forwardLimit(token api.Token) string {
-	var networks []string
-	for _, network := range token.ForwardTo {
-		networks = append(networks, network.String())
-	}
-	return strings.Join(networks, ",")
 }
 
 func quota(token api.Token) string {
@@ -90,7 +81,7 @@ printed; repeating the command then changes nothing, or replaces the token.
 	cmd.Flags().StringSliceVar(&token.Services, "service", nil, "limit the token to these `SERVICE`s")
 	cmd.Flags().StringSliceVar(&token.Hosts, "host", nil, "let a workload token route only these `NAME`s through Traefik, such as shop.example.com or *.example.com; needs --service")
 	cmd.Flags().StringVar((*string)(&token.ManagedBy), "managed-by", "", "let a workload token of one node make only the observed claims of this `SYSTEM`, which must be docker")
-	forwardTo := cmd.Flags().StringSlice("forward-to", nil, "let a workload token forward only into these `CIDR`s")
+	cmd.Flags().Var((*networksFlag)(&token.ForwardTo), "forward-to", "let a workload token forward only into these `CIDR`s")
 	cmd.Flags().IntVar(&token.QuotaMiB, "quota-mib", 0, fmt.Sprintf("how many `MiB` a workload token's claims may take (default %d)", api.DefaultQuotaMiB))
 	secretFile := cmd.Flags().String("secret-file", "", "take the secret, of at least 32 random characters, from a `FILE`")
 	_ = cmd.MarkFlagRequired("role") // the flag exists
@@ -102,20 +93,15 @@ printed; repeating the command then changes nothing, or replaces the token.
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
 		token.Name = args[0]
 		// An unset shell variable must not make a token without limits.
-		for flag, values := range map[string][]string{"node": token.Nodes, "range": token.Ranges, "service": token.Services, "host": token.Hosts, "forward-to": *forwardTo} {
-			if cmd.Flags().Changed(flag) && len(values) == 0 {
+		for flag, count := range map[string]int{
+			"node": len(token.Nodes), "range": len(token.Ranges), "service": len(token.Services), "host": len(token.Hosts), "forward-to": len(token.ForwardTo),
+		} {
+			if cmd.Flags().Changed(flag) && count == 0 {
 				return usagef("--%s is empty; name one, or leave the flag out to allow any", flag)
 			}
 		}
 		if cmd.Flags().Changed("quota-mib") && token.QuotaMiB < 1 {
 			return usagef("--quota-mib must be at least 1; leave it out for %d", api.DefaultQuotaMiB)
-		}
-		for _, text := range *forwardTo {
-			network, err := netip.ParsePrefix(text)
-			if err != nil {
-				return usagef("--forward-to %q is not a CIDR such as 10.244.1.0/24", text)
-			}
-			token.ForwardTo = append(token.ForwardTo, network)
 		}
 		if err := token.Validate(); err != nil {
 			return usageError{err}

@@ -3,11 +3,11 @@ package cli
 import (
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall/nft"
+	"github.com/berth/berth/internal/ports"
 )
 
 // upReport is what "berth up" says once everything has its ports.
@@ -16,7 +16,7 @@ type upReport struct {
 	url      string
 	firewall bool
 	node     api.Node
-	ranges   []api.Range
+	ranges   ports.Ranges
 }
 
 func (r *upReport) print(claims []api.Claim) {
@@ -40,10 +40,8 @@ func (r *upReport) print(claims []api.Claim) {
 
 func (r *upReport) fillRanges(t *table) {
 	t.row("RANGE", "PORTS", "ALLOWED")
-	for _, each := range r.ranges {
-		if each.AppliesTo(r.node.Labels) {
-			t.row(each.Name, each.Ports, r.audience(each.Name))
-		}
+	for _, each := range r.ranges.On(r.node.Labels) {
+		t.row(each.Name, each.Ports, r.audience(each.Name))
 	}
 }
 
@@ -61,13 +59,10 @@ func (r *upReport) fillClaims(t *table, claims []api.Claim) {
 }
 
 func (r *upReport) audience(rangeName string) string {
-	i := slices.IndexFunc(r.ranges, func(each api.Range) bool { return each.Name == rangeName })
-	switch {
-	case i < 0:
-		return "anyone (in no range, so not filtered)"
-	case len(r.ranges[i].Ports.Intersect(r.node.Status.HeldBackPorts)) > 0:
-		open := r.ranges[i].Ports.Intersect(r.node.Status.HeldBackPorts)
-		return fmt.Sprintf("%s (NOT on %s, which stays open to anyone unless claimed; see the log)", r.ranges[i].Audience(), open)
+	audience := audienceOf(r.ranges, rangeName)
+	each, _ := r.ranges.Named(rangeName)
+	if open := each.Ports.Intersect(r.node.Status.HeldBackPorts); len(open) > 0 {
+		return fmt.Sprintf("%s (NOT on %s, which stays open to anyone unless claimed; see the log)", audience, open)
 	}
-	return r.ranges[i].Audience()
+	return audience
 }
