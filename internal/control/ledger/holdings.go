@@ -51,6 +51,12 @@ func buckets(span api.Span) iter.Seq[uint8] {
 // hold marks a claim's numbers as taken.
 func (n *node) hold(e *entry, ports []api.Port) {
 	n.claims[e] = struct{}{}
+	if slices.ContainsFunc(ports, func(p api.Port) bool { return p.TwinPort != 0 }) {
+		if n.twinned == nil {
+			n.twinned = entrySet{}
+		}
+		n.twinned[e] = struct{}{}
+	}
 	for p := range numbered(ports) {
 		_, clash := n.held.First(p.Protocol, p.Span())
 		n.hadOverlap = n.hadOverlap || clash
@@ -67,6 +73,7 @@ func (n *node) hold(e *entry, ports []api.Port) {
 // free undoes hold. A number that another claim also has stays taken.
 func (n *node) free(e *entry, ports []api.Port) {
 	delete(n.claims, e)
+	delete(n.twinned, e)
 	for p := range numbered(ports) {
 		n.held.Remove(p.Protocol, p.Span())
 		for b := range buckets(p.Span()) {

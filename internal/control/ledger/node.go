@@ -28,6 +28,8 @@ type node struct {
 	held   alloc.Space
 	// holdings lists, for each bucket of numbers, the ports that have any of them.
 	holdings map[uint8][]holding
+	// twinned has the claims with a twin port, which no holding stands for.
+	twinned entrySet
 	// hadOverlap is set once two claims have held one number. Only observed
 	// claims bring that about.
 	hadOverlap bool

@@ -140,17 +140,13 @@ func (s *State) FreezeClaims(after string) *Cursor {
 
 // NodeClaims returns a cursor over the claims of a node.
 func (s *State) NodeClaims(name, after string) *Cursor {
-	if n := s.nodes[name]; n != nil {
-		return s.cursor(n.claims, after)
-	}
-	return &Cursor{state: s}
+	return s.IndexedClaims(api.ClaimFilter{Node: name}, after, 0)
 }
 
-// ServiceClaims returns a cursor over the claims of a service.
-func (s *State) ServiceClaims(name, after string) *Cursor { return s.cursor(s.services[name], after) }
-
-func (s *State) cursor(set entrySet, after string) *Cursor {
-	return &Cursor{state: s, list: slices.DeleteFunc(set.sorted(), func(e *entry) bool { return e.name <= after })}
+func (s *State) cursor(list []*entry, after string) *Cursor {
+	list = slices.DeleteFunc(list, func(e *entry) bool { return e.name <= after })
+	slices.SortFunc(list, func(a, b *entry) int { return cmp.Compare(a.name, b.name) })
+	return &Cursor{state: s, list: slices.Compact(list)}
 }
 
 // OwnedBy makes the cursor pass over the claims of other owners, without

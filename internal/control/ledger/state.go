@@ -91,10 +91,6 @@ func (e *entry) revisionOrZero() int64 {
 	return e.revision
 }
 
-func (set entrySet) sorted() []*entry {
-	return slices.SortedFunc(maps.Keys(set), func(a, b *entry) int { return cmp.Compare(a.name, b.name) })
-}
-
 // NewState returns the state of no records.
 func NewState() *State {
 	return &State{

@@ -103,7 +103,7 @@ func (r *Registry) collectNodes(ch chan<- prometheus.Metric, nodes []api.Node) {
 
 func (r *Registry) collectClaims(ch chan<- prometheus.Metric) {
 	states := map[api.FirewallState]float64{api.Enforced: 0, api.Pending: 0, api.Unguarded: 0, api.Unknown: 0}
-	cursor := r.cursor(api.ClaimFilter{}, "")
+	cursor := r.cursor(api.ClaimFilter{}, "", false)
 	for more := true; more; {
 		r.View(func(s *ledger.State) {
 			var claims []api.Claim

@@ -36,7 +36,7 @@ func ownerFilter(caller api.Token) string {
 // scan lists claims from the mirror as it is. A limit of zero means all, and
 // so does a nil caller.
 func (r *Registry) scan(f api.ClaimFilter, after string, limit int, caller *api.Token) (claims []api.Claim, next string) {
-	cursor := r.cursor(f, after)
+	cursor := r.cursor(f, after, limit > 0)
 	if caller != nil {
 		cursor.OwnedBy(ownerFilter(*caller))
 	}
@@ -56,18 +56,21 @@ func (r *Registry) scan(f api.ClaimFilter, after string, limit int, caller *api.
 	return claims, ""
 }
 
-func (r *Registry) cursor(f api.ClaimFilter, after string) (cursor *ledger.Cursor) {
-	switch {
-	case f.Node != "":
-		r.View(func(s *ledger.State) { cursor = s.NodeClaims(f.Node, after) })
-	case f.Service != "":
-		r.View(func(s *ledger.State) { cursor = s.ServiceClaims(f.Service, after) })
-	default:
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		cursor = r.state.FreezeClaims(after)
+// maxSorted is the most claims that are sorted for one page. Each page sorts
+// them anew, so for more it costs less to walk all claims, which are in order.
+const maxSorted = 10000
+
+func (r *Registry) cursor(f api.ClaimFilter, after string, paged bool) (cursor *ledger.Cursor) {
+	most := 0
+	if paged {
+		most = maxSorted
 	}
-	return cursor
+	if r.View(func(s *ledger.State) { cursor = s.IndexedClaims(f, after, most) }); cursor != nil {
+		return cursor
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.state.FreezeClaims(after)
 }
 
 // Authenticate returns the stored token that has this secret.

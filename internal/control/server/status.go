@@ -101,12 +101,18 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 	}
 	var facts explain.Facts
 	var unknown error
+	var concerned api.ClaimFilter
 	err = s.registry.Read(c.r.Context(), func(state *ledger.State) {
 		var found bool
 		facts.Ranges = state.Ranges()
 		facts.Node, found = state.Node(q.Node)
 		if !found {
 			facts.Node, unknown = explain.FindNode(state.Nodes(), q.Node)
+		}
+		// Only a port's holders have a say, unless the packet is for a target, where any claim may have that number.
+		concerned.Node = facts.Node.Name
+		if !state.LeadsTo(facts.Node.Name, cmp.Or(q.To, facts.Node.Address)) {
+			concerned.Port = q.Port
 		}
 		// An agent of the first release has neither in its rules.
 		if status := facts.Node.Status; unknown == nil && (!status.Agent || status.AgentIdentity != nil) {
@@ -116,7 +122,7 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 	if err = cmp.Or(err, unknown, c.mayUseNode(facts.Node.Name)); err != nil {
 		return api.Explanation{}, err
 	}
-	claims, err := s.registry.Claims(c.r.Context(), c.caller, api.ClaimFilter{Node: facts.Node.Name}, "", 0)
+	claims, err := s.registry.Claims(c.r.Context(), c.caller, concerned, "", 0)
 	facts.Claims = claims.Items
 	facts.Enforcement = func(ranges ...string) api.Enforcement { return s.registry.Enforcement(facts.Node.Name, ranges...) }
 	e := facts.For(q.From).Explain(q)
