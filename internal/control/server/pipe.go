@@ -8,7 +8,8 @@ import (
 )
 
 // Pipe is a listener for callers in the same process. They need neither the
-// network nor a certificate that is valid for loopback.
+// network nor a certificate that is valid for loopback. gRPC's bufconn would
+// not do: it applies a past deadline late, and net/http then cancels the next request.
 type Pipe struct {
 	conns  chan net.Conn
 	closed chan struct{}
