@@ -12,6 +12,8 @@ import (
 type ServiceOptions struct {
 	// Public gives a node's public address, where it has one.
 	Public bool
+	// OnlyProblems has [Client.Services] list only those with Clashes or Problems, and without their endpoints.
+	OnlyProblems bool
 }
 
 func (o ServiceOptions) query() url.Values {
@@ -23,7 +25,11 @@ func (o ServiceOptions) query() url.Values {
 
 // Services lists the services that have any claim, with their ready endpoints.
 func (c *Client) Services(ctx context.Context, opts ServiceOptions) ([]api.Service, error) {
-	return list[api.Service](ctx, c, "/v1/services", opts.query())
+	query := opts.query()
+	if opts.OnlyProblems {
+		query.Set("onlyProblems", "true")
+	}
+	return list[api.Service](ctx, c, "/v1/services", query)
 }
 
 // Service gets the ready endpoints of a service. One without claims has none.

@@ -61,7 +61,7 @@ the node's description stays as it is registered.`,
 			return err
 		}
 
-		if left, _ := nft.Show(); left.Installed && !cfg.Firewall { // only root can tell
+		if left, _ := nft.Installed(); left && !cfg.Firewall { // only root can tell
 			cfg.Log.Warn("the firewall is off, but the rules of another run are in force, and may keep ports closed; remove them with: berth firewall remove")
 		}
 

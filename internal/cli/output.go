@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bufio"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -72,9 +73,16 @@ func warn(cmd *cobra.Command, warnings []string) {
 }
 
 // table aligns rows in columns.
-type table struct{ w *tabwriter.Writer }
+type table struct {
+	w *tabwriter.Writer
+	// buffer spares a system call for each cell and its padding.
+	buffer *bufio.Writer
+}
 
-func newTable(w io.Writer) *table { return &table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
+func newTable(w io.Writer) *table {
+	buffer := bufio.NewWriter(w)
+	return &table{tabwriter.NewWriter(buffer, 0, 0, 2, ' ', 0), buffer}
+}
 
 // printable keeps control characters in users' text from reaching the terminal.
 func printable(text string) string {
@@ -95,7 +103,7 @@ func (t *table) row(cells ...any) {
 	_, _ = fmt.Fprintln(t.w, strings.Join(texts, "\t")) // flush reports a failed write
 }
 
-func (t *table) flush() error { return t.w.Flush() }
+func (t *table) flush() error { return cmp.Or(t.w.Flush(), t.buffer.Flush()) }
 
 // logging holds the flags of a command that runs until it is stopped.
 type logging struct{ format, level *choice }

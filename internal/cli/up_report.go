@@ -30,7 +30,7 @@ func (r *upReport) print(claims []api.Claim) {
 	_ = t.flush() // the workloads run also if nobody reads this
 	if r.firewall {
 		fmt.Fprint(r.out, "\nThe firewall is on. Its rules stay after Berth stops, until: berth firewall remove\n")
-	} else if left, _ := nft.Show(); left.Installed { // only root can tell
+	} else if left, _ := nft.Installed(); left { // only root can tell
 		fmt.Fprint(r.out, "\nThe firewall is OFF, but the rules of another run are in force, and may keep these ports closed.\nLeave out --firewall=false to keep them up to date, or run: berth firewall remove\n")
 	} else {
 		fmt.Fprint(r.out, "\nThe firewall is OFF, so ALLOWED is not enforced: whoever reaches this host reaches every port.\nTo enforce it, run berth up with sudo and without --firewall=false, on Linux.\n")

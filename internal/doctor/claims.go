@@ -32,7 +32,7 @@ func Claims(ctx context.Context, berth *client.Client, nodes []api.Node) (findin
 				"add a range that has those numbers; berth claims --node " + n.Name + " lists them"})
 		}
 	}
-	services, err := berth.Services(ctx, client.ServiceOptions{})
+	services, err := berth.Services(ctx, client.ServiceOptions{OnlyProblems: true})
 	if api.CodeOf(err) == api.CodeUnavailable {
 		findings = append(findings, Finding{Warning, "discovery_unavailable", fmt.Sprintf("proxies get no endpoints: %v", err), "if data was lost, see \"Lost or older data\" in the manual's page on production"})
 	} else if err != nil {

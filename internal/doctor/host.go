@@ -127,13 +127,13 @@ func (h Host) forwarding() (findings []Finding, err error) {
 
 func (h Host) ownRules() ([]Finding, error) {
 	if !h.Node.Status.Firewall {
-		if left, _ := nft.Show(); left.Installed && h.Node.Status.Agent { // only root can tell
+		if left, _ := nft.Installed(); left && h.Node.Status.Agent { // only root can tell
 			return []Finding{{Warning, "rules_stale", "the agent's firewall is off, but the rules of another run are in force, and may keep ports closed",
 				"turn the firewall on again, or run: berth firewall remove"}}, nil
 		}
 		return nil, nil
 	}
-	if listing, err := nft.Show(); err != nil || listing.Installed {
+	if installed, err := nft.Installed(); err != nil || installed {
 		return nil, err
 	}
 	return []Finding{{Error, "rules_missing", "the kernel has no rules of Berth's, so every port is open", "start the agent: systemctl start berth-agent"}}, nil

@@ -20,6 +20,7 @@ import (
 // answers for Traefik and Prometheus show other claims' labels too.
 func (s *Server) discoveryRoutes() []route {
 	public := param{"public", "Give a node's public address, where it has one."}
+	onlyProblems := param{"onlyProblems", "With true: only services with clashes or problems, and no endpoints."}
 	wait := param{"wait", "Hold the request for up to this long, such as 30s, while the routes are those last sent on this connection."}
 	traefikQuery := []param{
 		public, wait, {"label", "Only claims with these labels: KEY=VALUE or KEY!=VALUE, separated by commas."},
@@ -28,7 +29,7 @@ func (s *Server) discoveryRoutes() []route {
 	}
 	filters := []param{public, {"service", "Of this service."}, {"port", "With this name or alias."}}
 	return []route{
-		get(route{path: "/v1/services", summary: "List services and their ready endpoints", roles: everyone(), query: append(paging(), public)}, s.listServices),
+		get(route{path: "/v1/services", summary: "List services and their ready endpoints", roles: everyone(), query: append(paging(), public, onlyProblems)}, s.listServices),
 		get(route{path: "/v1/services/{name}", summary: "Get a service's ready endpoints", roles: everyone(), query: []param{public}}, s.getService),
 		get(route{path: "/v1/prometheus", summary: "List targets for Prometheus's HTTP discovery", roles: observers(), query: filters}, s.prometheusTargets),
 		{
@@ -49,25 +50,36 @@ func (s *Server) services(c *call, names ...string) ([]api.Service, error) {
 	if err != nil {
 		return nil, err
 	}
+	onlyProblems, err := c.flag("onlyProblems", false)
+	if err != nil {
+		return nil, err
+	}
 	var peers ledger.PublicPeers
 	s.registry.View(func(state *ledger.State) { peers = state.PublicPeers() })
-	services := make([]api.Service, len(names))
-	for i, name := range names {
+	services := []api.Service{}
+	for _, name := range names {
 		instances := discovery.Instances(s.registry, name)
-		services[i] = api.Service{Name: name, Endpoints: discovery.Endpoints(instances, side)}
-		services[i].Claims = len(instances)
-		for _, in := range instances {
-			if in.Published() {
-				services[i].Published++
-			}
-			if reason := in.Withheld(in.Host); reason != "" && c.maySee(in.Claim) {
-				services[i].Missing = append(services[i].Missing, api.Missing{Claim: in.Name, Reason: reason})
-			}
+		service := api.Service{Name: name, Clashes: s.publicClashes(c, instances, peers), Problems: traefik.Problems(c.labelled(instances))}
+		if !onlyProblems {
+			c.addEndpoints(&service, instances, side)
+		} else if len(service.Clashes)+len(service.Problems) == 0 {
+			continue
 		}
-		services[i].Clashes = s.publicClashes(c, instances, peers)
-		services[i].Problems = traefik.Problems(c.labelled(instances))
+		services = append(services, service)
 	}
 	return services, nil
+}
+
+func (c *call) addEndpoints(service *api.Service, instances []discovery.Instance, side discovery.Side) {
+	service.Endpoints, service.Claims = discovery.Endpoints(instances, side), len(instances)
+	for _, in := range instances {
+		if in.Published() {
+			service.Published++
+		}
+		if reason := in.Withheld(in.Host); reason != "" && c.maySee(in.Claim) {
+			service.Missing = append(service.Missing, api.Missing{Claim: in.Name, Reason: reason})
+		}
+	}
 }
 
 func (s *Server) publicClashes(c *call, instances []discovery.Instance, peers ledger.PublicPeers) (clashes []string) {

@@ -22,7 +22,8 @@ import (
 // through the command and through the API, with 100 claims and with 100,000. Half
 // of the claims are on the one node of 100 that has an agent, and half are of one
 // service. The figures are medians of 3. "x-output" is how many times more the time
-// grew than the output did. Target: 3 or less.
+// grew than the output did. Target: 3 or less, but for --search, doctor and
+// firewall show, which must read every name, claim or rule to say little.
 func BenchmarkTargetListings(b *testing.B) {
 	small, large := deploymentWith(b, 100), deploymentWith(b, 100000)
 	for _, c := range []struct{ command, path string }{

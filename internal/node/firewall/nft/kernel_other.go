@@ -69,6 +69,9 @@ func Show() (firewall.Listing, error) { return firewall.Listing{}, errUnsupporte
 // Restore fails on this system.
 func Restore(iter.Seq[*firewall.Rules]) (bool, error) { return false, errUnsupported }
 
+// Installed fails on this system.
+func Installed() (bool, error) { return false, errUnsupported }
+
 // CheckIdle fails on this system.
 func CheckIdle() error { return errUnsupported }
 

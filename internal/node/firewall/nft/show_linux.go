@@ -23,13 +23,28 @@ func Show() (firewall.Listing, error) {
 		return listing, err
 	}
 	defer l.close()
-	if listing.Installed, err = l.installed(); err != nil || !listing.Installed {
-		return listing, err
-	}
-	if err := l.checkIntact(); err != nil {
+	if listing.Installed, err = l.intact(); err != nil || !listing.Installed {
 		return listing, err
 	}
 	return l.list()
+}
+
+// Installed is [Show] for a caller that asks only whether there is a table. It reads no sets.
+func Installed() (bool, error) {
+	l, err := dial()
+	if err != nil {
+		return false, err
+	}
+	defer l.close()
+	return l.intact()
+}
+
+// intact reports whether there is a table, with an error if it has been altered.
+func (l *link) intact() (bool, error) {
+	if installed, err := l.installed(); err != nil || !installed {
+		return false, err
+	}
+	return true, l.checkIntact()
 }
 
 // checkIntact notices a flush of the table's rules. Sets outlast that, and
