@@ -115,7 +115,7 @@ func TestTheAPIAsACallerSeesIt(t *testing.T) {
 		{`DELETE /v1/ranges/game`, 409, `"code":"range_in_use"`},
 		{`DELETE /v1/claims/arena-1?uid=old`, 204, `^$`},
 		{`DELETE /v1/claims/arena-1 {"uid":"old"}`, 204, `^$`},
-		{`DELETE /v1/claims/arena-1?uuid=old`, 422, `no parameter .*uuid.*it has \[uid reason\]`},
+		{`DELETE /v1/claims/arena-1?uuid=old`, 422, `no parameter .*uuid.*it has \[uid reason dryRun\]`},
 		{`GET /v1/claims?node=n1&node=n2`, 422, `given twice`},
 		{`GET /v1/claims/arena-1`, 200, `"ready":true`},
 		{`DELETE /v1/claims/arena-1`, 204, `^$`},
