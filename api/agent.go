@@ -1,6 +1,18 @@
 package api
 
-import "net/netip"
+import (
+	"net/netip"
+	"time"
+)
+
+// Servers and agents send each other the number of their protocol in ProtocolHeader.
+// An agent needs a server of its own protocol or a later one, so servers are upgraded first.
+const (
+	ProtocolHeader  = "Berth-Protocol"
+	ProtocolVersion = 2
+	// OldestAgentProtocol is the lowest number that a server accepts.
+	OldestAgentProtocol = 1
+)
 
 // AgentIdentity tells one run of an agent from every other, also from that of
 // a cloned machine.
@@ -63,4 +75,38 @@ func (j Join) Normalize() (Join, error) {
 		}
 	}
 	return j, nil
+}
+
+// HeartbeatInterval is how often an agent sends a heartbeat, unless the
+// server's reply asks for another interval.
+const HeartbeatInterval = 5 * time.Second
+
+// Heartbeat is an agent's sign of life. An agent also sends one at once when its status changes.
+type Heartbeat struct {
+	// Agent is the ID with which the agent joined.
+	Agent string `json:"agent,omitempty"`
+	// Position is that of the latest watch event that the agent has applied.
+	// Without a Problem, the kernel has its rules.
+	Position
+	AgentStatus
+	// KeptRanges are those that the agent has frozen. Nil leaves the stored list as it is.
+	KeptRanges []KeptRange `json:"keptRanges,omitzero"`
+	// Queued names up to MaxQueued claims whose latest change up to Revision is still on its way into the kernel.
+	Queued []string `json:"queued,omitempty"`
+	// Drops counts, by range, the packets that the node's rules have dropped.
+	// The counts start again when the rules are rebuilt.
+	Drops map[string]uint64 `json:"drops,omitempty"`
+	// Unlimited counts likewise those that got past a range's limits, since it could count no more callers.
+	Unlimited map[string]uint64 `json:"unlimited,omitempty"`
+}
+
+// MaxQueued bounds [Heartbeat.Queued]. A heartbeat with more confirms nothing.
+const MaxQueued = 64
+
+// HeartbeatReply tells an agent when the next heartbeat is due.
+type HeartbeatReply struct {
+	Interval Duration `json:"interval"`
+	// ConfirmAfter is how soon the next may come to confirm a change. It grows
+	// with the cluster. An agent that is asked to confirm does not wait for it.
+	ConfirmAfter Duration `json:"confirmAfter,omitzero"`
 }

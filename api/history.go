@@ -21,9 +21,8 @@ type History []Timeline
 
 // Position is one point in a history.
 type Position struct {
-	Epoch string `json:"epoch"`
-	// Timeline is empty if only the epoch is known.
-	Timeline string `json:"timeline,omitempty"`
+	Epoch    string `json:"epoch"`
+	Timeline string `json:"timeline"`
 	Revision int64  `json:"revision"`
 }
 
@@ -44,9 +43,5 @@ func (h History) Contains(p Position) bool {
 	if slices.ContainsFunc(h, same) {
 		return slices.ContainsFunc(h, func(t Timeline) bool { return same(t) && p.Revision <= t.Until })
 	}
-	reaches := func(t Timeline) bool { return t.Epoch == p.Epoch && p.Revision <= t.Until }
-	if p.Timeline == "" {
-		return slices.ContainsFunc(h, reaches)
-	}
-	return len(h) == MaxHistory && reaches(h[0])
+	return len(h) == MaxHistory && h[0].Epoch == p.Epoch && p.Revision <= h[0].Until
 }

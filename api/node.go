@@ -3,6 +3,7 @@ package api
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 )
@@ -33,21 +34,45 @@ type NodeStatus struct {
 	Silent bool `json:"silent,omitzero"`
 	// Draining nodes take no new claims, and their claims are not published.
 	Draining bool `json:"draining,omitzero"`
-	// Recovering nodes take no new claims: the cluster may have lost data, and
+	// Recovering nodes take no new claims: the servers may have lost data, and
 	// nobody has reported yet what the node holds, or it has KeptRanges.
 	Recovering bool `json:"recovering,omitzero"`
-	// KeptRanges are guarded as the agent last knew them, until each is defined
-	// again or an admin recovers the node.
+	// KeptRanges are guarded as the agent last knew them, until the servers'
+	// ranges are no looser, or an admin gives them up.
 	KeptRanges []KeptRange `json:"keptRanges,omitempty"`
-	// LastReport is the ID of the latest [Report] that was taken in whole.
+	// GivenUp is when an admin last told the agent to drop its KeptRanges and KeptBans.
+	GivenUp time.Time `json:"givenUp,omitzero"`
+	// LastReport is the ID of the latest [Report] that was stored whole.
 	LastReport string `json:"lastReport,omitempty"`
-	// AgentIdentity is that of the node's one agent, if it has sent a [Join].
+	// AgentIdentity is that of the node's one agent, once it has sent a [Join].
 	AgentIdentity *AgentIdentity `json:"agentIdentity,omitzero"`
+	AgentStatus
+
+	// The fields below are not stored, and watches do not carry them.
+
+	// LastHeard is when this server learned of the latest heartbeat.
+	LastHeard time.Time `json:"lastHeard,omitzero"`
+	// Lag is how long a change had waited for the agent at that heartbeat.
+	Lag Duration `json:"lag,omitzero"`
+	// InRanges and OutsideRanges count the numbers that its claims hold.
+	InRanges      int `json:"inRanges,omitzero"`
+	OutsideRanges int `json:"outsideRanges,omitzero"`
+	// Enforcement says whether the kernel is known to guard all the node's ranges.
+	Enforcement Enforcement `json:"enforcement,omitzero"`
+}
+
+// KeepsSame reports whether two statuses of a node agree on what it keeps. A change of that needs the agent's confirmation.
+func (s NodeStatus) KeepsSame(o NodeStatus) bool {
+	return len(s.KeptRanges) == len(o.KeptRanges) && s.GivenUp.Equal(o.GivenUp)
+}
+
+// AgentStatus is what an agent says of its node, in each [Heartbeat].
+type AgentStatus struct {
+	// Firewall is true if the agent keeps kernel rules.
+	Firewall bool `json:"firewall,omitzero"`
 	// Strangers are numbers in ranges that unclaimed sockets listen on.
 	// Dynamic ports skip them.
 	Strangers PortSet `json:"strangers,omitzero"`
-	// Firewall is true if the agent keeps kernel rules.
-	Firewall bool `json:"firewall,omitzero"`
 	// HeldBack names the ranges with a number that the agent has not closed,
 	// because a program without a claim already listened there.
 	HeldBack []string `json:"heldBack,omitempty"`
@@ -67,18 +92,19 @@ type NodeStatus struct {
 	ContainerProblem string `json:"containerProblem,omitempty"`
 	// Stopped is set by the last heartbeat of an agent that ends in good order.
 	Stopped bool `json:"stopped,omitzero"`
+}
 
-	// The fields below are not stored, and watches do not carry them.
-
-	// LastHeard is when this server learned of the latest heartbeat.
-	LastHeard time.Time `json:"lastHeard,omitzero"`
-	// Lag is how long a change had waited for the agent at that heartbeat.
-	Lag Duration `json:"lag,omitzero"`
-	// InRanges and OutsideRanges count the numbers that its claims hold.
-	InRanges      int `json:"inRanges,omitzero"`
-	OutsideRanges int `json:"outsideRanges,omitzero"`
-	// Enforcement says whether the kernel is known to guard all the node's ranges.
-	Enforcement Enforcement `json:"enforcement,omitzero"`
+// Shortened returns the status within its limits. A node must not look dead
+// because what it has to say is long.
+func (s AgentStatus) Shortened() AgentStatus {
+	for _, text := range []*string{&s.Problem, &s.Bypass, &s.Doubt, &s.KeptBans, &s.ContainerProblem} {
+		*text = fmt.Sprintf("%.1000s", *text)
+	}
+	s.HeldBack, s.Notices = s.HeldBack[:min(len(s.HeldBack), MaxRanges)], slices.Clone(s.Notices[:min(len(s.Notices), MaxNotices)])
+	for i, n := range s.Notices {
+		s.Notices[i] = n.Shortened()
+	}
+	return s
 }
 
 // Published reports whether discovery shows the node's claims.
@@ -149,51 +175,6 @@ func (n Node) validate() error {
 		}
 	}
 	return n.Labels.validate("labels")
-}
-
-// HeartbeatInterval is how often an agent sends a heartbeat, unless the
-// server's reply asks for another interval.
-const HeartbeatInterval = 5 * time.Second
-
-// Heartbeat is an agent's sign of life. An agent also sends one at once when
-// its Strangers, HeldBack or Problem change; see [NodeStatus] for those.
-type Heartbeat struct {
-	// Agent is the ID with which the agent joined.
-	Agent string `json:"agent,omitempty"`
-	// Epoch, Timeline and Revision are those of the latest watch event that
-	// the agent has applied. Without a Problem, the kernel has its rules.
-	Epoch            string   `json:"epoch,omitempty"`
-	Timeline         string   `json:"timeline,omitempty"`
-	Revision         int64    `json:"revision,omitzero"`
-	Strangers        PortSet  `json:"strangers,omitzero"`
-	Firewall         bool     `json:"firewall,omitzero"`
-	HeldBack         []string `json:"heldBack,omitempty"`
-	HeldBackPorts    Spans    `json:"heldBackPorts,omitzero"`
-	Notices          []Notice `json:"notices,omitempty"`
-	Problem          string   `json:"problem,omitempty"`
-	Bypass           string   `json:"bypass,omitempty"`
-	Doubt            string   `json:"doubt,omitempty"`
-	KeptBans         string   `json:"keptBans,omitempty"`
-	ContainerProblem string   `json:"containerProblem,omitempty"`
-	Stopped          bool     `json:"stopped,omitzero"`
-	// Queued names up to MaxQueued claims whose latest change up to Revision is still on its way into the kernel.
-	Queued []string `json:"queued,omitempty"`
-	// Drops counts, by range, the packets that the node's rules have dropped.
-	// The counts start again when the rules are rebuilt.
-	Drops map[string]uint64 `json:"drops,omitempty"`
-	// Unlimited counts likewise those that got past a range's limits, since it could count no more callers.
-	Unlimited map[string]uint64 `json:"unlimited,omitempty"`
-}
-
-// MaxQueued bounds [Heartbeat.Queued]. A heartbeat with more confirms nothing.
-const MaxQueued = 64
-
-// HeartbeatReply tells an agent when the next heartbeat is due.
-type HeartbeatReply struct {
-	Interval Duration `json:"interval"`
-	// ConfirmAfter is how soon the next may come to confirm a change. It grows
-	// with the cluster. An agent that is asked to confirm does not wait for it.
-	ConfirmAfter Duration `json:"confirmAfter,omitzero"`
 }
 
 // NodePorts is the state of a node's numbers. Those that it does not list,

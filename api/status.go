@@ -30,19 +30,18 @@ type Cause string
 
 // The causes.
 const (
-	CauseNoAgent       Cause = "no_agent"
-	CauseFirewallOff   Cause = "firewall_off"
-	CauseNoRange       Cause = "port_in_no_range"
-	CauseSilent        Cause = "agent_silent"
-	CauseNotHeardYet   Cause = "agent_not_heard_yet"
-	CauseFailing       Cause = "agent_failing"
-	CauseBypass        Cause = "data_path_bypass"
-	CauseHeldBack      Cause = "range_held_back"
-	CauseCannotConfirm Cause = "agent_cannot_confirm"
-	CauseKept          Cause = "range_kept"
-	CauseUnconfirmed   Cause = "unconfirmed"
-	CauseKeptBans      Cause = "bans_kept"
-	CauseDoubt         Cause = "data_path_unknown"
+	CauseNoAgent     Cause = "no_agent"
+	CauseFirewallOff Cause = "firewall_off"
+	CauseNoRange     Cause = "port_in_no_range"
+	CauseSilent      Cause = "agent_silent"
+	CauseNotHeardYet Cause = "agent_not_heard_yet"
+	CauseFailing     Cause = "agent_failing"
+	CauseBypass      Cause = "data_path_bypass"
+	CauseHeldBack    Cause = "range_held_back"
+	CauseKept        Cause = "range_kept"
+	CauseUnconfirmed Cause = "unconfirmed"
+	CauseKeptBans    Cause = "bans_kept"
+	CauseDoubt       Cause = "data_path_unknown"
 
 	// These come of an agent's [Notice].
 
@@ -111,6 +110,8 @@ func (e Enforcement) GuardsClaims() bool {
 
 // ClaimStatus is what the servers have seen of a claim.
 type ClaimStatus struct {
+	// Port is set in the status of one port.
+	Port     string        `json:"port,omitempty"`
 	Firewall FirewallState `json:"firewall"`
 	// Published says whether proxies are told of the claim.
 	Published bool `json:"published"`
@@ -120,6 +121,17 @@ type ClaimStatus struct {
 	Cause Cause `json:"cause,omitempty"`
 	// Conditions is as in [Enforcement].
 	Conditions []Condition `json:"conditions,omitempty"`
+	// Ports has the status of each port by itself, in the claim's order. It is
+	// left out where all are as the claim is.
+	Ports []ClaimStatus `json:"ports,omitempty"`
+}
+
+// OfPort returns the status of the claim's port at an index.
+func (s ClaimStatus) OfPort(index int) ClaimStatus {
+	if index < len(s.Ports) {
+		return s.Ports[index]
+	}
+	return s
 }
 
 // Withheld says why proxies are not told of a claim on this node. It returns

@@ -28,8 +28,6 @@ type Event struct {
 	Revision int64     `json:"revision"`
 	// Epoch is set on a snapshot. Revisions compare only within one epoch.
 	Epoch string `json:"epoch,omitempty"`
-	// Restored is set on a snapshot if the epoch began with a restore.
-	Restored bool `json:"restored,omitzero"`
 	// History is set on a snapshot, and on the first event of a new timeline.
 	History History `json:"history,omitempty"`
 	// Time is the server's when it sent the event. It is set on a watch with Access.

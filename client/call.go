@@ -140,6 +140,9 @@ func (c *Client) roundTrip(ctx context.Context, server string, r request, body [
 	if c.token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.token)
 	}
+	if ctx.Value(asAgentKey{}) != nil {
+		return c.roundTripAsAgent(server, req)
+	}
 	return c.transport.RoundTrip(req)
 }
 

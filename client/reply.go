@@ -29,6 +29,9 @@ func (f *failure) Error() string { return f.err.Error() }
 func (f *failure) Unwrap() error { return f.err }
 
 func transportFailure(server string, err error) *failure {
+	if f, ok := errors.AsType[*failure](err); ok {
+		return f
+	}
 	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return &failure{err: fmt.Errorf("cannot trust %s: %w; %s", server, err, certificateAdvice(err))}
 	}

@@ -145,25 +145,8 @@ func (c *Client) NodePorts(ctx context.Context, node string) (api.NodePorts, err
 	return named[api.NodePorts](ctx, c, http.MethodGet, "node", node, "/ports", nil)
 }
 
-// Heartbeat reports that a node's agent is alive. For a node that is not
-// registered it fails with api.CodeNodeUnknown.
-func (c *Client) Heartbeat(ctx context.Context, node string, h api.Heartbeat) (api.HeartbeatReply, error) {
-	return named[api.HeartbeatReply](ctx, c, http.MethodPost, "node", node, "/heartbeat", h)
-}
-
-// Join registers a node and makes the caller its agent. It fails with
-// api.CodeExists if another agent is running as that node.
-func (c *Client) Join(ctx context.Context, j api.Join) (api.JoinReply, error) {
-	return named[api.JoinReply](ctx, c, http.MethodPost, "node", j.Node.Name, "/join", j)
-}
-
-// Report tells a cluster that has lost data what a node holds.
-func (c *Client) Report(ctx context.Context, node string, r api.Report) (api.Node, error) {
-	return named[api.Node](ctx, c, http.MethodPost, "node", node, "/report", r)
-}
-
 // RecoverNode lets a node take claims again, without waiting for what was lost. A
-// node with KeptRanges needs force, since their ports then open. It takes an admin.
+// node with KeptRanges or KeptBans needs force, since ports then open. It takes an admin.
 func (c *Client) RecoverNode(ctx context.Context, node string, force bool) (api.Node, error) {
 	return named[api.Node](ctx, c, http.MethodPost, "node", node, "/recover?force="+strconv.FormatBool(force), nil)
 }

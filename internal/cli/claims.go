@@ -47,12 +47,12 @@ func claimsListCommand() *cobra.Command {
 func claimTable(t *table, claims []api.Claim, others overlapping) {
 	t.row("CLAIM", "NODE", "SERVICE", "PORT", "HOST PORT", "RANGE", "TARGET", "NOTES", "STATUS")
 	for _, c := range claims {
-		status := ""
-		if c.Status != nil {
-			status = statusText(c.Status.Firewall, c.Status.Reason)
-		}
-		for _, p := range c.Ports {
-			host, target := "", ""
+		for i, p := range c.Ports {
+			host, target, status := "", "", ""
+			if c.Status != nil {
+				own := c.Status.OfPort(i)
+				status = statusText(own.Firewall, own.Reason)
+			}
 			if p.HostPort != 0 {
 				host = fmt.Sprintf("%s/%s", p.Span(), p.Protocol)
 			}

@@ -134,7 +134,7 @@ func predictLabels(ctx context.Context, berth *client.Client, next api.Node, cha
 
 // givenUp says what opens when a node gives up the ranges that only its agent still knows.
 func givenUp(n api.Node) (lines string) {
-	for _, r := range ports.Kept(n) {
+	for _, r := range n.Status.KeptRanges {
 		lines += fmt.Sprintf("\n  gives up its own range %s: opens %s as far as the servers' ranges do, or to anyone where there is none", r.Name, r.Ports)
 	}
 	return lines
@@ -187,16 +187,16 @@ func nodesRecoverCommand() *cobra.Command {
 		Use:   "recover NODE...",
 		Short: "Let recovering nodes take claims again, without waiting for what was lost",
 		Long: `After data was lost or restored, a node takes no new claims until its agent or
-adapter has reported what it holds, and the ranges that it kept are defined
-again. This ends that wait:
+adapter has reported what it holds, and the servers' ranges are no looser than
+those that it had. This ends that wait:
 
   - A node that has not reported takes claims. Numbers that were granted there
     after the backup may then be granted again.
-  - With --force, an agent gives up the ranges that it kept, and their ports open.
+  - With --force, an agent gives up the ranges and bans that only it still knows.
   - A report that came too late to be believed is accepted.`,
 		Example: "  berth nodes recover edge-1",
 	}
-	force := cmd.Flags().Bool("force", false, "give up the ranges that a node keeps, which opens their ports")
+	force := cmd.Flags().Bool("force", false, "give up the ranges and bans that a node keeps, which opens ports")
 	conn, change := addConnection(cmd), addChange(cmd)
 	cmd.PostRunE = conn.withClient(change.untilNodes)
 	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
@@ -205,6 +205,10 @@ again. This ends that wait:
 			return "", err
 		}
 		n, err := berth.RecoverNode(ctx, name, *force)
-		return fmt.Sprintf("node %s %s %s%s", name, change.verb("is", "be"), nodeState(n.Status), givenUp(before)), err
+		lifted := ""
+		if *force && before.Status.KeptBans != "" {
+			lifted = "\n  lifts the bans that only it knows: " + before.Status.KeptBans
+		}
+		return fmt.Sprintf("node %s %s %s%s%s", name, change.verb("is", "be"), nodeState(n.Status), givenUp(before), lifted), err
 	})
 }

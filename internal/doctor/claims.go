@@ -3,15 +3,12 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/platform/nomad"
-	"github.com/berth/berth/internal/ports"
 )
 
 // Claims finds claims that are unguarded on a node that is not, labels that
@@ -50,28 +47,6 @@ func Claims(ctx context.Context, berth *client.Client, nodes []api.Node) (findin
 		findings = append(findings, Finding{Warning, "public_port_shared", clash, "give each node a public address of its own, or ranges of its own by labels"})
 	}
 	return findings, skipped
-}
-
-// FoundClaims finds the claims that an agent has made up, which outlast their workloads.
-func FoundClaims(ctx context.Context, berth *client.Client) (findings []Finding, skipped []string) {
-	const listed = 10
-	claims, err := berth.Claims(ctx, api.ClaimFilter{Search: ports.FoundPrefix})
-	if err != nil {
-		return nil, []string{fmt.Sprintf("the found claims: %v", err)}
-	}
-	byNode := map[string][]string{}
-	for _, c := range claims {
-		if ports.IsFound(c.Name) {
-			byNode[c.Node] = append(byNode[c.Node], c.Name)
-		}
-	}
-	for _, node := range slices.Sorted(maps.Keys(byNode)) {
-		names := byNode[node]
-		findings = append(findings, Finding{Warning, "found_claim",
-			fmt.Sprintf("node %s has claims that stand for ports which its agent found open (%d in all); they stay open after their workloads end", node, len(names)),
-			"release those whose workloads have ended, or have claims of their own: berth release " + strings.Join(names[:min(len(names), listed)], " ")})
-	}
-	return findings, nil
 }
 
 // Adapters finds those whose claims may be stale.

@@ -98,7 +98,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 	case api.CauseKernelLacks:
 		f.Severity, f.Fix = Warning, "load that module with modprobe and restart the agent, or run a kernel that has it"
 	case api.CauseKeptBans:
-		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, and then remove those that you do not want"
+		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover --force"
 	case api.CauseDoubt:
 		f.Severity, f.Fix = Warning, "test the node from outside with berth verify"
 	default:
@@ -116,8 +116,8 @@ func node(name string, s api.NodeStatus) (findings []Finding) {
 	add(time.Duration(s.Lag) > Lagging, Error, "agent_lagging", fmt.Sprintf("has left a change unapplied for %s", s.Lag), readAgentLog)
 	add(s.Recovering && len(s.KeptRanges) == 0, Error, "node_recovering", "takes no claims, since it has not reported what it holds after data was lost",
 		"start its agent or adapter; if it has none: berth nodes recover "+name)
-	add(len(s.KeptRanges) > 0, Error, "node_recovering", "takes no claims, since it guards ranges whose definitions the servers have lost",
-		"run berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name+" --force")
+	add(len(s.KeptRanges) > 0, Error, "node_recovering", "takes no claims, since it guards ranges that the servers have lost or loosened",
+		"define them as they were with berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name+" --force")
 	add(s.ContainerProblem != "", Error, "containers_not_followed", "does not follow its containers, so their claims are missing or stale: "+s.ContainerProblem,
 		"mend that cause, or check Docker and the agent's --docker and --docker-token-file; a new token needs the name of the old. Release the claims of containers that are gone for good")
 	add(len(s.Strangers.TCP)+len(s.Strangers.UDP) > 0, Warning, "stranger", "has programs without a claim listening in its ranges, on "+s.Strangers.String(),

@@ -9,7 +9,7 @@ import (
 )
 
 func TestCluster(t *testing.T) {
-	well := api.NodeStatus{Agent: true, Firewall: true, Lag: api.Duration(time.Millisecond), InRanges: 1}
+	well := api.NodeStatus{Agent: true, AgentStatus: api.AgentStatus{Firewall: true}, Lag: api.Duration(time.Millisecond), InRanges: 1}
 	because := func(causes ...api.Cause) func(*api.NodeStatus) {
 		return func(s *api.NodeStatus) {
 			for _, cause := range causes {
@@ -46,7 +46,7 @@ func TestCluster(t *testing.T) {
 
 func TestAProgramInARangeThatIsAlwaysOpenIsNoFinding(t *testing.T) {
 	redis := api.Spans{{First: 6379, Last: 6379}}
-	n := api.Node{Name: "n1", Status: api.NodeStatus{Strangers: api.PortSet{TCP: redis}}}
+	n := api.Node{Name: "n1", Status: api.NodeStatus{AgentStatus: api.AgentStatus{Strangers: api.PortSet{TCP: redis}}}}
 	for open, want := range map[api.Open]string{api.OpenAlways: "", api.OpenClaimed: "stranger"} {
 		if got := codes(t, Cluster([]api.Node{n}, []api.Range{{Name: "db", Ports: redis, Open: open}}, nil, "")); got != want {
 			t.Errorf("with open: %s, got %q, want %q", open, got, want)

@@ -22,8 +22,7 @@ func Collide(a, b api.Port) bool {
 
 // Takes reports whether c is a container's claim that gets the traffic of port p,
 // which Berth has granted to another. Docker translates before that one's program is reached.
-// A found claim loses nothing, since it most likely stands for that very container.
 func Takes(c, granted api.Claim, p api.Port) bool {
-	return c.ManagedBy == api.ManagedByDocker && !granted.Observed() && !IsFound(granted.Name) &&
+	return c.ManagedBy == api.ManagedByDocker && !granted.Observed() &&
 		slices.ContainsFunc(c.Ports, func(own api.Port) bool { return Collide(own, p) })
 }

@@ -63,13 +63,16 @@ func (rs Ranges) Outside(numbers api.Spans) api.Spans {
 	return numbers
 }
 
-// Kept returns the names and numbers of the ranges that a node guards by a
-// definition of its own, since the servers have lost theirs.
-func Kept(n api.Node) (kept Ranges) {
-	for _, r := range n.Status.KeptRanges {
-		kept = append(kept, api.Range{Name: r.Name, Ports: r.Ports})
+// RangesOn returns the ranges that guard a node: those of all that are for its labels,
+// and then the numbers that only its [api.NodeStatus.KeptRanges] have, without their settings.
+func RangesOn(n api.Node, all Ranges) Ranges {
+	ranges := all.On(n.Labels)
+	for _, kept := range n.Status.KeptRanges {
+		if rest := ranges.Outside(kept.Ports); len(rest) > 0 {
+			ranges = append(ranges, api.Range{Name: kept.Name, Ports: rest})
+		}
 	}
-	return kept
+	return ranges
 }
 
 // Names returns the name of each range.

@@ -69,8 +69,7 @@ func TestExpectationsAgreeWithExplainAndSurviveAFile(t *testing.T) {
 	}
 
 	t.Log("a range that is held back should still drop")
-	_, err = s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{Firewall: true, HeldBack: []string{"tools"}})
-	must(t, err)
+	s.Heartbeat(t, "n1", api.Heartbeat{AgentStatus: api.AgentStatus{Firewall: true, HeldBack: []string{"tools"}}})
 	e, err = verify.Expect(t.Context(), s.Client, verify.Scope{From: ip("192.0.2.1"), Addresses: map[string][]netip.Addr{"n1": {ip("10.0.0.1"), ip("10.5.0.1")}}})
 	must(t, err)
 	if got := fmt.Sprint(e.Targets); strings.Contains(got, " allowed") || !strings.Contains(got, "back") || !strings.Contains(got, "{8000-8009 dropped") {

@@ -3,6 +3,7 @@
 package bench_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -67,13 +68,15 @@ func simulateAgents(b *testing.B, s server, confirm bool) (stop func()) {
 type simulatedAgent struct {
 	berth          *client.Client
 	node, id       string
-	revision       atomic.Int64
+	position       atomic.Pointer[api.Position]
 	changed, asked chan bool
 }
 
 func (a *simulatedAgent) watch(ctx context.Context, confirm bool) {
+	var view api.View
 	_ = a.berth.Watch(ctx, client.WatchOptions{WatchFilter: api.WatchFilter{Node: a.node}}, func(e api.Event) error {
-		a.revision.Store(e.Revision)
+		view.Apply(api.Event{Type: e.Type, Epoch: e.Epoch, Revision: e.Revision, History: e.History})
+		a.position.Store(new(view.Position()))
 		wake := a.changed
 		if e.Confirm {
 			wake = a.asked
@@ -87,7 +90,7 @@ func (a *simulatedAgent) watch(ctx context.Context, confirm bool) {
 
 func (a *simulatedAgent) beat(ctx context.Context) {
 	for ctx.Err() == nil {
-		reply, _ := a.berth.Heartbeat(ctx, a.node, api.Heartbeat{Agent: a.id, Firewall: true, Revision: a.revision.Load()})
+		reply, _ := a.berth.Heartbeat(ctx, a.node, api.Heartbeat{Agent: a.id, AgentStatus: api.AgentStatus{Firewall: true}, Position: *cmp.Or(a.position.Load(), &api.Position{})})
 		began, due := time.Now(), time.NewTimer(api.HeartbeatInterval)
 		for waiting := true; waiting; {
 			waiting = false

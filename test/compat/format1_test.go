@@ -222,16 +222,9 @@ func certificate(t *testing.T, text string) *x509.Certificate {
 
 func expectNumbersKept(t *testing.T, s *servertest.Server) {
 	// The node takes claims once an admin and its agent have vouched for the data.
-	node, err := s.Client.Node(t.Context(), "n1")
+	_, err := s.Client.RecoverNode(t.Context(), "n1", false)
 	must(t, err)
-	_, err = s.Client.Report(t.Context(), "n1", api.Report{})
-	must(t, err)
-	var beat api.Heartbeat
-	if agent := node.Status.AgentIdentity; agent != nil {
-		beat.Agent = agent.ID
-	}
-	_, err = s.Client.Heartbeat(t.Context(), "n1", beat)
-	must(t, err)
+	s.Heartbeat(t, "n1", api.Heartbeat{Position: s.Position(t)})
 	for _, c := range []struct {
 		name, inRange, why string
 		want               api.HostPort

@@ -28,7 +28,7 @@ func layers() [][]string {
 		{"internal/ports", "internal/systemd", "internal/version"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan", "internal/platform"},
 		{"internal/node/firewall", "internal/node/sockets", "internal/node/addresses", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
-		{"internal/connect", "internal/doctor"},
+		{"internal/node/replica", "internal/connect", "internal/doctor"},
 		{"internal/control/ledger"},
 		{"internal/control/store"},
 		{"internal/control/registry", "internal/control/gate"},
@@ -73,7 +73,7 @@ func objection(pkg, imported string) string {
 		return "adapters and what runs on a node reach the servers only through client"
 	case (under(imported, "k8s.io", "sigs.k8s.io/controller-runtime") || under(own, "internal/platform/kube/adapter")) && !under(pkg, "internal/platform/kube/adapter", "cmd/berth-kube"):
 		return "the berth program must build without Kubernetes"
-	case under(pkg, "internal/ports", "internal/control/ledger") && under(imported, "os", "sync", "context", "math/rand", "crypto/rand", "log"):
+	case under(pkg, "internal/ports", "internal/control/ledger", "internal/node/replica") && under(imported, "os", "sync", "context", "math/rand", "crypto/rand", "log"):
 		return "the core is pure"
 	}
 	return platformObjection(pkg, imported)

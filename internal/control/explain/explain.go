@@ -123,10 +123,10 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	if (v.Allowed || v.Reason == firewall.ReasonUnclaimed) && len(e.Holders) > 0 && !answers {
 		e.Why = fmt.Sprintf("nothing answers over %s: port %q of claim %q is only in the other IP family. By the rules alone: %s", family, e.Holders[0].Port, e.Holders[0].Claim, e.Why)
 	}
-	kept, isKept := ports.Kept(f.Node).Holding(q.Port)
+	guard, guarded := ports.RangesOn(f.Node, f.Ranges).Holding(q.Port)
 	switch {
-	case isKept && !atTarget:
-		e.Status = f.Enforcement(kept.Name)
+	case guarded && !atTarget:
+		e.Status = f.Enforcement(guard.Name)
 	case e.Range != nil:
 		e.Status = f.Enforcement(e.Range.Name)
 	case v.Range != "":

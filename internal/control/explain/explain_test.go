@@ -11,7 +11,7 @@ import (
 
 func factsWith(ports ...api.Port) Facts {
 	return Facts{
-		Node:        api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.5"), Status: api.NodeStatus{Agent: true, Firewall: true}},
+		Node:        api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.5"), Status: api.NodeStatus{Agent: true, AgentStatus: api.AgentStatus{Firewall: true}}},
 		Ranges:      []api.Range{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7099}}, Allow: []api.Source{"any"}}},
 		Claims:      []api.Claim{{Name: "web", Node: "n1", ManagedBy: api.ManagedByDocker, Ports: ports}},
 		Enforcement: func(...string) api.Enforcement { return api.Enforcement{Firewall: api.Enforced} },

@@ -2,7 +2,6 @@ package ledger
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"time"
 
@@ -300,18 +299,6 @@ func (s *State) EndedAccess(now time.Time) (step Step) {
 	return step
 }
 
-// restricts reports whether a ban or a limit holds in any of the ranges.
-func (s *State) restricts(ranges []api.Range) bool {
-	return slices.ContainsFunc(ranges, func(r api.Range) bool {
-		for b := range maps.Values(s.access.bans) {
-			if b.value.Range == "" || b.value.Range == r.Name {
-				return true
-			}
-		}
-		return r.PerSource != api.PerSource{}
-	})
-}
-
 // dropEndedGrants removes the grants that older data has brought back, and
 // that the reporter has seen end or change. It reports whether there were any.
 func (m merge) dropEndedGrants(step *Step) bool {
@@ -321,8 +308,8 @@ func (m merge) dropEndedGrants(step *Step) bool {
 	}
 	before := len(step.Writes)
 	for name, g := range m.access.byNode[m.NodeName] {
-		// A reporter that has only its kernel's table cannot vouch for any.
-		ended := m.saw(g.revision) && !held[name].Equal(g.Expires) || m.fromTable() && m.predates(g.revision)
+		// An agent without a history cannot vouch for any grant of a backup.
+		ended := (m.saw(g.revision) || len(m.Report.History) == 0 && m.fromBackup(g.revision)) && !held[name].Equal(g.Expires)
 		if !m.More && len(step.Writes) < maxPartOps && ended {
 			step.require(Key{KindGrant, name}, g.revision)
 			step.delete(Key{KindGrant, name})

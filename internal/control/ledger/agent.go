@@ -1,8 +1,8 @@
 package ledger
 
 import (
+	"bytes"
 	"cmp"
-	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -68,60 +68,42 @@ func (b *Batch) Join(j api.Join, contact Contact) Decision {
 
 func (n *node) hasRivalOf(j api.Join, contact Contact) bool {
 	id := AgentID(n.Status)
-	if id == "" {
-		// An agent that does not join is known only by its address.
-		return contact.Running(n.Status) && n.Address != j.Node.Address
-	}
-	return id != j.Agent.ID && id != j.Succeeds && !n.Status.Silent && contact.Quiet < contact.Limit
+	return id != "" && id != j.Agent.ID && id != j.Succeeds && !n.Status.Silent && contact.Quiet < contact.Limit
 }
 
-// heard returns the record that a heartbeat leads to, and whether that differs.
-// Current says that the data has all that the agent has seen.
-func (n *node) heard(h api.Heartbeat, current bool) (nodeRecord, bool) {
-	next, was := n.nodeRecord, n.Status
-	same := was.Agent && !was.Silent && was.Firewall == h.Firewall && was.Problem == h.Problem &&
-		was.Bypass == h.Bypass && was.Doubt == h.Doubt && was.KeptBans == h.KeptBans && was.Stopped == h.Stopped &&
-		was.ContainerProblem == h.ContainerProblem && slices.Equal(was.HeldBack, h.HeldBack) && slices.EqualFunc(was.Notices, h.Notices, sameNotice) &&
-		slices.Equal(was.HeldBackPorts, h.HeldBackPorts) && slices.Equal(was.Strangers.TCP, h.Strangers.TCP) && slices.Equal(was.Strangers.UDP, h.Strangers.UDP)
-	status := &next.Status
-	status.Agent, status.Silent = true, false
-	status.Firewall, status.Problem, status.Strangers = h.Firewall, h.Problem, h.Strangers
-	status.HeldBack, status.HeldBackPorts, status.Bypass, status.Doubt = h.HeldBack, h.HeldBackPorts, h.Bypass, h.Doubt
-	status.Notices = h.Notices
-	status.KeptBans, status.Stopped, status.ContainerProblem = h.KeptBans, h.Stopped, h.ContainerProblem
-	if h.Agent == "" && status.AgentIdentity != nil {
-		status.AgentIdentity, same = nil, false
+// heard returns the record that a heartbeat leads to. Current says that the data
+// has all that the agent has seen.
+func (n *node) heard(h api.Heartbeat, current bool) nodeRecord {
+	next := n.nodeRecord
+	next.Status.Agent, next.Status.Silent, next.Status.AgentStatus = true, false, h.AgentStatus
+	if !current {
+		return next
 	}
-	if current && next.Unconfirmed && next.Receiving == "" {
-		next.Unconfirmed, status.Recovering, same = false, false, false
+	// An agent that has yet to hear that its ranges were given up must not bring them back.
+	if h.KeptRanges != nil && h.Revision >= n.described {
+		next.Status.KeptRanges = h.KeptRanges
 	}
-	return next, !same
-}
-
-func sameNotice(a, b api.Notice) bool {
-	return a.Cause == b.Cause && a.Text == b.Text && slices.Equal(a.Ports.TCP, b.Ports.TCP) && slices.Equal(a.Ports.UDP, b.Ports.UDP)
+	next.move(agentChecked)
+	return next
 }
 
 // HeartbeatWrites reports whether a heartbeat needs a decision of [Batch.Heartbeat].
 func (s *State) HeartbeatWrites(nodeName string, h api.Heartbeat, current bool) bool {
 	n := s.registeredNode(nodeName)
-	if n == nil || AgentID(n.Status) != h.Agent {
-		return true
-	}
-	_, changed := n.heard(h, current)
-	return changed
+	return n == nil || AgentID(n.Status) != h.Agent || !bytes.Equal(encode(n.heard(h, current)), encode(n.nodeRecord))
 }
 
-// Heartbeat decides what a heartbeat changes. It refuses that of a second agent.
-func (b *Batch) Heartbeat(nodeName string, h api.Heartbeat, current bool, contact Contact) Decision {
+// Heartbeat decides what a heartbeat changes. It refuses that of an agent that has not joined.
+func (b *Batch) Heartbeat(nodeName string, h api.Heartbeat, current bool) Decision {
 	return b.changeNode(nodeName, func(n *node) (*nodeRecord, error) {
-		if n == nil {
+		switch {
+		case n == nil:
 			return nil, UnknownNode(nodeName)
-		}
-		if id := AgentID(n.Status); id != "" && id != h.Agent && (h.Agent != "" || contact.Running(n.Status) && !n.Status.Stopped) {
+		case n.Status.AgentIdentity == nil:
+			return nil, api.Errorf(api.CodeNodeUnknown, "no agent has joined node %s yet", nodeName)
+		case n.Status.AgentIdentity.ID != h.Agent:
 			return nil, SecondAgent(n.Node)
 		}
-		next, _ := n.heard(h, current)
-		return &next, nil
+		return new(n.heard(h, current)), nil
 	})
 }

@@ -215,7 +215,7 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 			continue
 		}
 		lost := left.lost(r, n.Labels)
-		if kept := ports.Kept(n.Node); len(kept) > 0 {
+		if kept := ports.RangesOn(n.Node, nil); len(kept) > 0 {
 			// Numbers that the node keeps may pass to another range, as when one gets its name back.
 			lost = api.MergeSpans(slices.Concat(kept.Outside(lost), next.On(n.Labels).Outside(lost))...)
 		}

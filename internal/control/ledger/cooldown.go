@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -12,7 +13,7 @@ import (
 // as the end of its longest cooldown.
 type release struct {
 	name      string
-	account   *account // its owner is empty in a record from before owners were stored
+	account   *account
 	data      string
 	node      *node
 	at, until int64 // Unix nanoseconds
@@ -111,6 +112,7 @@ func (s *State) applyRelease(r Record) error {
 	if err != nil {
 		return err
 	}
+	c.Owner = cmp.Or(c.Owner, api.AdminToken) // format 1 could leave it out
 	rel := &release{name: c.Name, account: s.account(c.Owner), data: data, node: s.nodeOrPlaceholder(c.Node), at: c.Created.UnixNano(), until: c.Expires.UnixNano(), revision: r.Revision}
 	s.releases[r.Name] = rel
 	rel.sticky = len(c.Ports) > 0 && c.Ports[0].Sticky
@@ -154,16 +156,6 @@ func (n *node) forget(r *release) {
 			}
 		}
 	}
-}
-
-// lastReleaseOf returns the caller's latest release of a name, or nil. A record
-// without an owner could be anybody's, so no workload token gets it.
-func (n *node) lastReleaseOf(name string, caller api.Token) *release {
-	r := n.lastName[ownedName{name, caller.Name, false}]
-	if r == nil && trusted(caller) {
-		return n.lastName[ownedName{name, "", false}]
-	}
-	return r
 }
 
 // releaseTimes returns a function that says when a number was last released,

@@ -27,20 +27,13 @@ func (s *State) timelines() api.History {
 	epoch := s.epoch.value
 	var before api.History
 	if epoch.From != nil {
-		before = epoch.From.history()
+		before = epoch.From.History
 	}
 	return extended(before, api.Timeline{ID: epoch.ID, Epoch: epoch.ID})
 }
 
 func extended(h api.History, next api.Timeline) api.History {
 	return slices.Concat(h[max(0, len(h)+1-api.MaxHistory):], api.History{next})
-}
-
-func (o *Origin) history() api.History {
-	if len(o.History) > 0 {
-		return o.History
-	}
-	return api.History{{ID: o.Epoch, Epoch: o.Epoch, Until: o.Revision}}
 }
 
 // upTo returns the timelines up to the one that has a revision of this epoch.
@@ -73,13 +66,13 @@ func (s *State) HistoryRevision() int64 { return s.recovery.history.revision }
 // fromBackup reports whether a record has not been written since a restore,
 // which stores the epoch last.
 func (s *State) fromBackup(revision int64) bool {
-	return s.epoch.value.From != nil && revision < s.epoch.revision
+	return revision < s.epoch.value.RestoredAt
 }
 
 // writtenAt returns a position by which a record had its present value.
 func (s *State) writtenAt(revision int64) api.Position {
 	if s.fromBackup(revision) {
-		return s.epoch.value.From.history().End()
+		return s.epoch.value.From.History.End()
 	}
 	return s.Position(revision)
 }

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/ports"
 )
 
 // IndexedClaims returns a cursor over the claims that may match a filter, found
@@ -43,7 +42,7 @@ func (s *State) candidates(f api.ClaimFilter) iter.Seq[*entry] {
 		return maps.Keys(s.services[f.Service])
 	case rangeKnown:
 		return holdersOn(nodes, r.Ports, func(n *node) entrySet {
-			if len(ports.Kept(n.Node)) > 0 {
+			if len(n.Status.KeptRanges) > 0 {
 				return n.claims // the range may have other numbers there
 			}
 			return nil

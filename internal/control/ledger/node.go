@@ -87,7 +87,7 @@ func (s *State) registeredNode(name string) *node {
 }
 
 func (s *State) applyNode(r Record) error {
-	record, err := decodeOrZero[nodeRecord](r)
+	record, err := decodeNode(r)
 	if err != nil {
 		return err
 	}

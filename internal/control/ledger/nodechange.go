@@ -2,8 +2,6 @@ package ledger
 
 import (
 	"bytes"
-	"fmt"
-	"strings"
 
 	"github.com/berth/berth/api"
 )
@@ -114,14 +112,4 @@ func (b *Batch) RemoveNode(name string, force bool) Decision {
 		next.Status.Draining = true
 		return &next, nil
 	})
-}
-
-// wouldOpenKept refuses to make a node give up the ranges that it keeps.
-func (n *node) wouldOpenKept(doing, command string) error {
-	var kept []string
-	for _, r := range n.Status.KeptRanges {
-		kept = append(kept, fmt.Sprintf("%s (%s)", r.Name, r.Ports))
-	}
-	return api.Errorf(api.CodeRangeInUse, "%s node %s would open the ranges that only its agent still knows: %.300s; define them again with berth apply, or give them up: %s %s --force",
-		doing, n.Name, strings.Join(kept, ", "), command, n.Name)
 }

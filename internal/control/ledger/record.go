@@ -18,7 +18,7 @@ import (
 
 // Format is the version of the stored records. A release reads every format
 // up to its own.
-const Format = 1
+const Format = 2
 
 // Kind is a family of records.
 type Kind string
@@ -119,17 +119,18 @@ type Epoch struct {
 	Restoring bool `json:"restoring,omitzero"`
 	// From is the backup with which the epoch began, if any.
 	From *Origin `json:"from,omitzero"`
-	// Began is when that restore ended.
-	Began time.Time `json:"began,omitzero"`
+	// Began is when that restore ended, and RestoredAt at which revision. Left
+	// out, that is the revision of this record.
+	Began      time.Time `json:"began,omitzero"`
+	RestoredAt int64     `json:"restoredAt,omitzero"`
 }
 
 // Origin is the point in another epoch's history at which a backup was taken.
 type Origin struct {
-	Epoch    string    `json:"epoch"`
-	Revision int64     `json:"revision"`
-	Time     time.Time `json:"time"`
-	// History is absent from backups whose server kept none.
-	History api.History `json:"history,omitempty"`
+	Epoch    string      `json:"epoch"`
+	Revision int64       `json:"revision"`
+	Time     time.Time   `json:"time"`
+	History  api.History `json:"history,omitempty"`
 }
 
 // Record returns the epoch as it is stored.

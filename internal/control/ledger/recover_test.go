@@ -13,11 +13,11 @@ import (
 func (w *world) holdings(name string) api.Report {
 	claims, _ := w.state.NodeClaims(name, "").Next(1000, api.ClaimFilter{})
 	n, _ := w.state.Node(name)
-	return api.Report{Node: &n, Epoch: w.state.Epoch().ID, Revision: w.revision, Claims: claims}
+	return api.Report{ID: w.uid(), Node: &n, History: w.state.History(w.revision), Claims: claims}
 }
 
 func (w *world) recover(name string, report api.Report) Step {
-	return w.state.Recover(Receipt{Report: report, NodeName: name, Caller: api.Token{Role: api.RoleNode}, Now: w.now, Head: w.revision})
+	return w.state.AgentReport(Receipt{Report: report, NodeName: name, Caller: api.Token{Role: api.RoleNode}, Now: w.now, Head: w.revision})
 }
 
 func (w *world) report(name string, report api.Report) {
@@ -25,6 +25,11 @@ func (w *world) report(name string, report api.Report) {
 	report, err := NormalizeReport(name, report)
 	w.must(err)
 	w.must(w.steps(func() Step { return w.recover(name, report) }))
+}
+
+func (w *world) reportHoldings(name string, claims ...api.Claim) {
+	w.t.Helper()
+	w.must(w.steps(func() Step { return w.state.AdapterReport(name, claims, w.now) }))
 }
 
 func (w *world) recoverNode(name string, force bool) error {
@@ -117,9 +122,7 @@ func TestOnlyTheBackupsOwnNodesMayReportLongAfterARestore(t *testing.T) {
 	known, unknown := w.holdings("n1"), w.holdings("n3")
 	restore()
 	w.wait(2 * time.Hour)
-	w.refused(w.recover("n3", unknown).Err, api.CodeNodeUnknown, "too late")
-	w.must(w.putNode(late))
-	w.report("n3", unknown)
+	w.refused(w.steps(func() Step { return w.recover("n3", unknown) }), api.CodeClaimConflict, "too late")
 	w.report("n1", known)
 	w.live("known@100")
 }
@@ -128,19 +131,19 @@ func TestALateReportOfLostDataNeedsAnAdmin(t *testing.T) {
 	lost := newWorld(t, "default=100-109")
 	lost.claim("100", "live", "x")
 	report := lost.holdings("n1")
-	report.ID, report.Epoch, report.History = "r1", "other", api.History{{ID: "t", Epoch: "other", Until: report.Revision}}
+	report.ID, report.Epoch, report.History = "r1", "other", api.History{{ID: "t", Epoch: "other", Until: lost.revision}}
 
 	w := newWorld(t, "default=100-109")
 	step := func(role api.Role, report api.Report) func() Step {
 		return func() Step {
-			return w.state.Recover(Receipt{Report: report, NodeName: "n1", Caller: api.Token{Role: role}, Now: w.now, Head: w.revision})
+			return w.state.AgentReport(Receipt{Report: report, NodeName: "n1", Caller: api.Token{Role: role}, Now: w.now, Head: w.revision})
 		}
 	}
 	w.commit(nil, w.state.BeginTimeline("start", w.revision, "", w.now))
 	w.wait(2 * time.Hour)
 	for range 2 {
 		w.refused(w.steps(step(api.RoleNode, report)), api.CodeClaimConflict, "berth nodes recover n1")
-		w.must(w.steps(step(api.RoleNode, api.Report{}))) // the node cannot vouch for itself
+		w.reportHoldings("n1") // nor can an adapter vouch for it
 	}
 	w.refused(w.try("early", "x"), api.CodeUnavailable, "berth nodes recover n1")
 	w.must(w.state.Incomplete(w.now)) // nor can it keep proxies waiting
@@ -150,22 +153,6 @@ func TestALateReportOfLostDataNeedsAnAdmin(t *testing.T) {
 	w.must(w.steps(step(api.RoleNode, report)))
 	w.claim("101", "next", "x")
 	w.live("live@100", "next@101")
-}
-
-func TestAPortFoundInATableDoesNotUndoARelease(t *testing.T) {
-	w := newWorld(t, "default=100-109")
-	w.claim("100", "released", "x")
-	w.claim("101", "beside-a-live-one", "x")
-	w.claim("102", "before-the-backup", "x")
-	w.release("before-the-backup") // its number may have been granted again
-	w.backUp()()
-	w.release("released")
-	w.release("beside-a-live-one")
-	found := func(port api.HostPort, count int) api.Claim {
-		return api.Claim{Name: fmt.Sprint("found-", port), UID: fmt.Sprint("made-up-", port), Node: "n1", Ports: []api.Port{{HostPort: port, Count: count}}}
-	}
-	w.report("n1", api.Report{ID: "table", Claims: []api.Claim{found(100, 1), found(101, 2), found(105, 1)}})
-	w.live("found-101@101-102", "found-105@105")
 }
 
 func TestATTLStandsStillUntilItsNodeHasRecovered(t *testing.T) {
@@ -186,10 +173,11 @@ func TestATTLStandsStillUntilItsNodeHasRecovered(t *testing.T) {
 func TestOnlyAnAgentThatFindsTheDataCurrentLiftsAFence(t *testing.T) {
 	w := newWorld(t, "default=100-109")
 	heartbeat := func(current bool) {
-		w.must(w.decide(func(b *Batch) Decision { return b.Heartbeat("n1", api.Heartbeat{}, current, Contact{}) }).Err)
+		w.must(w.decide(func(b *Batch) Decision { return b.Heartbeat("n1", api.Heartbeat{Agent: "agent"}, current) }).Err)
 	}
+	w.setStatus(func(s *api.NodeStatus) { s.AgentIdentity = &api.AgentIdentity{ID: "agent"} })
 	heartbeat(true)
-	w.commit(nil, w.state.FenceAgents())
+	w.commit(nil, w.state.AwaitAgents())
 	heartbeat(false)
 	w.refused(w.try("a", "x"), api.CodeUnavailable, "n1")
 	heartbeat(true)
@@ -226,13 +214,13 @@ func TestAReportedClaimWhoseNumberIsTakenIsSaidToHaveEnded(t *testing.T) {
 	lost := newWorld(t, "default=100-109")
 	lost.claim("100", "first", "x")
 	report := lost.holdings("n1")
-	report.ID, report.Epoch, report.History = "r1", "other", api.History{{ID: "t", Epoch: "other", Until: report.Revision}}
+	report.ID, report.Epoch, report.History = "r1", "other", api.History{{ID: "t", Epoch: "other", Until: lost.revision}}
 	w := newWorld(t, "default=100-109")
 	w.claim("100", "second", "x")
 	report.Claims[0].UID = "lost"
 	var displaced []api.Claim
 	w.must(w.steps(func() Step {
-		step := w.state.Recover(Receipt{Report: report, NodeName: "n1", Caller: api.Token{Role: api.RoleAdmin}, Now: w.now, Head: w.revision})
+		step := w.state.AgentReport(Receipt{Report: report, NodeName: "n1", Caller: api.Token{Role: api.RoleAdmin}, Now: w.now, Head: w.revision})
 		displaced = append(displaced, step.Displaced...)
 		return step
 	}))
@@ -275,7 +263,7 @@ func TestAPageOfAReportFreesOnlyClaimsOfItsOwnNames(t *testing.T) {
 	w.report("n1", first)
 	w.live("a@100", "c@102", "d@103", "e@104")
 	w.refused(w.try("early", "x"), api.CodeUnavailable, "has not yet reported")
-	w.report("n1", api.Report{}) // an adapter's, which knows nothing of the pages
+	w.reportHoldings("n1") // an adapter knows nothing of the pages
 	w.refused(w.try("early", "x"), api.CodeUnavailable, "has not yet reported")
 	w.report("n1", last)
 	w.live("a@100", "c@102", "d@103")

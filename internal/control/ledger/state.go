@@ -41,8 +41,9 @@ type State struct {
 	adapters map[string]api.Adapter
 	access   access
 	recovery recovery
-	// rangesChanged is the revision of the latest change to any range.
-	rangesChanged int64
+	// rangesChanged is the revision of the latest change to any range, and rangeRevisions that of each.
+	rangesChanged  int64
+	rangeRevisions map[string]int64
 
 	scratch []api.Port // for Apply, so that loading makes little garbage
 }
@@ -94,21 +95,23 @@ func (e *entry) revisionOrZero() int64 {
 // NewState returns the state of no records.
 func NewState() *State {
 	return &State{
-		meta:         map[string]int64{},
-		ranges:       map[string]api.Range{},
-		policies:     map[string]api.ServicePolicy{},
-		tokens:       map[string]versioned[token]{},
-		tokenHash:    map[string]string{},
-		secrets:      map[string][]byte{},
-		reservations: map[string]reservation{},
-		nodes:        map[string]*node{},
-		claims:       btree.NewG(32, func(a, b named) bool { return a.name < b.name }),
-		services:     map[string]entrySet{},
-		expiring:     map[*entry]time.Time{},
-		releases:     map[string]*release{},
-		accounts:     map[string]*account{},
-		adapters:     map[string]api.Adapter{},
-		access:       newAccess(),
+		meta:           map[string]int64{},
+		ranges:         map[string]api.Range{},
+		policies:       map[string]api.ServicePolicy{},
+		tokens:         map[string]versioned[token]{},
+		tokenHash:      map[string]string{},
+		secrets:        map[string][]byte{},
+		reservations:   map[string]reservation{},
+		nodes:          map[string]*node{},
+		claims:         btree.NewG(32, func(a, b named) bool { return a.name < b.name }),
+		services:       map[string]entrySet{},
+		expiring:       map[*entry]time.Time{},
+		releases:       map[string]*release{},
+		accounts:       map[string]*account{},
+		adapters:       map[string]api.Adapter{},
+		access:         newAccess(),
+		recovery:       recovery{nodes: map[string]*node{}, lostReleases: map[string]bool{}},
+		rangeRevisions: map[string]int64{},
 	}
 }
 
@@ -187,6 +190,7 @@ func (s *State) applyMeta(r Record) (err error) {
 		s.epoch = versioned[Epoch]{revision: r.liveRevision()}
 		if !r.Deleted {
 			s.epoch.value, err = ParseEpoch(r.Value)
+			completeEpoch(&s.epoch.value, r.Revision)
 		}
 	case configKey():
 		s.config.revision = r.liveRevision()
@@ -198,6 +202,9 @@ func (s *State) applyMeta(r Record) (err error) {
 func (s *State) applyRange(r Record) error {
 	if err := applyJSON(s.ranges, r); err != nil {
 		return err
+	}
+	if s.rangeRevisions[r.Name] = r.Revision; r.Deleted {
+		delete(s.rangeRevisions, r.Name)
 	}
 	s.spans = slices.DeleteFunc(s.spans, func(rs rangeSpan) bool { return rs.name == r.Name })
 	for _, span := range s.ranges[r.Name].Ports {

@@ -96,16 +96,13 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 		add(api.Unguarded, api.CauseHeldBack, c.Revision >= sc.revision && !sc.queued, "node %s holds back %s of range %q, where anyone reaches a program that has no claim", n.Name, status.HeldBackPorts.Intersect(r.Ports), r.Name)
 	}
 	notices(api.Pending)
-	switch kept := keptAmong(status.KeptRanges, sc.ranges); {
-	case status.AgentIdentity == nil && s.restricts(sc.ranges):
-		add(api.Unguarded, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot enforce bans or limits, nor grants; upgrade it", n.Name)
-	case status.AgentIdentity == nil:
-		add(api.Pending, api.CauseCannotConfirm, true, "the agent of node %s is of an older release, which cannot confirm its rules, nor open a port for a grant; upgrade it", n.Name)
-	case kept != "":
-		add(api.Pending, api.CauseKept, true, "node %s keeps its own definition of range %q, which the servers have lost; run berth apply", n.Name, kept)
+	if len(status.KeptRanges) > 0 {
+		add(api.Pending, api.CauseKept, c.Revision >= sc.revision, "%s", n.frozenReason())
+	}
+	switch {
 	case sc.queued:
 		add(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s is still writing a large change, or finds that the Pod or allocation does not have its address", n.Name)
-	case c.Agent != status.AgentIdentity.ID || c.Revision < sc.revision:
+	case c.Agent != AgentID(status) || c.Revision < sc.revision:
 		add(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s has not confirmed the latest change yet", n.Name)
 	}
 	if status.Doubt != "" {
@@ -155,19 +152,6 @@ func only(c api.Condition, settled bool) api.Enforcement {
 	return api.Enforcement{Firewall: c.Firewall, Cause: c.Cause, Reason: c.Reason, Settled: settled, Conditions: []api.Condition{c}}
 }
 
-// keptAmong names a kept range that is one of the ranges, or returns "". The
-// servers may have its numbers under another name.
-func keptAmong(kept []api.KeptRange, ranges []api.Range) string {
-	for _, r := range ranges {
-		for _, k := range kept {
-			if k.Name == r.Name || len(k.Ports.Intersect(r.Ports)) > 0 {
-				return k.Name
-			}
-		}
-	}
-	return ""
-}
-
 // ClaimEnforcement says whether a claim, as a query returned it, is enforced.
 func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforcement {
 	e := s.entry(c.Name)
@@ -181,13 +165,13 @@ func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforc
 		for len(unranged) > 0 {
 			r, found := s.rangeAt(n, unranged[0])
 			if !found {
-				r, found = ports.Kept(n.Node).Overlapping(unranged[0])
+				r, found = ports.RangesOn(n.Node, nil).Overlapping(unranged[0])
 			}
 			if !found {
 				break
 			}
 			unranged = unranged.Without(r.Ports)
-			sc.ranges, sc.revision = append(sc.ranges, r), max(sc.revision, s.recovery.rangeRevisions[r.Name])
+			sc.ranges, sc.revision = append(sc.ranges, r), max(sc.revision, s.rangeRevisions[r.Name])
 			if at := cmp.Or(p.AddressOn(n.Node), n.Address); !at.IsLoopback() && r.Network.IsValid() && !r.Network.Contains(at) {
 				sc.exposed = fmt.Sprintf("port %q is at %s, and range %q is guarded only in %s", p.Name, at, r.Name, r.Network)
 			}
@@ -201,6 +185,26 @@ func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforc
 
 // ClaimStatus returns the status of a claim, as a query returned it.
 func (s *State) ClaimStatus(c api.Claim, confirmed Confirmation) api.ClaimStatus {
+	status := s.statusOfPorts(c, confirmed)
+	if status.Reason == "" || len(c.Ports) == 1 {
+		return status
+	}
+	differs := false
+	for i, p := range c.Ports {
+		alone := c
+		alone.Ports = c.Ports[i : i+1]
+		own := s.statusOfPorts(alone, confirmed)
+		own.Port, differs = p.Name, differs || own.Reason != status.Reason
+		status.Ports = append(status.Ports, own)
+	}
+	if !differs {
+		status.Ports = nil
+	}
+	return status
+}
+
+// statusOfPorts returns the status of the ports that c lists, taken together.
+func (s *State) statusOfPorts(c api.Claim, confirmed Confirmation) api.ClaimStatus {
 	n, _ := s.Node(c.Node)
 	e, withheld := s.ClaimEnforcement(c, confirmed), c.Withheld(n)
 	var reasons []string
@@ -268,5 +272,5 @@ func ruledAt(old *entry, c api.Claim, revision int64) int64 {
 
 // describesOtherwise reports whether a node's record changes in what its rules depend on.
 func describesOtherwise(was, is api.Node) bool {
-	return was.Address != is.Address || !maps.Equal(was.Labels, is.Labels) || len(was.Status.KeptRanges) != len(is.Status.KeptRanges)
+	return was.Address != is.Address || !maps.Equal(was.Labels, is.Labels) || !was.Status.KeepsSame(is.Status)
 }

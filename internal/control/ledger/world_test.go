@@ -218,7 +218,7 @@ func (w *world) live(want ...string) {
 
 // backUp returns a function that restores the world as it is now.
 func (w *world) backUp() (restore func()) {
-	saved, origin := maps.Clone(w.records), Origin{Epoch: w.state.Epoch().ID, Revision: w.revision}
+	saved, origin := maps.Clone(w.records), Origin{Epoch: w.state.Epoch().ID, Revision: w.revision, History: w.state.History(w.revision)}
 	return func() {
 		w.records, w.state = map[Key]Record{}, NewState()
 		for _, r := range saved {
@@ -228,5 +228,6 @@ func (w *world) backUp() (restore func()) {
 			}
 		}
 		w.commit(nil, Txn{Writes: []Record{Epoch{ID: w.uid(), Format: Format, From: &origin, Began: w.now}.Record()}})
+		w.commit(nil, w.state.BeginTimeline(w.uid(), w.revision, "", w.now))
 	}
 }

@@ -1,7 +1,6 @@
 package registry
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -147,6 +146,19 @@ func (a *agents) pulse(node string) *pulse {
 	return a.pulses[node]
 }
 
+// quiet returns how long a node's agent has not been heard, counted from since or the
+// loading of the data at the earliest, and its pulse if it has been heard after those.
+// The caller holds a.mu.
+func (a *agents) quiet(node string, since, now time.Time) (*pulse, time.Duration) {
+	if a.loaded.After(since) {
+		since = a.loaded
+	}
+	if p := a.pulses[node]; p != nil && p.heard.After(since) {
+		return p, now.Sub(p.heard)
+	}
+	return nil, now.Sub(since)
+}
+
 // observe takes in a commit: the nodes that it bears on, and any heartbeats.
 func (a *agents) observe(commit []ledger.Record, nodes []string, everyNode bool, now time.Time) {
 	a.mu.Lock()
@@ -209,8 +221,7 @@ func (r *Registry) Heartbeat(ctx context.Context, node string, h api.Heartbeat) 
 	b := beat{Node: node, Agent: h.Agent, Queued: h.Queued, Revision: h.Revision}
 	writes, nodes := false, 0
 	examine := func(s *ledger.State) {
-		position := api.Position{Epoch: cmp.Or(h.Epoch, s.Epoch().ID), Timeline: h.Timeline, Revision: h.Revision}
-		b.Checked = s.History(r.revision).Contains(position)
+		b.Checked = s.History(r.revision).Contains(h.Position)
 		writes, nodes = s.HeartbeatWrites(node, h, b.Checked), s.NodeCount()
 		b.Drops, b.Unlimited = countsOfRanges(s, h.Drops), countsOfRanges(s, h.Unlimited)
 	}
@@ -222,7 +233,7 @@ func (r *Registry) Heartbeat(ctx context.Context, node string, h api.Heartbeat) 
 		}
 	}
 	if writes {
-		d := r.submit(ctx, func(batch *ledger.Batch) ledger.Decision { return batch.Heartbeat(node, h, b.Checked, r.contact(node)) })
+		d := r.submit(ctx, func(batch *ledger.Batch) ledger.Decision { return batch.Heartbeat(node, h, b.Checked) })
 		if d.Err != nil {
 			return api.HeartbeatReply{}, d.Err
 		}
@@ -276,10 +287,7 @@ func (r *Registry) overdue(now, since time.Time) (silent []string) {
 		if !n.Status.Agent || n.Status.Silent {
 			continue
 		}
-		quiet := now.Sub(since)
-		if p := a.pulses[n.Name]; p != nil && p.heard.After(since) {
-			quiet = now.Sub(p.heard)
-		}
+		_, quiet := a.quiet(n.Name, since, now)
 		watched++
 		// Nodes that fall silent together pass the limit one by one, so count early.
 		if quiet > r.cfg.SilentAfter/2 {

@@ -97,15 +97,7 @@ func inParallel[T any](items []T, do func(T) error) error {
 
 // Apply changes ranges and service policies, all or nothing.
 func (r *Registry) Apply(ctx context.Context, a api.Apply) (api.Applied, error) {
-	applied, err := r.reconfigure(ctx, ledger.Reconfigure{Apply: a})
-	if err != nil || a.DryRun {
-		return applied, err
-	}
-	var names []string
-	for _, given := range a.Ranges {
-		names = append(names, given.Name)
-	}
-	return applied, r.endKeeping(ctx, names)
+	return r.reconfigure(ctx, ledger.Reconfigure{Apply: a})
 }
 
 func (r *Registry) reconfigure(ctx context.Context, req ledger.Reconfigure) (api.Applied, error) {

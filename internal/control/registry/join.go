@@ -34,26 +34,8 @@ func (r *Registry) takeoverAfter() time.Duration { return max(3*r.heartbeatInter
 func (r *Registry) contact(node string) ledger.Contact {
 	// Nobody could be heard while this server was not ready.
 	since, _ := r.readySince()
-	a := &r.agents
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	c := ledger.Contact{Limit: r.takeoverAfter()}
-	if a.loaded.After(since) {
-		since = a.loaded
-	}
-	if p := a.pulses[node]; p != nil && p.heard.After(since) {
-		c.Heard, since = true, p.heard
-	}
-	c.Quiet = time.Since(since)
-	return c
-}
-
-// CheckAddress refuses another address for a node whose agent is running.
-func (r *Registry) CheckAddress(spec api.Node) error {
-	var n api.Node
-	r.View(func(s *ledger.State) { n, _ = s.Node(spec.Name) })
-	if n.Status.AgentIdentity != nil && n.Address != spec.Address.Unmap() && r.contact(n.Name).Running(n.Status) {
-		return ledger.SecondAgent(n)
-	}
-	return nil
+	r.agents.mu.Lock()
+	defer r.agents.mu.Unlock()
+	p, quiet := r.agents.quiet(node, since, time.Now())
+	return ledger.Contact{Heard: p != nil, Quiet: quiet, Limit: r.takeoverAfter()}
 }

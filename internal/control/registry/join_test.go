@@ -49,12 +49,6 @@ func TestANodeHasOneAgent(t *testing.T) {
 	_, err = s.Client.Report(t.Context(), "n1", api.Report{ID: "r", Agent: "second", Epoch: "other"})
 	refused("the second's report", err)
 
-	// An agent of the first release only puts its node and sends heartbeats.
-	released := s.ClientFor(t, "")
-	_, err = released.Heartbeat(t.Context(), "n1", api.Heartbeat{})
-	refused("a heartbeat without an identity", err)
-	refused("another address", s.Registry.CheckAddress(second.Node))
-
 	restarted := joinAs("restarted", "10.0.0.1")
 	restarted.Succeeds = "first"
 	if !joins(restarted) {
@@ -97,8 +91,7 @@ func TestOnlyACopiedDataDirectoryFencesTheNodes(t *testing.T) {
 		}
 	}
 	heartbeat := func(s *servertest.Server) {
-		_, err := s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{})
-		must(t, err)
+		s.Heartbeat(t, "n1", api.Heartbeat{Position: s.Position(t)})
 	}
 	serve(original, func(s *servertest.Server) {
 		s.AddNode(t, "n1", "10.0.0.1")

@@ -290,8 +290,7 @@ func TestASilentNodeKeepsItsPortsAndIsWithdrawnByEveryServer(t *testing.T) {
 	awaitSilent := func(want string, beating ...string) {
 		lab.Eventually(t, "the silent nodes are "+want, func() error {
 			for _, node := range beating {
-				_, err := a.Client.Heartbeat(t.Context(), node, api.Heartbeat{})
-				must(t, err)
+				a.Heartbeat(t, node, api.Heartbeat{})
 			}
 			nodes, err := b.Client.Nodes(t.Context())
 			silent := ""

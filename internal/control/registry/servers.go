@@ -60,8 +60,8 @@ func (s *servers) observe(commit []ledger.Record, now time.Time) {
 }
 
 // hungFor is how long after a server's last announcement its clients may still
-// be waiting for it. Those of the first release wait for 12 s.
-const hungFor = 25 * time.Second
+// be waiting for it, or finding their way to another.
+const hungFor = 3 * announceEvery
 
 // anyJustStopped reports whether a server has lately missed its announcement.
 func (s *servers) anyJustStopped(now time.Time) bool {

@@ -19,8 +19,7 @@ import (
 
 func heartbeatOfN1(t *testing.T, s *servertest.Server) {
 	t.Helper()
-	_, err := s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{})
-	must(t, err)
+	s.Heartbeat(t, "n1", api.Heartbeat{Position: s.Position(t)})
 }
 
 func TestAChangeThatWasDecidedBeforeARestoreDoesNotLandInIt(t *testing.T) {

@@ -13,18 +13,16 @@ import (
 
 // confirmation says what this server has heard from a node's agent.
 func (r *Registry) confirmation(node string) ledger.Confirmation {
-	a := &r.agents
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	c, since := ledger.Confirmation{}, a.loaded
-	if p := a.pulses[node]; p != nil && p.heard.After(since) {
-		c, since = ledger.Confirmation{Heard: true, Agent: p.agent, Revision: p.confirmed, Queued: p.queued}, p.heard
+	r.agents.mu.Lock()
+	defer r.agents.mu.Unlock()
+	p, quiet := r.agents.quiet(node, time.Time{}, time.Now())
+	c := ledger.Confirmation{Heard: p != nil, Quiet: quiet, Silent: quiet > r.takeoverAfter()}
+	if p != nil {
+		c.Agent, c.Revision, c.Queued = p.agent, p.confirmed, p.queued
 	}
 	if len(c.Queued) > api.MaxQueued {
 		c.Revision = 0 // the list is cut off, so any claim may be on it
 	}
-	c.Quiet = time.Since(since)
-	c.Silent = c.Quiet > r.takeoverAfter()
 	return c
 }
 
@@ -39,14 +37,9 @@ func (r *Registry) WithStatus(claims []api.Claim) {
 	}
 }
 
-// rangesOn returns a node's ranges, with those that it keeps, among those named if any are.
-func rangesOn(n api.Node, all []api.Range, names []string) (ranges []api.Range) {
-	for _, each := range slices.Concat(all, ports.Kept(n)) {
-		if each.AppliesTo(n.Labels) && (len(names) == 0 || slices.Contains(names, each.Name)) {
-			ranges = append(ranges, each)
-		}
-	}
-	return ranges
+// rangesOn returns a node's ranges, among those named if any are.
+func rangesOn(n api.Node, all []api.Range, names []string) []api.Range {
+	return slices.DeleteFunc(ports.RangesOn(n, all), func(r api.Range) bool { return len(names) > 0 && !slices.Contains(names, r.Name) })
 }
 
 // Enforcement says whether a node enforces the named ranges, or with none, all that it has.

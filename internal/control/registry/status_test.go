@@ -17,13 +17,9 @@ import (
 )
 
 // confirm sends the heartbeat of an agent that has all that is stored.
-func confirm(t *testing.T, s *servertest.Server, h api.Heartbeat) {
+func confirm(t *testing.T, s *servertest.Server, status api.AgentStatus, queued ...string) {
 	t.Helper()
-	var err error
-	h.Revision, err = s.Store.Head(t.Context())
-	must(t, err)
-	_, err = s.Client.Heartbeat(t.Context(), "n1", h)
-	must(t, err)
+	s.Heartbeat(t, "n1", api.Heartbeat{Position: s.Position(t), AgentStatus: status, Queued: queued})
 }
 
 func wantStatus(t *testing.T, s *servertest.Server, claim string, state api.FirewallState, reason string) {
@@ -41,22 +37,17 @@ func TestAClaimIsEnforcedOnlyOnTheAgentsWord(t *testing.T) {
 	request.TTL = api.Duration(time.Hour)
 	c := mustClaim(t, s, request)
 	wantStatus(t, s, "a", api.Unguarded, "node n1 has no agent")
-	confirm(t, s, api.Heartbeat{Firewall: true})
-	wantStatus(t, s, "a", api.Pending, "older release")
-
-	_, err := s.Client.Join(t.Context(), joinAs("agent", "10.0.0.1"))
-	must(t, err)
+	s.Heartbeat(t, "n1", api.Heartbeat{AgentStatus: api.AgentStatus{Firewall: true}})
 	wantStatus(t, s, "a", api.Pending, "has not confirmed")
-	for reason, h := range map[string]api.Heartbeat{
+	for reason, h := range map[string]api.AgentStatus{
 		"firewall of node n1 is off": {},
 		"no memory":                  {Firewall: true, Problem: "no memory"},
 		"Cilium":                     {Firewall: true, Bypass: "Cilium takes host ports"},
 	} {
-		h.Agent = "agent"
 		confirm(t, s, h)
 		wantStatus(t, s, "a", api.Unguarded, reason)
 	}
-	healthy := api.Heartbeat{Agent: "agent", Firewall: true}
+	healthy := api.AgentStatus{Firewall: true}
 	confirm(t, s, healthy)
 	wantStatus(t, s, "a", api.Enforced, "")
 
@@ -86,7 +77,7 @@ func TestAClaimIsEnforcedOnlyOnTheAgentsWord(t *testing.T) {
 func TestTheClaimsOfASilentAgentAreUnknown(t *testing.T) {
 	s, _ := start(t, "7000-7099", registry.Config{SilentAfter: time.Second})
 	mustClaim(t, s, claimOn("n1", "a"))
-	confirm(t, s, api.Heartbeat{Firewall: true})
+	confirm(t, s, api.AgentStatus{Firewall: true})
 	// A cluster's only agent is never marked silent, but its word still ages.
 	lab.Eventually(t, "the status to be unknown", func() error {
 		c, err := s.Client.Claim(t.Context(), "a")
@@ -102,7 +93,7 @@ func TestAWaitAsksAnAgentThatWatchesAnotherServer(t *testing.T) {
 	other := servertest.StartWith(t, servertest.Options{Store: h.Store, Registry: registry.Config{SilentAfter: time.Hour}})
 	_, err := other.Client.Join(t.Context(), joinAs("agent", "10.0.0.1"))
 	must(t, err)
-	confirm(t, other, api.Heartbeat{Agent: "agent", Firewall: true})
+	confirm(t, other, api.AgentStatus{Firewall: true})
 	mustClaim(t, other, claimOn("n1", "a"))
 
 	waited, err := s.Client.Wait(t.Context(), api.Wait{Claim: "a", For: api.Duration(50 * time.Millisecond)})
@@ -115,9 +106,10 @@ func TestAWaitAsksAnAgentThatWatchesAnotherServer(t *testing.T) {
 	var watching sync.WaitGroup
 	t.Cleanup(watching.Wait)
 	watching.Go(func() {
+		var view api.View
 		_ = other.Client.Watch(t.Context(), client.WatchOptions{WatchFilter: api.WatchFilter{Node: "n1"}}, func(e api.Event) (err error) {
-			if e.Confirm {
-				_, err = other.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{Agent: "agent", Firewall: true, Revision: e.Revision})
+			if view.Apply(e); e.Confirm {
+				_, err = other.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{Agent: "agent", AgentStatus: api.AgentStatus{Firewall: true}, Position: view.Position()})
 			}
 			return err
 		})
@@ -210,16 +202,16 @@ func TestAHeartbeatWithTooManyWithheldClaimsTakesItsConfirmationBack(t *testing.
 	mustClaim(t, s, claimOn("n1", "a"))
 	_, err := s.Client.Join(t.Context(), joinAs("agent", "10.0.0.1"))
 	must(t, err)
-	healthy := api.Heartbeat{Agent: "agent", Firewall: true}
+	healthy := api.AgentStatus{Firewall: true}
 	confirm(t, s, healthy)
 	wantStatus(t, s, "a", api.Enforced, "")
 
 	// The list is cut off, so a claim that it lacks may be withheld too.
-	overflowing := healthy
+	var overflowing []string
 	for i := range api.MaxQueued + 1 {
-		overflowing.Queued = append(overflowing.Queued, fmt.Sprint("other", i))
+		overflowing = append(overflowing, fmt.Sprint("other", i))
 	}
-	confirm(t, s, overflowing)
+	confirm(t, s, healthy, overflowing...)
 	wantStatus(t, s, "a", api.Pending, "has not confirmed")
 	confirm(t, s, healthy)
 	wantStatus(t, s, "a", api.Enforced, "")

@@ -28,8 +28,14 @@ type loaded struct {
 }
 
 // beginTimeline marks in the store that its history may fork here. If there is
-// a sign that the data is an older copy, it first fences the nodes with agents.
+// a sign that the data is an older copy, it first makes the nodes wait for their agents.
 func (r *Registry) beginTimeline(ctx context.Context, l *loaded) error {
+	if txn := l.RaiseFormat(); len(txn.Writes) > 0 {
+		r.cfg.Log.Info("raising the data's format; servers of earlier releases will refuse it", "format", ledger.Format)
+		if err := r.commitAlone(ctx, l, txn); err != nil && !errors.Is(err, store.ErrNoSpace) {
+			return err
+		}
+	}
 	var rolledBack bool
 	r.View(func(served *ledger.State) {
 		// The data ends in the middle of the history that this server has served.
@@ -38,7 +44,7 @@ func (r *Registry) beginTimeline(ctx context.Context, l *loaded) error {
 	})
 	if rolledBack || l.Moved(r.store.Directory()) {
 		r.cfg.Log.Warn("the data may be an older copy; nodes take no new claims until their agents have checked it")
-		for txn := l.FenceAgents(); len(txn.Writes) > 0; txn = l.FenceAgents() {
+		for txn := l.AwaitAgents(); len(txn.Writes) > 0; txn = l.AwaitAgents() {
 			if err := r.commitAlone(ctx, l, txn); err != nil {
 				return err
 			}

@@ -183,7 +183,7 @@ func (r *Registry) freeze(w *watcher) (first api.Event, nodes []api.Node, claims
 	defer r.mu.Unlock()
 	s := r.state
 	w.setReset(false)
-	first = api.Event{Type: api.EventSnapshot, Revision: r.revision, Epoch: s.Epoch().ID, Restored: s.Epoch().From != nil}
+	first = api.Event{Type: api.EventSnapshot, Revision: r.revision, Epoch: s.Epoch().ID}
 	first.Ranges, first.Services = s.Ranges(), s.Policies()
 	if w.caller.Role != api.RoleWorkload {
 		first.Reservations = s.Reservations()

@@ -119,28 +119,3 @@ func TestAGrantEndsWithItsClaimOrItsTime(t *testing.T) {
 		return err
 	})
 }
-
-func TestAnAgentOfTheFirstReleaseIsKnownNotToEnforceBansOrLimits(t *testing.T) {
-	for name, restrict := range map[string]func(*client.Client) error{
-		"ban": func(c *client.Client) error {
-			_, err := c.PutBan(t.Context(), api.Ban{Name: "b", From: []api.Source{"192.0.2.7"}})
-			return err
-		},
-		"limit": func(c *client.Client) error {
-			_, err := c.PutRange(t.Context(), api.Range{Name: "default", Ports: api.Spans{{First: 7000, Last: 7099}}, PerSource: api.PerSource{Flows: 8}})
-			return err
-		},
-	} {
-		s, _ := grantable(t)
-		_, err := s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{Firewall: true}) // it never joins
-		must(t, err)
-		must(t, restrict(s.Client))
-		c, err := s.Client.Claim(t.Context(), "arena-1")
-		must(t, err)
-		waited, err := s.Client.Wait(t.Context(), api.Wait{Node: "n1"})
-		must(t, err)
-		if c.Status.Firewall != api.Unguarded || !strings.Contains(fmt.Sprint(waited.Err()), "cannot enforce bans or limits") {
-			t.Errorf("%s: the status is %+v, and a wait gives %v", name, c.Status, waited.Err())
-		}
-	}
-}

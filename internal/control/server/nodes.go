@@ -2,7 +2,6 @@ package server
 
 import (
 	"cmp"
-	"fmt"
 	"net/http"
 	"slices"
 	"time"
@@ -16,7 +15,7 @@ func (s *Server) nodeRoutes() []route {
 	force := withDryRun(param{"force", "With true, from an admin: go ahead even though that opens ports which the node guards."})
 	routes := []route{
 		get(route{path: "/v1/nodes/{name}", summary: "Get a node", roles: everyone()}, s.getNode),
-		exchange(route{method: http.MethodPut, path: "/v1/nodes/{name}", summary: "Register or replace a node", roles: keepers, query: force, creates: true}, s.putNode),
+		exchange(route{method: http.MethodPut, path: "/v1/nodes/{name}", summary: "Register or replace a node", roles: adapters(), query: force, creates: true}, s.putNode),
 		remove(route{path: "/v1/nodes/{name}", summary: "Remove a node and free its claims", roles: adapters(), query: force}, s.removeNode),
 		get(route{method: http.MethodPut, path: "/v1/nodes/{name}/drain", summary: "Take no new claims on a node, and withdraw its endpoints", roles: adapters()}, s.drain),
 		get(route{method: http.MethodDelete, path: "/v1/nodes/{name}/drain", summary: "End the draining of a node", roles: adapters()}, s.drain),
@@ -24,6 +23,7 @@ func (s *Server) nodeRoutes() []route {
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/join", summary: "Register a node and become its one agent", roles: keepers}, s.join),
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/heartbeat", summary: "Report that a node's agent is alive", roles: keepers}, s.heartbeat),
 		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/report", summary: "Report what a node holds, after the cluster has lost data", roles: keepers}, s.report),
+		exchange(route{method: http.MethodPost, path: "/v1/nodes/{name}/holdings", summary: "Report an adapter's claims on a node without an agent, after a restore", roles: adapters()}, s.reportHoldings),
 		get(route{method: http.MethodPost, path: "/v1/nodes/{name}/recover", summary: "Let a node take claims again, without waiting for what was lost", query: force}, s.recoverNode),
 	}
 	for i, rt := range routes {
@@ -55,12 +55,6 @@ func (s *Server) getNode(c *call) (api.Node, error) {
 func (s *Server) putNode(c *call, n api.Node) (api.Node, error) {
 	if err := c.adoptName(&n.Name); err != nil {
 		return n, err
-	}
-	// Agents of the first release register this way, without saying who they are.
-	if c.caller.Role == api.RoleNode {
-		if err := s.registry.CheckAddress(n); err != nil {
-			return n, err
-		}
 	}
 	force, err := c.force()
 	if err != nil {
@@ -124,23 +118,18 @@ func (s *Server) heartbeat(c *call, h api.Heartbeat) (api.HeartbeatReply, error)
 	if err := api.CheckName("node", c.name()); err != nil {
 		return api.HeartbeatReply{}, err
 	}
-	// A node must not look dead because what it has to say is long.
-	h.Problem, h.HeldBack = fmt.Sprintf("%.1000s", h.Problem), h.HeldBack[:min(len(h.HeldBack), api.MaxRanges)]
-	for _, text := range []*string{&h.Bypass, &h.Doubt, &h.KeptBans, &h.ContainerProblem} {
-		*text = fmt.Sprintf("%.1000s", *text)
+	if h.Agent == "" {
+		return api.HeartbeatReply{}, errAgentTooOld(0)
 	}
-	h.Notices = h.Notices[:min(len(h.Notices), api.MaxNotices)]
-	for i, n := range h.Notices {
-		h.Notices[i] = n.Shortened()
+	if err := cmp.Or(api.CheckShortName("agent", h.Agent), ledger.CheckKeptRanges(h.KeptRanges)); err != nil {
+		return api.HeartbeatReply{}, err
 	}
+	h.AgentStatus = h.Shortened()
 	h.Queued = h.Queued[:min(len(h.Queued), api.MaxQueued+1)]
 	for _, claim := range h.Queued {
 		if err := api.CheckName("claim", claim); err != nil {
 			return api.HeartbeatReply{}, err
 		}
-	}
-	if len(h.Agent) > api.MaxShortName {
-		return api.HeartbeatReply{}, api.CheckShortName("agent", h.Agent)
 	}
 	return s.registry.Heartbeat(c.r.Context(), c.name(), h)
 }
@@ -148,7 +137,15 @@ func (s *Server) heartbeat(c *call, h api.Heartbeat) (api.HeartbeatReply, error)
 func (s *Server) report(c *call, r api.Report) (api.Node, error) {
 	n, err := s.registry.Report(c.r.Context(), c.caller, c.name(), r)
 	if err == nil {
-		s.audit(c, "node reported", "node", n.Name, "claims", len(r.Claims))
+		s.audit(c, "node reported", "node", n.Name, "claims", len(r.Claims), "epoch", r.Epoch, "revision", r.Revision)
+	}
+	return n, err
+}
+
+func (s *Server) reportHoldings(c *call, h api.Holdings) (api.Node, error) {
+	n, err := s.registry.ReportHoldings(c.r.Context(), c.name(), h)
+	if err == nil {
+		s.audit(c, "adapter reported", "node", n.Name, "claims", len(h.Claims))
 	}
 	return n, err
 }

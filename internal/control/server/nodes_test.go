@@ -27,7 +27,7 @@ func TestLabelsThatWouldOpenARangeNeedAnAdminsForce(t *testing.T) {
 		n.Labels = api.Labels{"role": "db"}
 		_, err := agent.Join(ctx, api.Join{Node: n, Agent: api.AgentIdentity{ID: "a"}})
 		must(t, err)
-		_, err = agent.Heartbeat(ctx, "n1", api.Heartbeat{Agent: "a", Firewall: true, Strangers: api.PortSet{TCP: listening}})
+		_, err = agent.Heartbeat(ctx, "n1", api.Heartbeat{Agent: "a", AgentStatus: api.AgentStatus{Firewall: true, Strangers: api.PortSet{TCP: listening}}})
 		must(t, err)
 	}
 	const opens = `would lose range "db", which opens 5432 there to anyone`
@@ -36,7 +36,7 @@ func TestLabelsThatWouldOpenARangeNeedAnAdminsForce(t *testing.T) {
 	_, err = s.Client.PutNode(ctx, bare)
 	wantRefusal(t, err, api.CodeRangeInUse, opens)
 	_, err = agent.PutNode(ctx, bare)
-	wantRefusal(t, err, api.CodeRangeInUse, opens)
+	wantRefusal(t, err, api.CodeForbidden, "role node")
 	_, err = agent.Join(ctx, api.Join{Node: bare, Agent: api.AgentIdentity{ID: "a"}})
 	wantRefusal(t, err, api.CodeRangeInUse, opens)
 	_, err = adapter.PutNode(ctx, bare)
@@ -82,10 +82,10 @@ func TestOnlyAnAdminsForceGivesUpKeptRanges(t *testing.T) {
 	ctx := t.Context()
 	keepTools(t, s)
 	observed := api.Claim{Name: "b", UID: "uid-b", Node: "n1", ManagedBy: api.ManagedByNomad, Ports: []api.Port{{HostPort: 22000}}}
-	for _, role := range []string{"adapter", "node", "admin"} {
-		for _, report := range []api.Report{{}, {Claims: []api.Claim{observed}}} {
-			if n, err := s.ClientFor(t, secrets[role]).Report(ctx, "n1", report); err != nil || len(n.Status.KeptRanges) != 1 || !n.Status.Recovering {
-				t.Fatalf("a report of %s with %d claims left %+v, %v", role, len(report.Claims), n.Status, err)
+	for _, role := range []string{"adapter", "admin"} {
+		for _, claims := range [][]api.Claim{nil, {observed}} {
+			if n, err := s.ClientFor(t, secrets[role]).ReportHoldings(ctx, "n1", claims); err != nil || len(n.Status.KeptRanges) != 1 || !n.Status.Recovering {
+				t.Fatalf("a report of %s with %d claims left %+v, %v", role, len(claims), n.Status, err)
 			}
 		}
 	}

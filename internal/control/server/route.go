@@ -114,7 +114,7 @@ func get[Out any](rt route, handle func(*call) (Out, error)) route {
 func exchange[In, Out any](rt route, handle func(*call, In) (Out, error)) route {
 	rt.in = reflect.TypeFor[In]()
 	limit := int64(api.MaxRequestBytes)
-	if rt.in == reflect.TypeFor[api.Report]() {
+	if rt.in == reflect.TypeFor[api.Report]() || rt.in == reflect.TypeFor[api.Holdings]() {
 		limit = api.MaxReportBytes
 	}
 	return get(rt, func(c *call) (out Out, err error) {

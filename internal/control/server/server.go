@@ -101,6 +101,9 @@ func (s *Server) serve(rt route, w http.ResponseWriter, r *http.Request) {
 
 // run checks a call, lets it wait its turn, and hands it to its route.
 func (s *Server) run(rt route, c *call) error {
+	if err := c.exchangeProtocol(); err != nil {
+		return err
+	}
 	if rt.public {
 		return rt.handle(c)
 	}

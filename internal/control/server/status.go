@@ -114,8 +114,7 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 		if !state.LeadsTo(facts.Node.Name, cmp.Or(q.To, facts.Node.Address)) {
 			concerned.Port = q.Port
 		}
-		// An agent of the first release has neither in its rules.
-		if status := facts.Node.Status; unknown == nil && (!status.Agent || status.AgentIdentity != nil) {
+		if unknown == nil {
 			facts.Grants, facts.Bans = state.Grants("", facts.Node.Name, time.Now()), state.Bans(time.Now())
 		}
 	})

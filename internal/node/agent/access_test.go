@@ -131,7 +131,7 @@ func TestTheServersClockIsSetBackOnlyByAFreshEvent(t *testing.T) {
 	}
 }
 
-func TestAfterAnAgentStopsItsRulesAreNotVouchedForAndAnOlderOneMayTakeOver(t *testing.T) {
+func TestAfterAnAgentStopsItsRulesAreNotVouchedFor(t *testing.T) {
 	t.Parallel()
 	s, _, r := private(t)
 	ban(t, s)
@@ -144,8 +144,4 @@ func TestAfterAnAgentStopsItsRulesAreNotVouchedForAndAnOlderOneMayTakeOver(t *te
 		}
 		return nil
 	})
-	must(s.Client.Heartbeat(t.Context(), "n1", api.Heartbeat{Firewall: true}))(t)
-	if got := status(); got != api.Unguarded {
-		t.Errorf("under an agent of the first release the claim is %s", got)
-	}
 }

@@ -53,8 +53,8 @@ func (h hostAddresses) after(was netip.Addr) netip.Addr {
 // if that is not for it to choose: the address was given, or somebody else has
 // registered it. The caller holds a.mu.
 func (a *agent) ownAddress(n api.Node) netip.Addr {
-	_, registered := a.View.Nodes[a.Node]
-	last := cmp.Or(a.node.Status.AgentIdentity, &api.AgentIdentity{})
+	_, registered := a.known.View.Nodes[a.Node]
+	last := cmp.Or(a.known.Node.Status.AgentIdentity, &api.AgentIdentity{})
 	var address netip.Addr
 	switch {
 	case a.Address.IsValid():

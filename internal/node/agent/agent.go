@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/berth/berth/internal/node/datapath"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
+	"github.com/berth/berth/internal/node/replica"
 	"github.com/berth/berth/internal/node/sockets"
 	"github.com/berth/berth/internal/wait"
 )
@@ -49,8 +51,8 @@ type Config struct {
 	// Sole says that no other agent can be this node's, because the server is
 	// in this process. The agent then takes the node over without waiting.
 	Sole bool
-	// GivesUpRanges says that the caller gives up the node's kept ranges as soon as
-	// the agent is ready. The agent then does not say that they stay guarded.
+	// GivesUpRanges says that the servers' ranges come from this host's own file,
+	// so that they replace any others, also after lost data.
 	GivesUpRanges bool
 	// CAFile and Relay are passed on to local commands; see [ReadLocal].
 	CAFile, Relay string
@@ -80,8 +82,7 @@ type kernel interface {
 	UpdateAccess(firewall.Access) error
 	Repair() error
 	Altered() <-chan struct{}
-	Found() (firewall.Found, bool)
-	Stamp() uint64
+	Table() (ranges []firewall.ListedRange, installed bool, err error)
 	Queued() []string
 	Health() (firewall.Health, error)
 	RecentDrops() (firewall.RecentDrops, error)
@@ -104,27 +105,17 @@ type agent struct {
 	// rangesChanged has the next heartbeat look for listeners in the new ranges first.
 	rangesChanged atomic.Bool
 
-	mu sync.Mutex // guards the fields below, and orders changes to the kernel
-	memory
-	// hasState is true once memory is in force, saved or fresh; live once it is fresh.
+	mu    sync.Mutex // guards the fields below, and orders changes to the kernel
+	known replica.State
+	// hasState is true once known is in force, saved or fresh; live once it is fresh.
 	hasState, live bool
-	// table is set while the rules are those found in the kernel, because
-	// there is no saved state, or only an older one.
-	table *firewall.Found
-	// forgotten is set if the next snapshot is to be followed, whatever it has. See [Forget].
-	forgotten bool
-	// reportID is that of the last report sent, and reportedLoss whether it brought lost data.
-	reportID     string
-	reportedLoss bool
+	journal        journal
+	// lossReport is the ID of the last report that brought lost data.
+	lossReport string
 	// challenged is when the agent began to ask for a node that has another.
 	challenged time.Time
-	// node is the node as last registered. It outlasts a removal, so that the
-	// ranges that its labels select stay guarded.
-	node  api.Node
-	rules *firewall.Rules
-	clock serverClock
-	// grantsOf has the names of the grants for each claim's name.
-	grantsOf map[string]map[string]bool
+	rules      *firewall.Rules
+	clock      serverClock
 	// bans are those that the rules have, by name.
 	bans map[string]api.Ban
 	// containers has the targets of the host's containers, by name.
@@ -139,7 +130,6 @@ type agent struct {
 	problem   string
 	dataPath  datapath.Finding
 	warned    map[string]string // the last warning on each topic
-	unsaved   unsaved
 }
 
 // Run runs an agent until ctx ends, and then returns nil. It fails at its
@@ -164,6 +154,9 @@ func Run(ctx context.Context, cfg Config) error {
 
 func newAgent(cfg Config) *agent {
 	cfg.Log = cmp.Or(cfg.Log, slog.New(slog.DiscardHandler))
+	if cfg.DataDir != "" {
+		cfg.DataDir, _ = filepath.Abs(cfg.DataDir) // without a working directory, load fails
+	}
 	return &agent{
 		Config:   cfg,
 		identity: newIdentity(),
@@ -171,7 +164,9 @@ func newAgent(cfg Config) *agent {
 		beat:     make(chan struct{}, 1),
 		changed:  make(chan struct{}, 1),
 		dirty:    make(chan struct{}, 1),
-		node:     cfg.describe(api.Node{}),
+		known:    replica.State{Node: cfg.describe(api.Node{})},
+		journal:  journal{runPath: filepath.Join(RunDir(), localName("state", ".jsonl"))},
+		bans:     map[string]api.Ban{},
 		lockout:  lockout{held: map[api.HostPort]hold{}},
 		warned:   map[string]string{},
 		clock:    serverClock{uptime: uptime},
@@ -179,6 +174,7 @@ func newAgent(cfg Config) *agent {
 }
 
 func (a *agent) run(ctx context.Context) error {
+	ctx = client.AsAgent(ctx)
 	followContainers := a.prepareContainers(ctx)
 	followPods := a.startPodCheck()
 	if err := a.load(); err != nil {
@@ -192,7 +188,7 @@ func (a *agent) run(ctx context.Context) error {
 		defer cancel()
 		refusal = a.follow(ctx)
 	})
-	for _, task := range []func(context.Context){a.report, a.survey, a.reap, a.releaseFound, a.repair, a.announce, a.watchDataPath, a.watchContainers, a.tryNewNumbers, followPods} {
+	for _, task := range []func(context.Context){a.report, a.survey, a.reap, a.repair, a.announce, a.watchDataPath, a.watchContainers, a.tryNewNumbers, followPods} {
 		tasks.Go(func() { task(ctx) })
 	}
 	tasks.Go(func() { followContainers(ctx) })
@@ -203,6 +199,7 @@ func (a *agent) run(ctx context.Context) error {
 		stop()
 	}()
 	a.save(saving)
+	_ = a.journal.run.Close() // nil without a firewall
 	return refusal
 }
 
@@ -238,7 +235,7 @@ func (a *agent) repair(ctx context.Context) {
 func (a *agent) repairOnce(altered bool) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.hasState && a.table == nil || !altered && a.problem == "" {
+	if !a.hasState || !altered && a.problem == "" {
 		return nil
 	}
 	err := a.kernel.Repair()
@@ -265,7 +262,7 @@ func (a *agent) note(err error) {
 	} else {
 		a.Log.Info("the firewall rules are in force again")
 	}
-	signal(a.beat)
+	wait.Wake(a.beat)
 }
 
 // guarding calls Guarding, unless that has been done. The caller holds a.mu.
@@ -298,11 +295,4 @@ func (a *agent) complain(topic string, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.warn(topic, err)
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

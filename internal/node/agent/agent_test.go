@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,8 +32,8 @@ type running struct {
 	t     *testing.T
 	ready chan struct{}
 	stop  func()
-	// found is the table that the kernel had at the start, if any.
-	found *firewall.Found
+	// host is as the agent found it.
+	host host
 
 	mu       sync.Mutex
 	log      strings.Builder
@@ -40,6 +41,27 @@ type running struct {
 	installs int
 	closed   []api.HostPort // every port that was ever closed after being open
 	refuse   error
+}
+
+// host is what outlasts an agent, and not a reboot.
+type host struct {
+	// table is nil if the kernel has none.
+	table  []firewall.ListedRange
+	runDir string
+}
+
+// tableOf returns a host whose kernel guards the ranges, and that has no record of why.
+func tableOf(ranges ...api.Range) (h host) {
+	for _, r := range ranges {
+		h.table = append(h.table, firewall.ListedRange{Guard: firewall.Guard{Name: r.Name, Ports: r.Ports}})
+	}
+	return h
+}
+
+// leave stops the agent, and returns the host as the next one finds it.
+func (r *running) leave() host {
+	r.stop()
+	return host{tableOf(officeRange()).table, r.host.runDir}
 }
 
 func (r *running) Write(line []byte) (int, error) {
@@ -79,15 +101,11 @@ func (r *running) record(c firewall.Change) {
 	}
 }
 
-func (r *running) Found() (firewall.Found, bool) {
-	if r.found == nil {
-		return firewall.Found{}, false
-	}
-	return *r.found, true
+func (r *running) Table() ([]firewall.ListedRange, bool, error) {
+	return r.host.table, r.host.table != nil, nil
 }
 
 func (r *running) Repair() error                              { return r.Update(nil, nil) }
-func (r *running) Stamp() uint64                              { return 0 }
 func (r *running) Queued() []string                           { return nil }
 func (r *running) Altered() <-chan struct{}                   { return nil }
 func (r *running) Health() (firewall.Health, error)           { return firewall.Health{}, nil }
@@ -95,15 +113,16 @@ func (r *running) RecentDrops() (firewall.RecentDrops, error) { return firewall.
 
 func start(t *testing.T, cfg Config) *running {
 	t.Helper()
-	return startOn(t, cfg, nil)
+	return startOn(t, cfg, host{})
 }
 
-func startOn(t *testing.T, cfg Config, found *firewall.Found) *running {
+func startOn(t *testing.T, cfg Config, h host) *running {
 	t.Helper()
-	r := &running{t: t, ready: make(chan struct{}), found: found}
-	cfg.Node, cfg.Log, cfg.Ready = "n1", slog.New(slog.NewTextHandler(r, nil)), func() { close(r.ready) }
+	h.runDir = cmp.Or(h.runDir, t.TempDir())
+	r := &running{t: t, ready: make(chan struct{}), host: h}
+	cfg.Node, cfg.Log, cfg.Ready = cmp.Or(cfg.Node, "n1"), slog.New(slog.NewTextHandler(r, nil)), func() { close(r.ready) }
 	a := newAgent(cfg)
-	a.kernel = r
+	a.kernel, a.journal.runPath = r, filepath.Join(h.runDir, "state.jsonl")
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- a.run(ctx) }()
@@ -264,7 +283,7 @@ func TestSavedStateIsAppliedWithoutAServer(t *testing.T) {
 	r.stop()
 	must(os.Stat(path + ".old"))(t)
 
-	check(t, os.WriteFile(path, []byte(`{"format":2}`), 0o600))
+	check(t, os.WriteFile(path, []byte(`{"format":3}`), 0o600))
 	cfg.Node = "n1"
 	if err := Run(t.Context(), cfg); err == nil || !strings.Contains(err.Error(), "run a newer Berth") {
 		t.Errorf("a newer format gave %v", err)
@@ -339,7 +358,7 @@ func TestAStrangersNumberIsSkipped(t *testing.T) {
 
 func TestAClaimsOwnListenerIsNoStranger(t *testing.T) {
 	a := newAgent(Config{Address: ip("10.0.0.5")})
-	a.View.Claims = map[string]api.Claim{"a": {Ports: []api.Port{{HostPort: 7000, Count: 2, Protocol: api.UDP}, {Policy: api.PolicyNone}}}}
+	a.known.View.Claims = map[string]api.Claim{"a": {Ports: []api.Port{{HostPort: 7000, Count: 2, Protocol: api.UDP}, {Policy: api.PolicyNone}}}}
 	want := []sockets.Listener{{Protocol: api.TCP, Port: 7000}, {Protocol: api.UDP, Port: 7002}}
 	if got := a.unclaimed(append(slices.Clone(want), sockets.Listener{Protocol: api.UDP, Port: 7001})); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
@@ -392,7 +411,7 @@ func TestRestore(t *testing.T) {
 
 func TestReadLocalFindsOnlyALiveAgent(t *testing.T) {
 	t.Setenv("BERTH_RUN_DIR", t.TempDir())
-	path := filepath.Join(runDirs()[0], localName())
+	path := filepath.Join(runDirs()[0], localName("agent", ".json"))
 	check(t, os.WriteFile(path, []byte(`{"node":"stale"}`), 0o644))
 	if local, ok := ReadLocal(); ok {
 		t.Errorf("a stale file gave %+v", local)
@@ -406,20 +425,5 @@ func TestReadLocalFindsOnlyALiveAgent(t *testing.T) {
 	r.stop()
 	if _, err := os.Stat(path); err == nil {
 		t.Error("the file outlives the agent")
-	}
-}
-
-func TestTheJournalIsRewrittenOnceItOutgrowsTheState(t *testing.T) {
-	j := journal{path: filepath.Join(t.TempDir(), stateFile)}
-	defer j.close()
-	check(t, j.rewrite(&state{Format: stateFormat}))
-	big := api.Event{Type: api.EventChange, Objects: api.Objects{Claims: []api.Claim{{Name: "a", Labels: api.Labels{"k": strings.Repeat("v", 60000)}}}}}
-	for big.Revision = 1; !j.wantsRewrite(); big.Revision++ {
-		if check(t, j.append([]line{{Event: big}})); big.Revision > 100 {
-			t.Fatal("the journal grows without end")
-		}
-	}
-	if s := must(parseState(must(os.ReadFile(j.path))(t)))(t); s.View.Revision != big.Revision-1 || len(s.View.Claims) != 1 {
-		t.Errorf("read back revision %d and %d claims", s.View.Revision, len(s.View.Claims))
 	}
 }

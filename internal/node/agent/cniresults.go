@@ -106,12 +106,11 @@ func (a *agent) firstBootTime() time.Time {
 		Boot string    `json:"boot"`
 		At   time.Time `json:"at"`
 	}
-	j := journal{path: filepath.Join(a.DataDir, bootFile)}
-	defer j.close()
-	if a.DataDir == "" || readJSON(j.path, &saved) != nil || saved.Boot != a.identity.Process.Boot {
+	path := filepath.Join(a.DataDir, bootFile)
+	if a.DataDir == "" || readJSON(path, &saved) != nil || saved.Boot != a.identity.Process.Boot {
 		saved.Boot, saved.At = a.identity.Process.Boot, bootTime()
 		if a.DataDir != "" && os.MkdirAll(a.DataDir, 0o700) == nil {
-			_ = j.rewrite(saved) // saving the state tells of a directory that takes no files
+			_ = writeJSON(path, saved) // saving the state tells of a directory that takes no files
 		}
 	}
 	return saved.At

@@ -4,6 +4,7 @@ package agent
 
 import (
 	"errors"
+	"path/filepath"
 	"slices"
 	"testing"
 	"time"
@@ -16,8 +17,8 @@ import (
 func following(t *testing.T, cfg Config) (*agent, *running) {
 	cfg.Node, cfg.Address, cfg.GuardStrangers = "n1", ip("10.0.0.5"), true
 	a, kernel := newAgent(cfg), &running{t: t}
-	a.kernel = kernel
-	a.apply(api.Event{Type: api.EventSnapshot, Revision: 1, Objects: api.Objects{
+	a.kernel, a.journal.runPath = kernel, filepath.Join(t.TempDir(), "state.jsonl")
+	a.apply(api.Event{Type: api.EventSnapshot, Epoch: "first", Revision: 1, Objects: api.Objects{
 		Ranges: []api.Range{officeRange()},
 		Nodes:  []api.Node{{Name: "n1", Address: cfg.Address, Status: api.NodeStatus{AgentIdentity: &a.identity}}},
 	}})

@@ -86,8 +86,8 @@ func (a *agent) setContainers(targets map[netip.Addr][]api.Port) {
 	}
 	a.containers = now
 	if a.hasState && len(put)+len(removed) > 0 {
+		a.recordHost()
 		a.note(a.kernel.Update(removed, put))
-		a.saveAll() // the table's stamp has moved on
 	}
 }
 
@@ -108,7 +108,7 @@ func (a *agent) findContainerProblem() string {
 	if a.Containers != nil {
 		return a.Containers.Problem()
 	}
-	for _, c := range a.View.Claims {
+	for _, c := range a.known.View.Claims {
 		if c.ManagedBy == api.ManagedByDocker {
 			return "it has claims of containers, but runs without --docker"
 		}

@@ -26,7 +26,7 @@ func (a *agent) checkDataPath() {
 	defer a.mu.Unlock()
 	if found != a.dataPath {
 		a.dataPath = found
-		signal(a.beat)
+		wait.Wake(a.beat)
 	}
 	var err error
 	if text := found.Bypass + found.Doubt; text != "" {

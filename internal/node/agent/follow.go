@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
+	"github.com/berth/berth/internal/node/replica"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -23,7 +25,7 @@ func (a *agent) follow(ctx context.Context) error {
 	options.Trim = func(e *api.Event) {
 		a.spool.trim(e)
 		if e.More {
-			signal(a.dirty) // a large snapshot must not pile up in memory
+			wait.Wake(a.dirty) // a large snapshot must not pile up in memory
 		}
 	}
 	connected := true
@@ -66,111 +68,129 @@ func (a *agent) follow(ctx context.Context) error {
 
 // admit returns an error if an event must not be applied.
 func (a *agent) admit(ctx context.Context, e api.Event) error {
-	var node api.Node
-	if len(e.Nodes) > 0 {
-		node = e.Nodes[0] // the watch has no other
-	}
 	if e.Type == api.EventSnapshot {
-		if err := a.reportLoss(ctx, e, node); err != nil {
+		if err := a.reportLoss(ctx, e); err != nil {
 			return err
 		}
 	} else if len(e.Nodes) == 0 {
 		return nil
 	}
-	return a.challenge(ctx, node)
+	return a.challenge(ctx, replica.NodeOf(e))
 }
 
+// apply has the replica decide what an event means, and carries that out.
 func (a *agent) apply(e api.Event) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	defer a.spool.applied()
-	snapshot := e.Type == api.EventSnapshot
-	var guarded []api.Range
-	if snapshot {
-		guarded = a.guardedRanges()
+	was := a.known.Node
+	e = a.known.WithoutRepeats(e)
+	clockStep := a.clock.hear(e)
+	change := a.known.Apply(e)
+	a.live = true
+	if !a.known.Inherited {
+		a.enforce(e, change, clockStep)
 	}
-	e = a.withoutRepeats(e)
-	keptBefore, keptBansBefore := len(a.Kept), len(a.KeptBans)
-	if a.forgotten {
-		a.View.Bans, a.KeptBans = nil, nil
+	node, registered := a.known.View.Nodes[a.Node]
+	nodeChanged := !registered || !sameNode(was, node) || a.isMine(was) != a.isMine(node) || !was.Status.KeepsSame(node.Status)
+	if e.Confirm || change.Anew || nodeChanged && len(e.Nodes)+len(e.Removed.Nodes) > 0 {
+		wait.Wake(a.beat)
+	} else if !change.Empty() || len(e.History) > 0 { // a server that has started knows of no confirmation yet
+		wait.Wake(a.changed)
 	}
-	clockWasBehind := a.followClock(e)
-	a.keepTableBans(e)
-	a.memory.apply(e, a.Node, guarded)
-	a.hasState, a.live, a.forgotten, a.table = true, true, false, nil
+	if change.Anew || len(e.Nodes) > 0 {
+		a.explainRecovery()
+	}
+}
 
-	was := a.node
-	node, registered := a.View.Nodes[a.Node]
-	if registered {
-		a.node = node
+// clockTolerance is how far the clock may move ahead before the kernel's timeouts are written anew.
+const clockTolerance = 500 * time.Millisecond
+
+// enforce records an event, and then changes the kernel's rules. The caller holds a.mu.
+func (a *agent) enforce(e api.Event, change replica.Change, clockStep time.Duration) {
+	if e.Type == api.EventSnapshot || !a.hasState {
+		a.recordAll()
+	} else if e.Len()+e.Removed.Len()+len(e.History) > 0 {
+		a.record(line{Event: &e})
 	}
-	rangesChanged := len(e.Ranges)+len(e.Removed.Ranges) > 0 || len(a.Kept) != keptBefore
-	if snapshot || rangesChanged || len(a.KeptBans) != keptBansBefore || was.Address != a.node.Address || !maps.Equal(was.Labels, a.node.Labels) {
+	if clockStep.Abs() > clockTolerance {
+		a.recordHost()
+	}
+	switch {
+	case change.Anew:
 		a.install()
 		a.rangesChanged.Store(true)
-		signal(a.beat)
-	} else if a.kernel != nil && e.Len()+e.Removed.Len() > len(e.Nodes)+len(e.Removed.Nodes) {
-		// Grants first, so that the next holder of a number inherits none.
-		a.note(cmp.Or(a.kernel.UpdateAccess(a.changedAccess(e)), a.kernel.Update(a.podCheck.filter(e.Removed.Claims, e.Claims))))
-		signal(a.changed)
+	case a.kernel != nil && !change.Empty():
+		a.noteBans(change.Access)
+		a.note(cmp.Or(a.kernel.UpdateAccess(change.Access), a.kernel.Update(a.podCheck.filter(change.Removed, change.Put))))
 	}
-	if clockWasBehind && a.kernel != nil && a.rules != nil {
-		a.note(a.kernel.UpdateAccess(a.allGrants())) // with shorter timeouts
-	}
-	if e.Confirm {
-		signal(a.beat)
-	} else if len(e.History) > 0 {
-		signal(a.changed) // a server has started, and knows of no confirmation yet
-	}
-
-	// Nothing below may delay a port's opening.
-	if e.Len()+e.Removed.Len()+len(e.History) > 0 {
-		a.saveEvent(e)
-	}
-	if snapshot || len(e.Nodes)+len(e.Removed.Nodes) > 0 {
-		a.checkFence(node)
-		if !registered || !sameNode(was, node) || a.isMine(was) != a.isMine(node) {
-			signal(a.beat)
-		}
+	// A ban may last longer in the kernel than it should, since the servers end it. A grant may not.
+	if clockStep > clockTolerance && a.kernel != nil && len(a.known.View.Grants) > 0 {
+		a.note(a.kernel.UpdateAccess(a.known.Grants()))
 	}
 	a.checkForwarding(e.Claims)
 	a.logWithheld(e.Claims)
 }
 
-// install puts the whole view in force. The caller holds a.mu.
+// install puts the whole state in force. The caller holds a.mu.
 func (a *agent) install() {
-	ranges := a.ranges()
+	ranges := a.known.Ranges()
+	a.hasState = true
 	if a.kernel != nil {
 		a.reviewNumbers(ranges)
 		a.installReviewed(ranges)
 	} else {
 		a.guarding() // there are no rules to wait for
-		a.saveAll()
+		a.journal.unsaved.ranges = true
 	}
 	a.checkEphemeral(ranges)
 }
 
 // installReviewed is install for ranges that the lock-out guard has seen. The caller holds a.mu.
 func (a *agent) installReviewed(ranges []api.Range) {
+	a.journal.unsaved.ranges = true
+	a.recordHost()
 	last := a.rules
-	a.rules = firewall.NewRules(a.node, ranges, a.lockout.heldPorts())
+	a.rules = firewall.NewRules(a.known.Node, ranges, a.lockout.heldPorts())
 	a.rules.Now = a.clock.now
-	a.rules.Update(nil, slices.AppendSeq(a.podCheck.filterAll(a.View.Claims), maps.Values(a.containers)))
-	a.rules.UpdateAccess(a.allGrants())
-	bans, lifted := a.changedBans()
+	a.rules.Update(nil, slices.AppendSeq(a.podCheck.filterAll(a.known.View.Claims), maps.Values(a.containers)))
+	if a.clock.set { // after a reboot, nobody can tell how long a grant has left until a server is heard
+		a.rules.UpdateAccess(a.known.Grants())
+	}
+	made, lifted := a.changedBans()
 	if last == nil {
-		a.rules.UpdateAccess(bans)
+		a.rules.UpdateAccess(made)
 		a.note(a.kernel.Install(a.rules))
 	} else {
 		// A list of bans can be long, so only its changes are made: the new ones before anything opens.
 		a.rules.KeepBans(last)
-		a.note(cmp.Or(a.kernel.UpdateAccess(bans), a.kernel.Install(a.rules), a.kernel.UpdateAccess(lifted)))
+		a.note(cmp.Or(a.kernel.UpdateAccess(made), a.kernel.Install(a.rules), a.kernel.UpdateAccess(lifted)))
 	}
-	a.saveAll()
 }
 
-// ranges returns the ranges that this node has. The caller holds a.mu.
-func (a *agent) ranges() []api.Range { return a.memory.ranges(a.node.Labels) }
+// changedBans returns the bans that the kernel does not have as they are, and
+// those that it should no longer have. The caller holds a.mu.
+func (a *agent) changedBans() (made, lifted firewall.Access) {
+	stale := maps.Clone(a.bans)
+	for _, b := range a.known.Policy().KernelBans() {
+		if !reflect.DeepEqual(b, a.bans[b.Name]) {
+			made.Bans = append(made.Bans, b)
+		}
+		delete(stale, b.Name)
+	}
+	lifted.RemovedBans = slices.Collect(maps.Keys(stale))
+	a.noteBans(firewall.Access{Bans: made.Bans, RemovedBans: lifted.RemovedBans})
+	return made, lifted
+}
+
+func (a *agent) noteBans(change firewall.Access) {
+	for _, name := range change.RemovedBans {
+		delete(a.bans, name)
+	}
+	for _, b := range change.Bans {
+		a.bans[b.Name] = b
+	}
+}
 
 func (a *agent) checkForwarding(claims []api.Claim) {
 	for _, c := range claims {

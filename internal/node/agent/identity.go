@@ -51,7 +51,7 @@ func (a *agent) isMine(n api.Node) bool {
 // succeeds reports whether the node's agent is known to have stopped. The caller holds a.mu.
 func (a *agent) succeeds(n api.Node) bool {
 	last, mine := n.Status.AgentIdentity, a.identity
-	if a.Sole || a.reportID != "" && n.Status.LastReport == a.reportID && a.reportedLoss {
+	if a.Sole || a.lossReport != "" && n.Status.LastReport == a.lossReport {
 		// The data's agent is from before what this one has just reported.
 		return true
 	}
@@ -64,10 +64,7 @@ func (a *agent) succeeds(n api.Node) bool {
 
 // hasRival reports whether the node may have another agent that is running. The caller holds a.mu.
 func (a *agent) hasRival(n api.Node) bool {
-	if n.Status.AgentIdentity == nil {
-		return n.Status.Agent && !a.Sole && n.Address != a.describe(n).Address
-	}
-	return !a.isMine(n) && !a.succeeds(n)
+	return n.Status.AgentIdentity != nil && !a.isMine(n) && !a.succeeds(n)
 }
 
 // joinRequest asks for the node as it is registered, or was. The caller holds a.mu.

@@ -1,294 +1,163 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"time"
 
-	"github.com/berth/berth/api"
+	"github.com/google/renameio/v2"
+
 	"github.com/berth/berth/internal/wait"
 )
 
-// The state file is lines of JSON: a whole state, then the events since.
-// Appending keeps the cost of a claim apart from how many there are.
+// journal writes the state to two files. The one in the run directory is written
+// before each change to the kernel: it is in memory, and lasts as long as the table.
+// The one in the data directory is for reboots, and is written afterwards, since a
+// disk can stall. The agent's mutex guards the journal.
+type journal struct {
+	runPath string
+	run     *os.File // nil until the first whole state, and after an error
+	// head and tail are the bytes of the whole state, and of the lines after it.
+	head, tail int
+	// unsaved is what the data directory's file lacks.
+	unsaved unsaved
+}
+
+type unsaved struct {
+	text []byte
+	// whole is set if text starts with a whole state, and ranges if the ranges file is due.
+	whole, ranges bool
+}
+
 const (
-	stateFile   = "agent-state.jsonl"
-	stateFormat = 1
+	cannotRecord = "cannot keep the state in the run directory; if the agent is killed, the next may start with older rules"
+	cannotSave   = "cannot save the state; after a reboot while the servers are down, the rules would be older ones"
 )
 
-const cannotSave = "cannot save the state; after a reboot while the servers are down, the rules would be older ones"
-
-// state is the first line of the state file.
-type state struct {
-	Format  int       `json:"format"`
-	Node    api.Node  `json:"node"`
-	Guarded api.Spans `json:"guardedPorts,omitempty"`
-	// HeldBack is empty unless the ranges' other numbers were held back.
-	HeldBack []string `json:"heldBack,omitempty"`
-	remembered
-	// Containers are the targets of the host's containers.
-	Containers map[string]api.Claim `json:"containers,omitempty"`
-	// Stamp is the kernel's for the rules that came of this state.
-	Stamp uint64     `json:"stamp,omitzero"`
-	Clock savedClock `json:"clock,omitzero"`
-	// Forgotten is set by [Forget], in a state that has nothing else.
-	Forgotten bool `json:"forgotten,omitzero"`
-	memory
+// recordAll starts both files anew, with the whole state. The caller holds a.mu, as for all that record.
+func (a *agent) recordAll() {
+	text := jsonLine(state{Format: stateFormat, DataDir: a.DataDir, State: a.known, hostState: a.hostState()})
+	j := &a.journal
+	j.head, j.tail, j.unsaved = len(text), 0, unsaved{text: text, whole: true, ranges: j.unsaved.ranges}
+	wait.Wake(a.dirty)
+	if a.kernel != nil {
+		_ = j.run.Close() // nil at first
+		err := os.MkdirAll(filepath.Dir(j.runPath), 0o755)
+		if err == nil {
+			j.run, err = startFile(j.runPath, text)
+		}
+		a.noteRunFile(err)
+	}
 }
 
-// line is a later line of the state file.
-type line struct {
-	api.Event
-	Stamp uint64 `json:"stamp,omitzero"`
-}
-
-// unsaved is what the journal has yet to write.
-type unsaved struct {
-	all    bool
-	events []line
-}
-
-// saveAll and saveEvent only queue. The caller holds a.mu.
-func (a *agent) saveAll() {
-	a.unsaved = unsaved{all: true}
-	signal(a.dirty)
-}
-
-func (a *agent) saveEvent(e api.Event) {
-	const limit = 4096 // a stalled disk must not take all memory
-	if a.unsaved.all || len(a.unsaved.events) >= limit {
-		a.saveAll()
+// record adds a line for a change that the state has, and the kernel is about to get.
+func (a *agent) record(l line) {
+	j := &a.journal
+	if j.head == 0 || j.tail > j.head+1<<20 {
+		a.recordAll()
 		return
 	}
-	a.unsaved.events = append(a.unsaved.events, line{e, a.stamp()})
-	signal(a.dirty)
-}
-
-func (a *agent) stamp() uint64 {
-	if a.kernel == nil {
-		return 0
-	}
-	return a.kernel.Stamp()
-}
-
-// load puts the saved state in force, unless the kernel has a newer table.
-func (a *agent) load() error {
-	s, saved, err := a.readState()
-	if err != nil {
-		return err
-	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.forgotten = s.Forgotten
-	saved = saved && !s.Forgotten
-	if saved {
-		a.memory, a.node = s.memory, s.Node
-		a.clock.restore(s.Clock, a.identity.Process.Boot)
-	}
-	if a.kernel != nil {
-		found, ok := a.kernel.Found()
-		a.learnFromKernel(found)
-		if ok && (!saved || found.Stamp > s.Stamp) {
-			a.table = &found
-			a.guarding()
-			a.saveFoundRanges()
-			a.Log.Info("keeping the rules that are in the kernel until a server answers, since no saved state is as new", "ranges", len(found.Ranges))
-			return nil
-		}
-		a.lockout.resume(s, time.Now())
-		if a.containers == nil && a.Containers != nil {
-			a.containers = s.Containers
-		}
-	}
-	if saved {
-		a.hasState = true
-		a.install()
-		a.Log.Info("applied the saved state", "ranges", len(s.View.Ranges), "claims", len(s.View.Claims), "revision", s.View.Revision)
-	}
-	return nil
-}
-
-// saveFoundRanges lets the ranges of a table that was found outlast a reboot. The caller holds a.mu.
-func (a *agent) saveFoundRanges() {
-	if a.DataDir != "" {
-		a.warn(cannotSave, savedRanges{Node: a.node, Ranges: a.table.Ranges, HeldBack: a.table.HeldBack}.write(a.DataDir))
+	text := jsonLine(l)
+	j.tail, j.unsaved.text = j.tail+len(text), append(j.unsaved.text, text...)
+	wait.Wake(a.dirty)
+	if j.run != nil {
+		_, err := j.run.Write(text)
+		a.noteRunFile(err)
 	}
 }
 
-// readState reads the state file, and reports whether there was a usable one.
-func (a *agent) readState() (state, bool, error) {
-	if a.DataDir == "" {
-		return state{}, false, nil
+func (a *agent) recordHost() { a.record(line{Host: new(a.hostState())}) }
+
+// noteRunFile removes a file that has missed a change, so that the next agent does not prefer it.
+func (a *agent) noteRunFile(err error) {
+	if a.warn(cannotRecord, err); err != nil {
+		_, _ = a.journal.run.Close(), os.Remove(a.journal.runPath)
+		a.journal.run = nil
 	}
-	if err := os.MkdirAll(a.DataDir, 0o700); err != nil {
-		return state{}, false, fmt.Errorf("making the agent's data directory: %w; choose another with --data", err)
-	}
-	path := filepath.Join(a.DataDir, stateFile)
-	text, err := os.ReadFile(path)
-	if errors.Is(err, os.ErrNotExist) {
-		return state{}, false, nil
-	} else if err != nil {
-		return state{}, false, fmt.Errorf("reading the agent's state: %w", err)
-	}
-	s, err := parseState(text)
-	if s.Format > stateFormat {
-		return state{}, false, fmt.Errorf("%s has format %d, and this Berth knows only %d; run a newer Berth, or remove the file", path, s.Format, stateFormat)
-	}
-	if err == nil && s.Node.Name != a.Node {
-		err = fmt.Errorf("it is that of node %q", s.Node.Name)
-	}
-	if err != nil {
-		a.Log.Warn("setting the saved state aside; the rules stay as they are until a server answers", "file", path+".old", "error", err)
-		return state{}, false, os.Rename(path, path+".old")
-	}
-	return s, true, nil
 }
 
-// Forget makes a node's agent, which must be stopped, follow whichever cluster
-// it reaches next, without reporting what it held in this one. The rules stay
-// until then.
-func Forget(node, dataDir string) error {
-	if local, running := ReadLocal(); running && local.Node == node {
-		return fmt.Errorf("the agent of node %s is running; stop it first", node)
+func (a *agent) hostState() hostState {
+	return hostState{
+		Firewall: a.kernel != nil, Guarded: a.lockout.guarded(), HeldBack: a.lockout.rangesWith(a.lockout.heldPorts()), remembered: a.lockout.remembered,
+		Containers: a.containers, Clock: a.clock.save(a.identity.Process.Boot),
 	}
-	if _, err := os.Stat(dataDir); err != nil {
-		return fmt.Errorf("the agent's data directory: %w; give the agent's own --node and --data", err)
-	}
-	j := journal{path: filepath.Join(dataDir, stateFile)}
-	defer j.close()
-	return j.rewrite(&state{Format: stateFormat, Node: api.Node{Name: node}, Forgotten: true})
 }
 
-func parseState(text []byte) (state, error) {
-	var s state
-	head, rest, _ := bytes.Cut(text, []byte("\n"))
-	if err := json.Unmarshal(head, &s); err != nil {
-		return s, err
-	}
-	for text := range bytes.Lines(rest) {
-		var l line
-		if json.Unmarshal(text, &l) != nil {
-			break // a crash tore the last write
-		}
-		s.apply(l.Event, s.Node.Name, nil)
-		s.Stamp = l.Stamp
-	}
-	if node, ok := s.View.Nodes[s.Node.Name]; ok {
-		s.Node = node
-	}
-	return s, nil
-}
-
-// save writes what is queued until ctx ends, and once more then.
+// save keeps the data directory current until ctx ends, and once more then. It syncs at
+// most once a second: what a power cut loses are claims whose workloads it ends too.
 func (a *agent) save(ctx context.Context) {
-	j := journal{path: filepath.Join(a.DataDir, stateFile)}
-	defer j.close()
-	for last := false; !last; {
-		select {
-		case <-a.dirty:
-		case <-ctx.Done():
-			last = true
+	var file *os.File
+	var synced time.Time
+	defer func() { _, _ = file.Sync(), file.Close() }()
+	for failed, last := false, false; !last; {
+		last = !wait.Until(ctx, a.dirty)
+		due, ranges, unused := a.takeUnsaved(failed)
+		if a.DataDir == "" {
+			continue
 		}
-		whole, events, unused := a.takeUnsaved(j.wantsRewrite() && a.DataDir != "" || a.spool.wantsSweep())
 		for _, path := range unused {
 			_ = os.Remove(path) // the next start finds it again
 		}
 		err := a.spool.flush()
+		if err == nil && due.ranges {
+			err = errors.Join(ranges.write(a.DataDir), linkForUnit(a.DataDir))
+		}
 		switch {
-		case a.DataDir == "" || err != nil:
-		case whole != nil:
-			err = errors.Join(rangesOf(whole).write(a.DataDir), j.rewrite(whole), linkForUnit(a.DataDir))
-		case len(events) > 0:
-			err = j.append(events)
+		case err != nil || len(due.text) == 0:
+		case due.whole:
+			_ = file.Close() // nil at first
+			file, err = startFile(filepath.Join(a.DataDir, stateFile), due.text)
+		default:
+			if _, err = file.Write(due.text); err == nil && time.Since(synced) > time.Second {
+				synced, err = time.Now(), file.Sync()
+			}
 		}
 		a.complain(cannotSave, err)
-		if err != nil {
-			j.close()
+		if failed = err != nil; failed {
 			wait.For(ctx, time.Second)
-			signal(a.dirty)
+			wait.Wake(a.dirty)
 		}
 	}
 }
 
-// takeUnsaved returns either the whole state, with the spool's files that it
-// does not need, or the events since the last call.
-func (a *agent) takeUnsaved(whole bool) (s *state, events []line, unused []string) {
+// takeUnsaved returns what is to be written, which after a failure is all. With a whole
+// state it also returns the spool's files that are no longer needed.
+func (a *agent) takeUnsaved(failed bool) (due unsaved, ranges savedRanges, unused []string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	taken := a.unsaved
-	a.unsaved = unsaved{}
-	if !a.hasState || !whole && !taken.all {
-		return nil, taken.events, nil
+	if a.hasState && (failed || a.spool.wantsSweep()) {
+		a.recordAll()
+		a.journal.unsaved.ranges = true
 	}
-	s = &state{Format: stateFormat, Node: a.node, Guarded: a.lockout.guarded(), Stamp: a.stamp(), memory: a.clone()}
-	s.HeldBack, s.remembered, s.Containers = a.lockout.rangesWith(a.lockout.heldPorts()), a.lockout.remembered, a.containers
-	s.Clock = a.clock.save(a.identity.Process.Boot)
-	return s, nil, a.spool.unused(a.View.Claims)
+	due, a.journal.unsaved = a.journal.unsaved, unsaved{}
+	if due.ranges {
+		ranges = state{State: a.known, hostState: a.hostState()}.savedRanges()
+	}
+	if due.whole {
+		unused = a.spool.unused(a.known.View.Claims)
+	}
+	return due, ranges, unused
 }
 
-// journal is the open state file.
-type journal struct {
-	path       string
-	file       *os.File // nil until the first rewrite, and after an error
-	head, tail int      // bytes of the state, and of the events after it
-	synced     time.Time
+// jsonLine encodes one of the agent's own types, whose text has come as JSON.
+func jsonLine(value any) []byte {
+	text, _ := json.Marshal(value)
+	return append(text, '\n')
 }
 
-func (j *journal) wantsRewrite() bool { return j.file == nil || j.tail > j.head+1<<20 }
+func writeJSON(path string, value any) error { return replaceFile(path, jsonLine(value)) }
 
-func (j *journal) rewrite(s any) error {
-	j.close()
-	head, err := json.Marshal(s)
-	if err != nil {
-		return err
-	}
-	if j.file, err = os.OpenFile(j.path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
-		return err
-	}
-	j.head, j.tail, j.synced = len(head), 0, time.Now()
-	if _, err := j.file.Write(append(head, '\n')); err != nil {
-		return err
-	}
-	if err := j.file.Sync(); err != nil {
-		return err
-	}
-	if err := os.Rename(j.file.Name(), j.path); err != nil {
-		return err
-	}
-	if dir, err := os.Open(filepath.Dir(j.path)); err == nil {
-		_ = dir.Sync() // not every system can
-		_ = dir.Close()
-	}
-	return nil
+func replaceFile(path string, text []byte) error {
+	return renameio.WriteFile(path, text, 0o600, renameio.WithTempDir(filepath.Dir(path)))
 }
 
-// append writes at once, which is enough to outlast the agent, and syncs now
-// and then: what a power cut loses are claims whose workloads it ends too.
-func (j *journal) append(events []line) error {
-	var lines bytes.Buffer
-	encoder := json.NewEncoder(&lines)
-	for _, e := range events {
-		if err := encoder.Encode(e); err != nil {
-			return err
-		}
+// startFile replaces a file, and returns it open for appending.
+func startFile(path string, text []byte) (*os.File, error) {
+	if err := replaceFile(path, text); err != nil {
+		return nil, err
 	}
-	j.tail += lines.Len()
-	if _, err := j.file.Write(lines.Bytes()); err != nil || time.Since(j.synced) < time.Second {
-		return err
-	}
-	j.synced = time.Now()
-	return j.file.Sync()
-}
-
-func (j *journal) close() {
-	if j.file != nil {
-		_ = j.file.Sync()
-		_ = j.file.Close()
-		j.file = nil
-	}
+	return os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
 }

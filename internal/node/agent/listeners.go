@@ -8,17 +8,11 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
 	"github.com/berth/berth/internal/ports"
 )
 
 // This file shows the lock-out guard the host's listeners.
-
-// learnFromKernel keeps the loss of the agent's files from opening a range.
-func (a *agent) learnFromKernel(found firewall.Found) {
-	a.lockout.known = numbersOf(found.Ranges).Without(found.HeldBack)
-}
 
 // unmanagedIn returns the listeners in the ranges that hold no claim. The caller holds a.mu.
 func (a *agent) unmanagedIn(ranges []api.Range, all []sockets.Listener) []sockets.Listener {

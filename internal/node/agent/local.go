@@ -25,7 +25,7 @@ type Local struct {
 // returns false if there is none, whatever files a dead one has left.
 func ReadLocal() (Local, bool) {
 	for _, dir := range runDirs() {
-		if local, ok := readLocal(filepath.Join(dir, localName())); ok {
+		if local, ok := readLocal(filepath.Join(dir, localName("agent", ".json"))); ok {
 			return local, true
 		}
 	}
@@ -72,11 +72,11 @@ func runDirs() []string {
 
 // localName differs between network namespaces, which are different nodes
 // even where they share their files.
-func localName() string {
+func localName(name, extension string) string {
 	if namespace := networkNamespace(); namespace != "" {
-		return "agent-" + namespace + ".json"
+		return name + "-" + namespace + extension
 	}
-	return "agent.json"
+	return name + extension
 }
 
 // networkNamespace returns the number of this process's network namespace, or
@@ -88,7 +88,7 @@ func networkNamespace() string {
 
 // announce keeps the file that ReadLocal reads, unless another agent does.
 func (a *agent) announce(ctx context.Context) {
-	path := filepath.Join(RunDir(), localName())
+	path := filepath.Join(RunDir(), localName("agent", ".json"))
 	local := Local{Node: a.Node, Servers: a.Client.Servers(), Relay: a.Relay}
 	if a.CAFile != "" {
 		local.CAFile, _ = filepath.Abs(a.CAFile)

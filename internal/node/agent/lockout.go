@@ -101,7 +101,7 @@ func (l *lockout) holdAll(numbers api.Spans, until time.Time) {
 func (l *lockout) resume(s state, now time.Time) {
 	l.known, l.remembered, l.closedAt = union(l.known, s.Guarded, s.CutOff), s.remembered, now
 	if len(s.HeldBack) > 0 {
-		l.holdAll(numbersOf(s.ranges(s.Node.Labels)).Without(l.known), now.Add(graceAfterStart))
+		l.holdAll(numbersOf(s.Ranges()).Without(l.known), now.Add(graceAfterStart))
 	}
 }
 

@@ -103,10 +103,10 @@ func (r *reporter) pause(ctx context.Context, longest time.Duration) {
 func (r *reporter) turn(ctx context.Context) time.Duration {
 	const soon = time.Second
 	r.mu.Lock()
-	node, registered := r.View.Nodes[r.Node]
+	node, registered := r.known.View.Nodes[r.Node]
 	live, joined := r.live, r.isMine(node) && !r.hasMoved(node)
 	if !registered {
-		node = r.node
+		node = r.known.Node
 		node.Status = api.NodeStatus{}
 	}
 	var request api.Join
@@ -176,7 +176,6 @@ func (r *reporter) heartbeat() api.Heartbeat {
 	if stale {
 		r.containerProblem = r.findContainerProblem()
 	}
-	at := r.View.Position()
 	var queued []string
 	if r.kernel != nil {
 		queued = r.kernel.Queued()
@@ -184,9 +183,11 @@ func (r *reporter) heartbeat() api.Heartbeat {
 	r.writing = len(queued) > 0
 	queued = slices.AppendSeq(slices.Clip(queued), maps.Keys(r.podCheck.withheld))
 	return api.Heartbeat{
-		Queued: queued[:min(len(queued), api.MaxQueued+1)], Bypass: r.dataPath.Bypass, Doubt: r.dataPath.Doubt, KeptBans: r.keptBanNames(),
-		ContainerProblem: r.containerProblem, Notices: r.notices(), Unlimited: r.health.Unlimited,
-		Agent: r.identity.ID, Epoch: at.Epoch, Timeline: at.Timeline, Revision: at.Revision, Drops: r.health.Drops,
-		Strangers: r.unmanaged, Firewall: r.kernel != nil, HeldBack: r.lockout.heldRanges(), HeldBackPorts: r.lockout.heldPorts(), Problem: r.problem,
+		Agent: r.identity.ID, Position: r.known.View.Position(), KeptRanges: r.known.Frozen.Kept(),
+		Queued: queued[:min(len(queued), api.MaxQueued+1)], Drops: r.health.Drops, Unlimited: r.health.Unlimited,
+		AgentStatus: api.AgentStatus{
+			Firewall: r.kernel != nil, Strangers: r.unmanaged, HeldBack: r.lockout.heldRanges(), HeldBackPorts: r.lockout.heldPorts(), Notices: r.notices(),
+			Problem: r.problem, Bypass: r.dataPath.Bypass, Doubt: r.dataPath.Doubt, KeptBans: r.known.Frozen.BanNames(), ContainerProblem: r.containerProblem,
+		},
 	}
 }

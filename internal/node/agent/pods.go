@@ -13,6 +13,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/wait"
 )
 
 // podCheck keeps a Pod's ports from leading to the next Pod that gets its
@@ -135,7 +136,7 @@ func (a *agent) setPods(pods podsByAddress) {
 		return
 	}
 	var changed []api.Claim
-	for _, c := range a.View.Claims {
+	for _, c := range a.known.View.Claims {
 		if a.podCheck.misleads(c) != a.podCheck.withheld[c.Name] {
 			changed = append(changed, c)
 		}
@@ -144,9 +145,7 @@ func (a *agent) setPods(pods podsByAddress) {
 		return
 	}
 	a.note(a.kernel.Update(a.podCheck.filter(nil, changed)))
-	signal(a.changed)
-	// The table's stamp has moved on, and saved state that is older would not be used.
-	a.saveAll()
+	wait.Wake(a.changed)
 	a.logWithheld(changed)
 }
 
@@ -164,6 +163,6 @@ func (a *agent) logWithheld(claims []api.Claim) {
 // Node. Only berth-kube registers such a node again, or the two would undo each
 // other's work. The caller holds a.mu.
 func (a *agent) leftCluster() bool {
-	_, registered := a.View.Nodes[a.Node]
-	return a.live && !registered && a.node.Labels[api.ClusterLabel] != ""
+	_, registered := a.known.View.Nodes[a.Node]
+	return a.live && !registered && a.known.Node.Labels[api.ClusterLabel] != ""
 }

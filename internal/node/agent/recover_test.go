@@ -49,6 +49,13 @@ func keeps(name string) func(api.Node) bool {
 	}
 }
 
+// awaitConfirmation waits until the agent has seen all that is stored, whatever else is wrong with its node.
+func awaitConfirmation(t *testing.T, s *servertest.Server) {
+	awaitNode(t, s, "a confirmation", func(n api.Node) bool {
+		return !slices.ContainsFunc(n.Status.Enforcement.Conditions, func(c api.Condition) bool { return c.Cause == api.CauseUnconfirmed })
+	})
+}
+
 func recovered(n api.Node) bool { return !n.Status.Recovering && n.Status.LastReport != "" }
 
 func TestAnEmptyServerLoosensNothing(t *testing.T) {
@@ -110,8 +117,11 @@ func TestAnOlderDefinitionDoesNotWidenARange(t *testing.T) {
 	r.logs("stay guarded as they were")
 	r.decides(17000, firewall.ReasonSource)
 
-	// Applying the older definition changes nothing in the store, but is an admin's word.
-	s.AddRange(t, "default", "17000-17099", "any")
+	// The file that was in force at the backup is as loose as the backup.
+	s.AddRange(t, "default", "17000-17099", "0.0.0.0/0")
+	awaitConfirmation(t, s)
+	r.decides(17000, firewall.ReasonSource)
+	must(s.Client.RecoverNode(t.Context(), "n1", true))(t)
 	r.decides(17000, firewall.ReasonClaimed)
 }
 
@@ -144,22 +154,6 @@ func TestARestoreTakesNoLabelAndSoNoRangeFromANode(t *testing.T) {
 			r.decides(17400, firewall.ReasonSource)
 		})
 	}
-}
-
-func TestARangeStaysKeptUntilTheNodeHasItsLabelsAgain(t *testing.T) {
-	t.Parallel()
-	s, cfg := cluster(t)
-	db := api.Range{Name: "db", Ports: api.Spans{{First: 17400, Last: 17409}}, Allow: []api.Source{"any"}, Open: api.OpenClaimed}
-	r := startOn(t, cfg, &firewall.Found{Stamp: 1, Ranges: []api.Range{db}})
-	awaitNode(t, s, "the report", keeps("db"))
-	db.Nodes = api.Labels{"db": "yes"}
-	must(s.Client.PutRange(t.Context(), db))(t)
-	if n := must(s.Client.Node(t.Context(), "n1"))(t); !keeps("db")(n) {
-		t.Fatalf("a range that is not on the node has ended the keeping: %+v", n.Status)
-	}
-	must(s.Client.PutNode(t.Context(), api.Node{Name: "n1", Address: cfg.Address, Labels: db.Nodes}))(t)
-	awaitNode(t, s, "the recovery", recovered)
-	r.decides(17400, firewall.ReasonUnclaimed)
 }
 
 func TestAReportBringsBackNothingThatHasEnded(t *testing.T) {
@@ -321,11 +315,12 @@ func TestALostRangeThatComesBackSmallerOpensNoLivePort(t *testing.T) {
 	s = replace(t, s, nil)
 	awaitNode(t, s, "the report", keeps("default"))
 	s.AddRange(t, "default", "17000-17009", "10.1.0.0/24")
+	awaitConfirmation(t, s)
 	if n := must(s.Client.Node(t.Context(), "n1"))(t); !keeps("default")(n) {
 		t.Fatalf("the node gave up the range in which a claim holds 17050: %+v", n.Status)
 	}
 	r.decides(17050, firewall.ReasonSource)
 
-	check(t, s.Client.Release(t.Context(), "live", ""))
+	s.AddRange(t, "rest", "17010-17099")
 	awaitNode(t, s, "the recovery", recovered)
 }

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/google/renameio/v2"
+
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
@@ -36,12 +38,12 @@ type savedRanges struct {
 	HeldBack api.Spans   `json:"heldBack,omitempty"`
 }
 
-// rangesOf returns the ranges that a state puts in force.
-func rangesOf(s *state) savedRanges {
-	if s.Stamp == 0 && len(s.Guarded) == 0 { // the firewall is off
+// savedRanges returns the ranges that a state puts in force.
+func (s state) savedRanges() savedRanges {
+	if !s.Firewall {
 		return savedRanges{}
 	}
-	ranges := s.ranges(s.Node.Labels)
+	ranges := s.Ranges()
 	return savedRanges{Node: s.Node, Ranges: ranges, HeldBack: numbersOf(ranges).Without(s.Guarded)}
 }
 
@@ -56,9 +58,7 @@ func (s savedRanges) write(dataDir string) error {
 
 func (s savedRanges) writeIn(dir string) error {
 	s.Node.Status = api.NodeStatus{}
-	j := journal{path: filepath.Join(dir, rangesFile)}
-	defer j.close()
-	return j.rewrite(s)
+	return writeJSON(filepath.Join(dir, rangesFile), s)
 }
 
 func (s savedRanges) rules() *firewall.Rules { return firewall.NewRules(s.Node, s.Ranges, s.HeldBack) }
@@ -77,13 +77,7 @@ func linkForUnit(dataDir string) error {
 	if os.Getenv("STATE_DIRECTORY") != SystemDir {
 		return nil
 	}
-	link := filepath.Join(SystemDir, unitLink)
-	target, err := filepath.Abs(dataDir)
-	if now, _ := os.Readlink(link); err != nil || now == target {
-		return err
-	}
-	_ = os.Remove(link) // there is none at first
-	return os.Symlink(target, link)
+	return renameio.Symlink(dataDir, filepath.Join(SystemDir, unitLink))
 }
 
 // savedDirs returns the directories in which agents have saved rules, the latest
@@ -120,9 +114,9 @@ func lastRanges(data string) (ranges savedRanges, dir string, err error) {
 		if err = readJSON(filepath.Join(dir, rangesFile), &ranges); err == nil {
 			return ranges, dir, nil
 		}
-		s, stateErr := readSavedState(dir)
+		s, stateErr := readState(filepath.Join(dir, stateFile))
 		if stateErr == nil {
-			return rangesOf(&s), dir, nil
+			return s.savedRanges(), dir, nil
 		}
 		err = errors.Join(err, stateErr)
 	}
@@ -155,7 +149,7 @@ func Restore(data string) (Restored, error) {
 			return
 		}
 		rules := ranges.rules()
-		if s, err := readSavedState(dir); err == nil {
+		if s, err := readState(filepath.Join(dir, stateFile)); err == nil {
 			s.addLasting(rules)
 		} else if !errors.Is(err, os.ErrNotExist) {
 			unread = fmt.Errorf("the ranges are guarded, but their claims and bans are missing until the agent starts: %w", err)
@@ -181,20 +175,7 @@ func (s *state) addLasting(rules *firewall.Rules) {
 	clock := &serverClock{uptime: uptime}
 	clock.restore(s.Clock, newIdentity().Process.Boot)
 	rules.Now = clock.now
-	rules.UpdateAccess(firewall.Access{Bans: s.allBans()})
-}
-
-func readSavedState(dir string) (state, error) {
-	path := filepath.Join(dir, stateFile)
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return state{}, err
-	}
-	s, err := parseState(text)
-	if err != nil {
-		return state{}, fmt.Errorf("%s: %w", path, err)
-	}
-	return s, nil
+	rules.UpdateAccess(firewall.Access{Bans: s.Policy().KernelBans()})
 }
 
 func readJSON(path string, value any) error {

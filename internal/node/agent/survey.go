@@ -19,7 +19,7 @@ func (a *agent) unclaimed(listeners []sockets.Listener) []sockets.Listener {
 	}
 	listening := sockets.Ports(listeners)
 	var tcp, udp []api.Span
-	for _, c := range a.View.Claims {
+	for _, c := range a.known.View.Claims {
 		for _, p := range c.Ports {
 			if p.HostPort == 0 {
 				continue
@@ -39,7 +39,7 @@ func (a *agent) unclaimed(listeners []sockets.Listener) []sockets.Listener {
 func (a *agent) survey(ctx context.Context) {
 	for wait.For(ctx, surveyInterval) {
 		if a.lookAround() {
-			signal(a.beat)
+			wait.Wake(a.beat)
 		}
 	}
 }
@@ -55,7 +55,7 @@ func (a *agent) lookAround() bool {
 	if a.warn(cannotSeeListeners, err); err != nil || !a.hasState {
 		return false
 	}
-	ranges, was := a.ranges(), a.unmanaged
+	ranges, was := a.known.Ranges(), a.unmanaged
 	unmanaged := a.unmanagedIn(ranges, all)
 	a.unmanaged = sockets.Ports(unmanaged)
 	changed := !slices.Equal(was.TCP, a.unmanaged.TCP) || !slices.Equal(was.UDP, a.unmanaged.UDP)
@@ -135,12 +135,12 @@ type processClaim struct {
 func (a *agent) claimsOfProcesses() []processClaim {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	node := a.View.Nodes[a.Node]
+	node := a.known.View.Nodes[a.Node]
 	if !a.live || !a.isMine(node) {
 		return nil
 	}
 	var claims []processClaim
-	for _, c := range a.View.Claims {
+	for _, c := range a.known.View.Claims {
 		if c.Process != nil && !slices.Contains(node.Status.AgentIdentity.OtherBoots, c.Process.Boot) {
 			claims = append(claims, processClaim{c.Name, c.UID, *c.Process})
 		}
@@ -151,6 +151,6 @@ func (a *agent) claimsOfProcesses() []processClaim {
 func (a *agent) stillHeld(c processClaim) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	now := a.View.Claims[c.name]
+	now := a.known.View.Claims[c.name]
 	return now.UID == c.uid && now.Process != nil && *now.Process == c.process
 }

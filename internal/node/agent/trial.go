@@ -61,7 +61,7 @@ func (a *agent) settle(closedAt time.Time) {
 	defer a.mu.Unlock()
 	if a.lockout.closedAt.Equal(closedAt) && len(a.lockout.Unconfirmed) > 0 {
 		a.lockout.Unconfirmed = nil
-		a.saveAll()
+		a.recordHost()
 	}
 }
 
@@ -110,8 +110,8 @@ func (a *agent) giveBack(numbers api.Spans, open bool) {
 	if a.lockout.CutOff = a.lockout.CutOff.Without(numbers); open {
 		a.lockout.CutOff = union(a.lockout.CutOff, numbers.Intersect(a.lockout.known))
 	}
-	a.installReviewed(a.ranges())
-	signal(a.beat)
+	a.installReviewed(a.known.Ranges())
+	wait.Wake(a.beat)
 }
 
 // reaches reports whether some server answers within a time. It makes new

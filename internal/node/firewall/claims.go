@@ -213,3 +213,11 @@ func (r *Rules) Forwarded() api.PortSet {
 	}
 	return api.PortSet{TCP: api.MergeSpans(spans[api.TCP]...), UDP: api.MergeSpans(spans[api.UDP]...)}
 }
+
+// addressesOf returns the address, or those that stand for all if there is none.
+func addressesOf(a netip.Addr) []netip.Addr {
+	if a.IsValid() {
+		return []netip.Addr{a}
+	}
+	return []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}
+}

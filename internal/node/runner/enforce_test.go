@@ -28,15 +28,9 @@ func newGuardedNode(t *testing.T) guardedNode {
 	return guardedNode{s, t, r}
 }
 
-func (n guardedNode) agentSays(h api.Heartbeat) {
+func (n guardedNode) agentSays(status api.AgentStatus) {
 	n.t.Helper()
-	node, err := n.Client.Node(n.t.Context(), "n1")
-	must(n.t, err)
-	node.Status, h.Agent = api.NodeStatus{}, "agent"
-	_, err = n.Client.Join(n.t.Context(), api.Join{Node: node, Agent: api.AgentIdentity{ID: h.Agent}})
-	must(n.t, err)
-	_, err = n.Client.Heartbeat(n.t.Context(), "n1", h)
-	must(n.t, err)
+	n.Heartbeat(n.t, "n1", api.Heartbeat{AgentStatus: status})
 }
 
 func (n guardedNode) holdsNothing() error {
@@ -49,25 +43,25 @@ func (n guardedNode) holdsNothing() error {
 
 func TestAProgramStartsOnlyIfItsSourcesAreEnforced(t *testing.T) {
 	public, private, inNoRange := api.Port{Name: "a"}, api.Port{Name: "b", Range: "tools"}, api.Port{Name: "c", HostPort: 18520}
-	failing := &api.Heartbeat{Firewall: true, Problem: "the kernel says no"}
+	failing := &api.AgentStatus{Firewall: true, Problem: "the kernel says no"}
 	for name, c := range map[string]struct {
-		agent     *api.Heartbeat
+		agent     *api.AgentStatus
 		ports     []api.Port
 		mesh      *api.Mesh
 		unguarded bool
 		refusal   string
 	}{
 		"there is no agent":                          {ports: []api.Port{public, private}, refusal: "has no agent"},
-		"the agent has stopped":                      {agent: &api.Heartbeat{Firewall: true, Stopped: true}, ports: []api.Port{private}, refusal: "has stopped"},
-		"the agent does not confirm":                 {agent: &api.Heartbeat{Firewall: true}, ports: []api.Port{private}, refusal: "has not confirmed"},
+		"the agent has stopped":                      {agent: &api.AgentStatus{Firewall: true, Stopped: true}, ports: []api.Port{private}, refusal: "has stopped"},
+		"the agent does not confirm":                 {agent: &api.AgentStatus{Firewall: true}, ports: []api.Port{private}, refusal: "has not confirmed"},
 		"the kernel refuses the rules":               {agent: failing, ports: []api.Port{private}, refusal: "the kernel says no"},
-		"packets go round the rules":                 {agent: &api.Heartbeat{Firewall: true, Bypass: "Cilium is first"}, ports: []api.Port{private}, refusal: "Cilium is first"},
+		"packets go round the rules":                 {agent: &api.AgentStatus{Firewall: true, Bypass: "Cilium is first"}, ports: []api.Port{private}, refusal: "Cilium is first"},
 		"a port in no range excuses no more":         {agent: failing, ports: []api.Port{inNoRange, private}, refusal: "the kernel says no"},
 		"a port is for its sidecar only":             {ports: []api.Port{public, {Name: "s", Range: "default", Sidecar: true}}, mesh: &api.Mesh{Port: "a"}, refusal: "has no agent"},
-		"a range that is held back is not confirmed": {agent: &api.Heartbeat{Firewall: true, HeldBack: []string{"tools"}}, ports: []api.Port{private}, refusal: "holds back"},
+		"a range that is held back is not confirmed": {agent: &api.AgentStatus{Firewall: true, HeldBack: []string{"tools"}}, ports: []api.Port{private}, refusal: "holds back"},
 		"its range allows anyone":                    {ports: []api.Port{public}},
 		"its port is in no range":                    {ports: []api.Port{inNoRange}},
-		"the firewall was turned off":                {agent: &api.Heartbeat{}, ports: []api.Port{private}},
+		"the firewall was turned off":                {agent: &api.AgentStatus{}, ports: []api.Port{private}},
 		"the user asks for it":                       {ports: []api.Port{private}, unguarded: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -128,10 +122,10 @@ func TestAGroupThatKeepsGoingChecksEveryStart(t *testing.T) {
 		t.Fatalf("started %v, with %v", started, err)
 	}
 	expect(0, "has no agent")
-	n.agentSays(api.Heartbeat{})
+	n.agentSays(api.AgentStatus{})
 	expect(1, "")
 
-	n.agentSays(api.Heartbeat{Firewall: true, Problem: "the kernel says no"})
+	n.agentSays(api.AgentStatus{Firewall: true, Problem: "the kernel says no"})
 	lab.Eventually(t, "that it would not start again", func() error {
 		if n.runner.CheckEnforced(t.Context(), "n1", []Spec{private}, nil) == nil {
 			return errors.New("it would")

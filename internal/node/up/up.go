@@ -75,22 +75,16 @@ func (h Host) Run(ctx context.Context) error {
 	group := h.Runner.NewGroup(h.Out)
 	defer func() {
 		group.Close()
-		stopAgent()
 		if h.Agent.Firewall && group.Used() {
 			h.closePorts()
 		}
+		stopAgent()
 	}()
 	ranges, err := berth.Ranges(ctx)
 	if err != nil {
 		return err
 	}
 	node, err := berth.Node(ctx, h.Agent.Node)
-	if err == nil && h.Agent.GivesUpRanges && len(node.Status.KeptRanges) > 0 {
-		for _, r := range node.Status.KeptRanges {
-			h.Runner.Log.Warn("a range of an earlier run is given up, and only the file's ranges hold", "range", r.Name, "ports", r.Ports)
-		}
-		node, err = berth.RecoverNode(ctx, h.Agent.Node, true)
-	}
 	if err != nil {
 		return err
 	}
@@ -203,17 +197,18 @@ func startAgent(ctx context.Context, cfg agent.Config) (stop func(), err error) 
 	return nil, err
 }
 
-// closePorts makes sure that the rules which stay behind know of the last
-// releases. An agent that stops may not have seen them; one that starts has.
+// closePorts waits until the rules which stay behind have the last releases, whatever else is wrong with them.
 func (h Host) closePorts() {
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()
-	quiet := h.Agent
-	quiet.Log, quiet.Containers = nil, nil
-	stop, err := startAgent(ctx, quiet)
-	if err != nil {
-		h.Agent.Log.Error("the workloads' ports may still be open; see berth firewall show", "error", err)
-		return
+	unconfirmed := func(c api.Condition) bool { return c.Cause == api.CauseUnconfirmed || c.Cause == api.CauseFailing }
+	for {
+		waited, err := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(50 * time.Millisecond)})
+		if err != nil {
+			h.Agent.Log.Error("the workloads' ports may still be open; see berth firewall show", "error", err)
+		}
+		if len(waited.Lagging) == 0 || !slices.ContainsFunc(waited.Lagging[0].Conditions, unconfirmed) {
+			return
+		}
 	}
-	stop()
 }

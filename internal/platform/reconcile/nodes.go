@@ -71,7 +71,7 @@ func (n *Nodes) Report(ctx context.Context, manager api.Manager) error {
 		}
 		claims, err := n.berth.Claims(ctx, api.ClaimFilter{Node: name, ManagedBy: manager})
 		if err == nil {
-			_, err = n.berth.Report(ctx, name, api.Report{Claims: claims})
+			_, err = n.berth.ReportHoldings(ctx, name, claims)
 		}
 		if err != nil {
 			return fmt.Errorf("reporting node %s after a restore: %w", name, err)

@@ -102,8 +102,7 @@ func TestFindChangesOnlyTheAdaptersOwnNodes(t *testing.T) {
 	s.AddNode(t, "foreign", "10.0.0.1")
 	s.AddNode(t, "by-hand", "10.0.0.2")
 	s.AddNode(t, "with-agent", "10.0.0.2")
-	_, err := s.Client.Heartbeat(t.Context(), "with-agent", api.Heartbeat{})
-	must(t, err)
+	s.Heartbeat(t, "with-agent", api.Heartbeat{})
 	for _, c := range []struct{ host, address, want string }{
 		{"by-hand", "10.0.0.2", "with-agent 10.0.0.2"},
 		{"unknown", "10.0.0.1", "foreign 10.0.0.1"},

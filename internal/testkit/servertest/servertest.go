@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/control/ledger"
 	"github.com/berth/berth/internal/control/registry"
 	"github.com/berth/berth/internal/control/serve"
 	"github.com/berth/berth/internal/control/server"
@@ -108,6 +109,29 @@ func (s *Server) AddNode(t testing.TB, name, address string) {
 	t.Helper()
 	_, err := s.Client.PutNode(t.Context(), api.Node{Name: name, Address: netip.MustParseAddr(address)})
 	check(t, err)
+}
+
+// Heartbeat sends one for a registered node, after joining as its agent "agent" if it has none.
+func (s *Server) Heartbeat(t testing.TB, node string, h api.Heartbeat) {
+	t.Helper()
+	n, err := s.Client.Node(t.Context(), node)
+	check(t, err)
+	if h.Agent = ledger.AgentID(n.Status); h.Agent == "" {
+		h.Agent = "agent"
+		_, err = s.Client.Join(t.Context(), api.Join{Node: n, Agent: api.AgentIdentity{ID: h.Agent}})
+		check(t, err)
+	}
+	_, err = s.Client.Heartbeat(t.Context(), node, h)
+	check(t, err)
+}
+
+// Position returns that of an agent which has all that is stored.
+func (s *Server) Position(t testing.TB) (at api.Position) {
+	t.Helper()
+	head, err := s.Store.Head(t.Context())
+	check(t, err)
+	check(t, s.Registry.Read(t.Context(), func(state *ledger.State) { at = state.Position(head) }))
+	return at
 }
 
 // Token creates a token and returns its secret.

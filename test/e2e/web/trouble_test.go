@@ -3,6 +3,7 @@
 package web_test
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -149,14 +151,27 @@ func (s *site) keepAlive(nodes int, except ...int) {
 		must(s.t, err)
 		names = append(names, n.Name)
 	}
-	ctx := s.t.Context()
+	ctx, at := s.t.Context(), s.position()
 	go func() {
 		for ticks := time.Tick(time.Second); ctx.Err() == nil; <-ticks {
 			for _, name := range names {
-				_, _ = s.berth.Heartbeat(ctx, name, api.Heartbeat{Agent: name, Firewall: true}) // the page shows a lost one
+				_, _ = s.berth.Heartbeat(ctx, name, api.Heartbeat{Agent: name, AgentStatus: api.AgentStatus{Firewall: true}, Position: at}) // the page shows a lost one
 			}
 		}
 	}()
+}
+
+// position returns that of a watch's first snapshot.
+func (s *site) position() api.Position {
+	var view api.View
+	ctx, stop := context.WithCancel(s.t.Context())
+	defer stop()
+	_ = s.berth.Watch(ctx, client.WatchOptions{}, func(e api.Event) error { // it ends with ctx
+		view.Apply(e)
+		stop()
+		return nil
+	})
+	return view.Position()
 }
 
 func TestNodesInTroubleComeFirst(t *testing.T) {

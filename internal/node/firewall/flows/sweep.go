@@ -92,6 +92,13 @@ func (s *Sweep) NoteAccess(edits firewall.AccessEdits) {
 	}
 }
 
+// NoteFormerForward records a forward of a table that is about to be replaced.
+func (s *Sweep) NoteFormerForward(p firewall.ListedPort) {
+	for _, protocol := range p.Protocol.Each() {
+		s.vacate(firewall.Key{Kind: firewall.KindForward, Protocol: protocol, Address: p.Address}, p.Ports)
+	}
+}
+
 func (s *Sweep) vacate(at firewall.Key, spans api.Spans) {
 	if s.vacated == nil {
 		s.vacated = map[firewall.Key]api.Spans{}

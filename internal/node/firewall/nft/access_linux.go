@@ -29,7 +29,6 @@ func (k *Kernel) UpdateAccess(change firewall.Access) error {
 	if len(edits) == 0 && !k.broken {
 		return nil
 	}
-	k.advanceStamp()
 	return k.writeAccess(edits)
 }
 

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -27,10 +26,8 @@ type Kernel struct {
 	log     *slog.Logger
 	closers []func() // run in reverse
 	altered chan struct{}
-	wake    chan struct{}   // tells the sweeper that there is work
-	queued  chan struct{}   // tells the backlog's writer the same
-	found   *firewall.Found // nil if Open found no table
-	stamp   atomic.Uint64   // written under mu
+	wake    chan struct{} // tells the sweeper that there is work
+	queued  chan struct{} // tells the backlog's writer the same
 	cuts    flows.CutList
 	routes  *addresses.Watcher
 
@@ -42,15 +39,14 @@ type Kernel struct {
 	// for a millisecond or two at a time.
 	mu     sync.Mutex
 	writer *link
-	// plan has no rules until Install, unless a table was found.
+	// plan has no rules until Install.
 	plan
 	// layout and classes are what the table has.
 	layout  layout
 	classes map[firewall.AccessClass]bool
 	// former are addresses that the host has had.
-	former  addresses.Host
-	adopted bool // rules are those of the table that was found
-	broken  bool // the table may differ from rules
+	former addresses.Host
+	broken bool // the table may differ from rules
 	// backlog has the edits that neither the rules' entries nor the table have yet.
 	backlog firewall.Backlog
 	// restUntil is when the next heavy edits may be written.
@@ -59,7 +55,7 @@ type Kernel struct {
 }
 
 // Open takes charge of the table, but leaves it as it is until
-// [Kernel.Install] or [Kernel.Repair]. It fails with [ErrBusy] if another process has it.
+// [Kernel.Install]. It fails with [ErrBusy] if another process has it.
 func Open(log *slog.Logger) (*Kernel, error) {
 	k := &Kernel{log: log, altered: make(chan struct{}, 1), wake: make(chan struct{}, 1), queued: make(chan struct{}, 1)}
 	if err := k.open(); err != nil {
@@ -87,8 +83,32 @@ func (k *Kernel) open() error {
 		}
 		k.closers = append(k.closers, stop)
 	}
-	k.adopt()
+	k.noteFlowsOfTable()
 	return nil
+}
+
+// noteFlowsOfTable keeps the flows that a table in place has cut, and lets the first
+// sweep end those that it has forwarded, where the rules no longer do.
+func (k *Kernel) noteFlowsOfTable() {
+	k.cuts.Refresh(k.reader.readCuts(), time.Now())
+	listed, _ := k.reader.listPorts(nil) // no table, no forwards
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for _, p := range listed {
+		if p.Action == firewall.ActionForward {
+			k.due.NoteFormerForward(p)
+		}
+	}
+}
+
+// Table reports whether there is a table in place, and returns the ranges that it guards.
+func (k *Kernel) Table() (ranges []firewall.ListedRange, installed bool, err error) {
+	k.reading.Lock()
+	defer k.reading.Unlock()
+	if installed, err = k.reader.installed(); installed && k.reader.checkIntact() == nil {
+		ranges, err = k.reader.listRanges()
+	}
+	return ranges, installed, err
 }
 
 // Close finishes what is queued, and lets go of the table. The rules stay in force.
@@ -105,26 +125,18 @@ func (k *Kernel) Close() {
 func (k *Kernel) Install(next *firewall.Rules) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	last, adopted := k.rules, k.adopted
-	k.adopted, k.backlog = false, firewall.Backlog{}
+	last := k.rules
+	k.backlog = firewall.Backlog{}
 	k.take(next)
 	if last == nil {
-		k.advanceStamp()
 		return k.rebuild()
 	}
 	u := update{reshapes: true, entries: last.Diff(next), access: last.DiffAccess(next)}
-	sameRanges := last.SameRanges(next)
-	if !u.entries.Empty() || len(u.access) > 0 || !sameRanges || last.Address() != next.Address() || adopted || k.broken {
-		k.advanceStamp()
-	}
 	k.due.Note(u.entries)
 	k.due.NoteAccess(u.access)
-	if !sameRanges {
+	if !last.SameRanges(next) {
 		k.due.NoteRanges(last)
 		k.early = false
-	}
-	if adopted {
-		return k.rebuild()
 	}
 	return k.increment(u)
 }
@@ -143,23 +155,17 @@ func (k *Kernel) Update(removed, put []api.Claim) error {
 	if weight > firewall.LightWeight {
 		defer k.rest(began)
 	}
-	mustWrite := !change.Empty() || k.broken
-	// What is queued counts as part of this change, and gets no later stamp.
-	if mustWrite || !k.backlog.Empty() {
-		k.advanceStamp()
-	}
 	if !k.backlog.Empty() {
 		signal(k.queued)
 	}
-	if !mustWrite {
+	if change.Empty() && !k.broken {
 		return nil
 	}
 	return k.write(change)
 }
 
 // Repair builds the table anew. Call it after [Kernel.Altered] has fired, and
-// some time after an error. Before the first Install it builds the table that
-// Open found, if there was one.
+// some time after an error. Before the first Install it does nothing.
 func (k *Kernel) Repair() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()

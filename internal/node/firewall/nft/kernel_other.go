@@ -39,14 +39,11 @@ func ShowDrops() (firewall.RecentDrops, error) { return firewall.RecentDrops{}, 
 // Repair fails on this system.
 func (*Kernel) Repair() error { return errUnsupported }
 
-// Stamp is 0 on this system.
-func (*Kernel) Stamp() uint64 { return 0 }
-
 // Queued is empty on this system.
 func (*Kernel) Queued() []string { return nil }
 
-// Found finds nothing on this system.
-func (*Kernel) Found() (firewall.Found, bool) { return firewall.Found{}, false }
+// Table fails on this system.
+func (*Kernel) Table() ([]firewall.ListedRange, bool, error) { return nil, false, errUnsupported }
 
 // Altered never fires on this system.
 func (*Kernel) Altered() <-chan struct{} { return nil }

@@ -106,7 +106,6 @@ func (p *plan) build() layout {
 	for _, class := range p.classes() {
 		b.set(accessDeclaration(class))
 	}
-	b.set(stampDeclaration())
 	return b.layout
 }
 

@@ -10,8 +10,7 @@ import (
 )
 
 // Restore puts each of the rules in force in turn, unless there is a table
-// already, and reports whether it did. The table gets no stamp, so that an agent
-// prefers its saved state to it.
+// already, and reports whether it did.
 func Restore(steps iter.Seq[*firewall.Rules]) (bool, error) {
 	l, err := dial()
 	if err != nil {

@@ -40,7 +40,6 @@ func (k *Kernel) increment(u update) error {
 		tx.addEntries(u.entries.Add)
 		tx.addAccess(&k.plan, u.access)
 		tx.forgetStopped(&k.plan, u.entries.Remove)
-		tx.putStamp(k.Stamp())
 	})
 	if err == nil {
 		err = k.writer.fillMasqueradeChain(d)
@@ -105,7 +104,6 @@ func (k *Kernel) replaceTable() error {
 	d := layout{}.diff(k.layout)
 	err := k.writer.transact(func(tx *transaction) {
 		tx.replaceTable(d, k.rules)
-		tx.putStamp(k.Stamp())
 		tx.cut(cuts)
 		tx.reopen(opened)
 		if !apart {
@@ -133,8 +131,7 @@ func (tx *transaction) replaceTable(d difference, r *firewall.Rules) {
 func (k *Kernel) change(write func() error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	// A table that was found stays as it is until it is replaced or repaired.
-	if k.rules != nil && !k.broken && len(k.layout.chains) > 0 && write() != nil {
+	if k.rules != nil && !k.broken && write() != nil {
 		signal(k.altered) // the caller's Repair gets the error
 	}
 }

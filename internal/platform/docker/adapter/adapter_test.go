@@ -13,7 +13,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/ports"
 	"github.com/berth/berth/internal/testkit/dockertest"
 	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
@@ -252,18 +251,6 @@ func TestARefusedClaimIsReportedWithItsReasonAndItsOpenPorts(t *testing.T) {
 	}
 	if w.expect(""); w.Problem() != "" {
 		t.Errorf("the problem stays: %s", w.Problem())
-	}
-}
-
-func TestAFoundClaimIsNoClash(t *testing.T) {
-	w := newWorld(t)
-	found, err := w.server.Client.PutClaim(t.Context(), api.Claim{Name: "found.n1.tcp-7000", Node: "n1", Ports: []api.Port{{HostPort: 7000}}})
-	must(t, err)
-	w.expect(`docker.web.n1 "web" 7000 ready=true; found.n1.tcp-7000 "" 7000 ready=true`, dockertest.Container("web", 7000))
-	web, err := w.Berth.Claim(t.Context(), "docker.web.n1")
-	must(t, err)
-	if strings.Contains(w.log.String(), "clash") || ports.Takes(web, found, found.Ports[0]) {
-		t.Errorf("it is taken for one; the log:\n%s", &w.log)
 	}
 }
 

@@ -43,11 +43,7 @@ func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &pass{Adapter: a, ranges: ports.Ranges(ranges).On(node.Labels), family: api.FamilyOf(node.Address), problems: &reconcile.Problems[string]{}}
-	for _, kept := range ports.Kept(node) { // they guard too
-		kept.ManagedBy, kept.Ports = api.ManagedByDocker, p.ranges.Outside(kept.Ports)
-		p.ranges = append(p.ranges, kept)
-	}
+	p := &pass{Adapter: a, ranges: ports.RangesOn(node, ranges), family: api.FamilyOf(node.Address), problems: &reconcile.Problems[string]{}}
 	ours := func(c api.Claim) bool { return c.Labels[containerLabel] != "" }
 	p.claims, err = reconcile.ListClaims(ctx, a.Berth, api.ClaimFilter{Node: a.Node, ManagedBy: api.ManagedByDocker}, ours, p.noteRefusal)
 	p.have, p.want = p.claims.Have, p.claims.Want
@@ -128,7 +124,7 @@ func (p *pass) noteClashes(granted api.Claim) {
 	var clashes []string
 	for _, other := range granted.Overlaps {
 		// Docker keeps its own containers apart, by address or IP family.
-		if p.want[other].Name == "" && p.have[other].Name == "" && !ports.IsFound(other) {
+		if p.want[other].Name == "" && p.have[other].Name == "" {
 			clashes = append(clashes, other)
 		}
 	}

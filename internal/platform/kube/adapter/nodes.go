@@ -158,7 +158,7 @@ func (a *Adapter) report(ctx context.Context, node string) error {
 	if err != nil {
 		return err
 	}
-	var report api.Report
+	var held []api.Claim
 	for _, pod := range pods {
 		asked, _ := a.honouredRequests(ctx, pod)
 		claim, err := a.claimAgain(ctx, pod, asked)
@@ -170,11 +170,11 @@ func (a *Adapter) report(ctx context.Context, node string) error {
 		} else {
 			claim.UID, claim.Owner, claim.Created = strings.ToLower(rand.Text()), a.mirror.tokenName(), a.now().UTC()
 		}
-		report.Claims = append(report.Claims, claim)
+		held = append(held, claim)
 	}
-	if _, err := a.berth.Report(ctx, node, report); err != nil {
+	if _, err := a.berth.ReportHoldings(ctx, node, held); err != nil {
 		return fmt.Errorf("reporting after a restore: %w", err)
 	}
-	a.log.Info("Berth was restored from a backup; reported what a node's Pods hold", "node", node, "claims", len(report.Claims))
+	a.log.Info("Berth was restored from a backup; reported what a node's Pods hold", "node", node, "claims", len(held))
 	return nil
 }

@@ -236,7 +236,7 @@ func TestCapacity(t *testing.T) {
 	block := func(first api.HostPort, count int) []api.Claim {
 		return []api.Claim{{Ports: []api.Port{{Range: "game", HostPort: first, Count: count}}}}
 	}
-	strangers := api.NodeStatus{Strangers: api.PortSet{TCP: api.Spans{{First: 10, Last: 11}}, UDP: api.Spans{{First: 11, Last: 12}}}}
+	strangers := api.NodeStatus{AgentStatus: api.AgentStatus{Strangers: api.PortSet{TCP: api.Spans{{First: 10, Last: 11}}, UDP: api.Spans{{First: 11, Last: 12}}}}}
 	for _, c := range []struct {
 		name   string
 		usage  usage

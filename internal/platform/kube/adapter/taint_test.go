@@ -14,7 +14,7 @@ import (
 func TestTheTaintOfANode(t *testing.T) {
 	const none, pools, ours = "", "berth.dev/unguarded:NoSchedule", "berth.dev/unguarded=no-agent:NoSchedule"
 	agent := func(boot string) api.NodeStatus {
-		return api.NodeStatus{Agent: true, Firewall: true, AgentIdentity: &api.AgentIdentity{Process: api.Process{Boot: boot}}}
+		return api.NodeStatus{Agent: true, AgentStatus: api.AgentStatus{Firewall: true}, AgentIdentity: &api.AgentIdentity{Process: api.Process{Boot: boot}}}
 	}
 	silent, stopped := agent("this"), agent("this")
 	silent.Silent, stopped.Stopped = true, true

@@ -317,7 +317,7 @@ func TestNodesAreReportedAfterARestore(t *testing.T) {
 		t.Errorf("only the adapter's node should take claims again: %+v", nodes)
 	}
 	// Endpoints are served once every node has reported.
-	_, err = f.berth.Client.Report(t.Context(), "unrelated", api.Report{})
+	_, err = f.berth.Client.RecoverNode(t.Context(), "unrelated", false)
 	must(t, err)
 	f.expectAfterSync("a/port0=10.0.0.1:2")
 }

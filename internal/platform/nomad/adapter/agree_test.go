@@ -121,7 +121,7 @@ func (c *comparison) compare(manifestText, jobJSON []byte) error {
 }
 
 func (c *comparison) compareGroup(w plan.Workload, a *allocation) error {
-	node := api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.1"), Status: api.NodeStatus{Firewall: true}}
+	node := api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.1"), Status: api.NodeStatus{AgentStatus: api.AgentStatus{Firewall: true}}}
 	claimer := newClaimer(a, node, api.Labels{})
 	claimer.addGroupPorts(c.Ranges)
 	if len(claimer.ports) != len(a.AllocatedResources.Shared.Ports) {

@@ -14,7 +14,6 @@ import (
 	"github.com/berth/berth/internal/discovery/traefik"
 	"github.com/berth/berth/internal/platform/nomad"
 	"github.com/berth/berth/internal/platform/reconcile"
-	"github.com/berth/berth/internal/ports"
 )
 
 // pass is one comparison of Nomad with Berth. What it cannot work out, it
@@ -267,7 +266,7 @@ func (p *pass) putUnlessTaken(ctx context.Context, c *claimer, old, want api.Cla
 		}
 	}
 	for _, name := range old.Overlaps {
-		if strings.Contains(name, c.ID) || ports.IsFound(name) {
+		if strings.Contains(name, c.ID) {
 			continue
 		}
 		other, err := p.Berth.Claim(ctx, name)

@@ -136,8 +136,7 @@ func (f *fixture) submit(region string, jobs ...*Job) {
 func (f *fixture) addAgent() {
 	_, err := f.berth.Client.PutNode(f.Context(), api.Node{Name: "host1", Address: netip.MustParseAddr("10.0.0.1"), Labels: api.Labels{"pool": "edge"}})
 	must(f, err)
-	_, err = f.berth.Client.Heartbeat(f.Context(), "host1", api.Heartbeat{Firewall: true})
-	must(f, err)
+	f.berth.Heartbeat(f, "host1", api.Heartbeat{AgentStatus: api.AgentStatus{Firewall: true}})
 }
 
 func (f *fixture) claims() []api.Claim {

@@ -27,12 +27,13 @@ func TestLostRangesNeitherOpenNomadsPortNorFreeAForwardedOne(t *testing.T) {
 	}
 
 	kept := []api.KeptRange{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7001}}}}
-	_, err := f.berth.Client.Report(t.Context(), "host1", api.Report{ID: "lost", Epoch: "lost", Revision: 9, Claims: held, KeptRanges: kept})
+	_, err := f.berth.Client.Report(t.Context(), "host1", api.Report{ID: "lost", Agent: "agent", Epoch: "lost", Revision: 9, Claims: held, KeptRanges: kept})
 	must(t, err)
 	if err := f.change(func() {}); err == nil || !strings.Contains(err.Error(), "recover") {
 		t.Errorf("while the node keeps its ranges, a pass gives %v", err)
 	}
 	newRewriter(t, f.berth, usualRanges)
+	f.berth.Heartbeat(t, "host1", api.Heartbeat{Position: f.berth.Position(t), AgentStatus: api.AgentStatus{Firewall: true}, KeptRanges: []api.KeptRange{}})
 	must(t, f.change(func() {}))
 	if f.expect(1, "j-g/play=10.0.0.1:7000"); f.claims()[0].UID != held[0].UID {
 		t.Errorf("got %+v, want %+v", f.claims(), held)
@@ -47,7 +48,7 @@ func TestAnAllocationWithoutClaimsWaitsForKeptRangesToo(t *testing.T) {
 	f.adapter.Berth = f.berth.Client
 	f.addAgent()
 	kept := []api.KeptRange{{Name: "game", Ports: api.Spans{{First: 7000, Last: 7001}}}}
-	_, err := f.berth.Client.Report(t.Context(), "host1", api.Report{ID: "lost", Epoch: "lost", Revision: 9, KeptRanges: kept})
+	_, err := f.berth.Client.Report(t.Context(), "host1", api.Report{ID: "lost", Agent: "agent", Epoch: "lost", Revision: 9, KeptRanges: kept})
 	must(t, err)
 	if err := f.change(func() {}); err == nil || !strings.Contains(err.Error(), "recover") {
 		t.Errorf("while the node keeps its ranges, a pass gives %v", err)

@@ -1,0 +1,54 @@
+package replica
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
+)
+
+// Grants returns all grants, each with its claim.
+func (s *State) Grants() (access firewall.Access) {
+	for _, g := range s.View.Grants {
+		access.Grants = append(access.Grants, s.held(g))
+	}
+	return access
+}
+
+func (s *State) held(g api.Grant) firewall.HeldGrant {
+	return firewall.HeldGrant{Grant: g, Holder: s.View.Claims[g.Claim]}
+}
+
+// changedAccess returns what an event that View has applied means for grants and bans.
+func (s *State) changedAccess(e api.Event) firewall.Access {
+	access := firewall.Access{Bans: e.Bans}
+	for _, b := range e.Removed.Bans {
+		access.RemovedBans = append(access.RemovedBans, b.Name)
+	}
+	unindexed := e.Grants
+	if s.grantsOf == nil {
+		s.grantsOf, unindexed = map[string]map[string]bool{}, slices.Collect(maps.Values(s.View.Grants))
+	}
+	for _, g := range e.Removed.Grants {
+		access.RemovedGrants = append(access.RemovedGrants, g.Name)
+		if delete(s.grantsOf[g.Claim], g.Name); len(s.grantsOf[g.Claim]) == 0 {
+			delete(s.grantsOf, g.Claim)
+		}
+	}
+	for _, g := range unindexed {
+		if s.grantsOf[g.Claim] == nil {
+			s.grantsOf[g.Claim] = map[string]bool{}
+		}
+		s.grantsOf[g.Claim][g.Name] = true
+	}
+	for _, g := range e.Grants {
+		access.Grants = append(access.Grants, s.held(g))
+	}
+	for _, c := range slices.Concat(e.Removed.Claims, e.Claims) {
+		for name := range s.grantsOf[c.Name] {
+			access.Grants = append(access.Grants, s.held(s.View.Grants[name]))
+		}
+	}
+	return access
+}
