@@ -84,8 +84,8 @@ func (s *State) Moved(directory string) bool {
 	return was != "" && was != directory
 }
 
-// BeginTimeline ends the current timeline at head, the State's latest
-// revision. It may be committed only if nothing else has been since.
+// BeginTimeline ends the current timeline at head, the latest revision that was
+// loaded. It may be committed only if no other server has committed since.
 func (s *State) BeginTimeline(id string, head int64, directory string, now time.Time) Txn {
 	timelines := extended(s.History(head), api.Timeline{ID: id, Epoch: s.epoch.value.ID})
 	var txn Txn

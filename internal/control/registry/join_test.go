@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/ledger"
 	"github.com/berth/berth/internal/control/registry"
 	"github.com/berth/berth/internal/control/store"
 	"github.com/berth/berth/internal/testkit/lab"
@@ -93,13 +94,21 @@ func TestOnlyACopiedDataDirectoryFencesTheNodes(t *testing.T) {
 	heartbeat := func(s *servertest.Server) {
 		s.Heartbeat(t, "n1", api.Heartbeat{Position: s.Position(t)})
 	}
+	var last api.Position
 	serve(original, func(s *servertest.Server) {
 		s.AddNode(t, "n1", "10.0.0.1")
 		heartbeat(s)
+		s.Stop()
+		head, err := s.Store.Head(t.Context())
+		must(t, err)
+		s.Registry.View(func(state *ledger.State) { last = state.Position(head) })
 	})
 	must(t, os.CopyFS(copied, os.DirFS(original)))
 	serve(original, wantFence(false))
 	serve(copied, func(s *servertest.Server) {
+		// An agent that saw just one commit more than the copy has is ahead of it too.
+		last.Revision++
+		s.Heartbeat(t, "n1", api.Heartbeat{Position: last})
 		wantFence(true)(s)
 		heartbeat(s)
 		wantFence(false)(s)

@@ -30,6 +30,8 @@ type loaded struct {
 // beginTimeline marks in the store that its history may fork here. If there is
 // a sign that the data is an older copy, it first makes the nodes wait for their agents.
 func (r *Registry) beginTimeline(ctx context.Context, l *loaded) error {
+	// The commits below belong to the new timeline: an agent may have seen others under their revisions.
+	listedHead := l.head
 	if txn := l.RaiseFormat(); len(txn.Writes) > 0 {
 		r.cfg.Log.Info("raising the data's format; servers of earlier releases will refuse it", "format", ledger.Format)
 		if err := r.commitAlone(ctx, l, txn); err != nil && !errors.Is(err, store.ErrNoSpace) {
@@ -39,7 +41,7 @@ func (r *Registry) beginTimeline(ctx context.Context, l *loaded) error {
 	var rolledBack bool
 	r.View(func(served *ledger.State) {
 		// The data ends in the middle of the history that this server has served.
-		was, is := served.Position(r.revision), l.Position(l.head)
+		was, is := served.Position(r.revision), l.Position(listedHead)
 		rolledBack = was != is && was.Epoch == is.Epoch && served.History(r.revision).Contains(is)
 	})
 	if rolledBack || l.Moved(r.store.Directory()) {
@@ -50,7 +52,7 @@ func (r *Registry) beginTimeline(ctx context.Context, l *loaded) error {
 			}
 		}
 	}
-	err := r.commitAlone(ctx, l, l.BeginTimeline(rand.Text()[:12], l.head, r.store.Directory(), time.Now()))
+	err := r.commitAlone(ctx, l, l.BeginTimeline(rand.Text()[:12], listedHead, r.store.Directory(), time.Now()))
 	r.lacksTimeline.Store(errors.Is(err, store.ErrNoSpace))
 	// A server that commits has either seen this data all along, or begun a timeline itself.
 	if errors.Is(err, errOvertaken) && !rolledBack || errors.Is(err, store.ErrNoSpace) {
