@@ -128,3 +128,15 @@ func TestOneConditionHidesNoOther(t *testing.T) {
 	silent.Silent = true
 	expect(api.Unknown, silent, api.CauseSilent, api.CauseFailing, api.CauseBypass, api.CauseDoubt, api.CauseKeptBans)
 }
+
+func TestAPortHasAStatusOfItsOwn(t *testing.T) {
+	w := newEnforcedWorld(t)
+	mixed, alike := w.claim("101 50", "mixed", "game", "odd,host=50"), w.claim("102 103", "alike", "x", "y")
+	status := w.state.ClaimStatus(mixed, w.confirmation())
+	if game, odd := status.OfPort(0), status.OfPort(1); status.Firewall != api.Unguarded || game.Firewall != api.Enforced || game.Port != "game" || odd.Cause != api.CauseNoRange {
+		t.Errorf("got %+v", status)
+	}
+	if status := w.state.ClaimStatus(alike, Confirmation{Heard: true}); status.Ports != nil || status.OfPort(1).Firewall != api.Pending {
+		t.Errorf("got %+v", status)
+	}
+}
