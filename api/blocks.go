@@ -16,14 +16,6 @@ func (r Range) Blocks() iter.Seq[Span] {
 	}
 }
 
-// BlockCount returns how many blocks the range has on one node.
-func (r Range) BlockCount() (count int) {
-	for _, span := range r.Ports {
-		count += span.Size() / max(r.BlockSize, 1)
-	}
-	return count
-}
-
 // BlocksFor returns how many of the range's blocks a port takes.
 func (r Range) BlocksFor(p Port) int { return (p.Size()-1)/max(r.BlockSize, 1) + 1 }
 

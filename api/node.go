@@ -107,9 +107,6 @@ func (s AgentStatus) Shortened() AgentStatus {
 	return s
 }
 
-// Published reports whether discovery shows the node's claims.
-func (n Node) Published() bool { return !n.Status.Silent && !n.Status.Draining }
-
 // PortSet is a set of numbers in each protocol.
 type PortSet struct {
 	TCP Spans `json:"tcp,omitzero"`

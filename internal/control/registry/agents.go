@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
+	"github.com/berth/berth/internal/wait"
 )
 
 // beat is one heartbeat, as servers pass it on.
@@ -253,7 +254,7 @@ func (a *agents) record(b beat, now time.Time) {
 	p.hear(b, now)
 	a.unsent[b.Node] = b
 	if now.Sub(p.awaitedElsewhere) < time.Second {
-		nudge(a.share)
+		wait.Wake(a.share)
 	}
 }
 

@@ -172,7 +172,7 @@ func (h *health) join() *round {
 	defer h.mu.Unlock()
 	if h.next == nil {
 		h.next = &round{done: make(chan struct{})}
-		nudge(h.kick)
+		wait.Wake(h.kick)
 	}
 	return h.next
 }

@@ -161,11 +161,3 @@ func (r *Registry) Backup(ctx context.Context) (*store.Backup, error) {
 func unavailable(format string, args ...any) error {
 	return api.Errorf(api.CodeUnavailable, format, args...)
 }
-
-// nudge wakes whoever waits on a channel with room for one.
-func nudge(wake chan<- struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}

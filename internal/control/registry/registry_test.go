@@ -295,7 +295,7 @@ func TestASilentNodeKeepsItsPortsAndIsWithdrawnByEveryServer(t *testing.T) {
 			nodes, err := b.Client.Nodes(t.Context())
 			silent := ""
 			for _, n := range nodes {
-				if !n.Published() || n.Status.LastHeard.IsZero() {
+				if n.Status.Silent || n.Status.LastHeard.IsZero() {
 					silent += n.Name
 				}
 			}

@@ -81,7 +81,7 @@ func (r *Registry) askToConfirm(nodes []string) {
 	for _, node := range elsewhere {
 		a.unasked[node] = true
 	}
-	nudge(a.share)
+	wait.Wake(a.share)
 }
 
 // askHere asks the agents that watch this server, and returns the other nodes.
@@ -92,7 +92,7 @@ func (r *Registry) askHere(nodes []string) (elsewhere []string) {
 		agents := slices.DeleteFunc(r.watchers.of(topic{kind: ledger.KindNode, node: node}), (*watcher).guest)
 		for _, w := range agents {
 			w.asked.Store(true)
-			nudge(w.wake)
+			wait.Wake(w.wake)
 		}
 		if len(agents) == 0 {
 			elsewhere = append(elsewhere, node)

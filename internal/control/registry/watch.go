@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
+	"github.com/berth/berth/internal/wait"
 )
 
 // watcher is one open watch. The mirror only ever appends to its queue, so a
@@ -36,7 +37,7 @@ func (w *watcher) offer(e *api.Event, weight, limit int) bool {
 	if w.reset {
 		return true
 	}
-	defer nudge(w.wake)
+	defer wait.Wake(w.wake)
 	if w.backlog >= limit {
 		w.queue, w.backlog, w.reset = nil, 0, true
 		return false
@@ -49,7 +50,7 @@ func (w *watcher) setReset(reset bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.queue, w.backlog, w.reset = nil, 0, reset
-	nudge(w.wake)
+	wait.Wake(w.wake)
 }
 
 func (w *watcher) take() (events []api.Event, reset bool) {

@@ -73,7 +73,7 @@ func (a *agent) explainRecovery() {
 	var err error
 	switch {
 	case a.known.Inherited:
-		err = fmt.Errorf("neither this agent nor the servers know the rules that are in the kernel, for ranges %v, which stay guarded as they are; define the ranges with berth apply, claim the ports that berth firewall show lists, and then, if the node still takes no claims, run: berth nodes recover %s --force", frozen, a.Node)
+		err = fmt.Errorf("neither this agent nor the servers know the rules that are in the kernel, for ranges %v, which stay guarded as they are; see them with berth firewall show, and define the ranges with berth apply. If the node then still takes no claims, give its rules up, which closes its ports until they are claimed again: berth nodes recover %s --force", frozen, a.Node)
 	case len(frozen) > 0:
 		err = fmt.Errorf("the servers have lost or loosened ranges %v, which stay guarded as they were; define them as they were with berth apply, or give them up: berth nodes recover %s --force", frozen, a.Node)
 	case status.Recovering && status.LastReport == "" && len(status.KeptRanges) == 0:

@@ -67,9 +67,12 @@ func TestAnAgentTakesOverTheContainersOfUp(t *testing.T) {
 		t.Errorf("Berth says:\n%s", said)
 	}
 
-	t.Log("only the found claim of the container that has ended stays")
-	s.sh("berth apply -f berth.yaml")
-	s.await("berth claims | cut -d' ' -f1 | xargs", "^CLAIM docker.db.n1 found.n1.tcp-7160\n")
-	s.doctorSays("berth release found.n1.tcp-7160\n", true)
+	t.Log("the earlier run's table stays until the ranges are back")
+	s.reaches(s.office, "tcp 10.1.0.1:7150")
+	s.sh("berth apply -f berth.yaml --wait")
+	s.await("berth claims | cut -d' ' -f1 | xargs", "^CLAIM docker.db.n1\n")
+	if table := s.sh("berth firewall show"); strings.Contains(table, "7160") {
+		t.Errorf("the port of the container that has ended is still open:\n%s", table)
+	}
 	s.reaches(s.office, "tcp 10.1.0.1:7150")
 }

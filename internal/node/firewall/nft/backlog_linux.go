@@ -54,7 +54,7 @@ func (k *Kernel) writeSlice(hurry bool) (pause time.Duration, more bool) {
 	began := time.Now()
 	if !k.backlog.Empty() && (hurry || !began.Before(k.restUntil)) {
 		if err := k.write(k.backlog.Slice(k.rules, firewall.SliceWeight)); err != nil {
-			signal(k.altered) // the caller's Repair gets the error
+			wait.Wake(k.altered) // the caller's Repair gets the error
 		}
 		k.rest(began)
 	}

@@ -56,7 +56,7 @@ func (k *Kernel) setHost(host addresses.Host) {
 	k.former.Own = former[max(0, len(former)-maxFormer):]
 	if len(host.Beyond(was)) > 0 {
 		k.due.NoteAll() // its flows may have missed a change
-		signal(k.wake)
+		wait.Wake(k.wake)
 	}
 	reshapes := k.lacks[featureFib] && !was.Equal(host) || !slices.Equal(was.Services, host.Services)
 	k.mu.Unlock()

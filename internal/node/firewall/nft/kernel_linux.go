@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/internal/node/addresses"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
+	"github.com/berth/berth/internal/wait"
 )
 
 // Supported reports whether this system has the kernel part.
@@ -156,7 +157,7 @@ func (k *Kernel) Update(removed, put []api.Claim) error {
 		defer k.rest(began)
 	}
 	if !k.backlog.Empty() {
-		signal(k.queued)
+		wait.Wake(k.queued)
 	}
 	if change.Empty() && !k.broken {
 		return nil

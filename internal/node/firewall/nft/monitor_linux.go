@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/wait"
 )
 
 // startMonitor listens for other programs' changes to the table. The library's
@@ -34,7 +35,7 @@ func (k *Kernel) startMonitor() (stop func(), err error) {
 			}
 			// After an overflow nobody knows what was missed.
 			if err != nil || slices.ContainsFunc(messages, concernsTable) {
-				signal(k.altered)
+				wait.Wake(k.altered)
 			}
 		}
 	}()
@@ -82,11 +83,4 @@ func concernsTable(m netlink.Message) bool {
 		}
 	}
 	return table == firewall.TableName && set != setOpened
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

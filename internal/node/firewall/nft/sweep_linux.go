@@ -8,6 +8,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
+	"github.com/berth/berth/internal/wait"
 )
 
 // swept is a Kernel as its sweeper sees it.
@@ -35,7 +36,7 @@ func (k swept) Retry(failed flows.Sweep) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.due.Retry(failed)
-	signal(k.wake)
+	wait.Wake(k.wake)
 }
 
 func (k swept) Read(read func(*firewall.Rules)) {

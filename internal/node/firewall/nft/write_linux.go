@@ -6,6 +6,7 @@ import (
 
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/flows"
+	"github.com/berth/berth/internal/wait"
 )
 
 // update is a change that the plan has, and the table does not yet.
@@ -53,7 +54,7 @@ func (k *Kernel) increment(u update) error {
 	if u.reshapes {
 		k.layout, k.classes = next, maps.Clone(k.access)
 	}
-	signal(k.wake)
+	wait.Wake(k.wake)
 	return nil
 }
 
@@ -88,7 +89,7 @@ func (k *Kernel) rebuild() error {
 	}
 	k.broken = err != nil
 	k.due.NoteRebuild()
-	signal(k.wake)
+	wait.Wake(k.wake)
 	return err
 }
 
@@ -132,6 +133,6 @@ func (k *Kernel) change(write func() error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.rules != nil && !k.broken && write() != nil {
-		signal(k.altered) // the caller's Repair gets the error
+		wait.Wake(k.altered) // the caller's Repair gets the error
 	}
 }
