@@ -273,7 +273,10 @@ func (s *story) actions() map[string]func(*rapid.T) {
 			records, revision, lineage, seen := maps.Clone(s.records), s.revision, s.lineage, s.following
 			s.backups = append(s.backups, func() {
 				s.records, s.revision, s.lineage = maps.Clone(records), revision, lineage
-				s.state, s.skipped = s.reloaded(), s.skipped || !seen
+				if s.state = s.reloaded(); !seen {
+					s.skipped = true
+					clear(s.ended)
+				}
 				s.commit(nil, s.state.AwaitAgents())
 				s.commit(nil, s.state.BeginTimeline(s.uid(), revision, "", s.now))
 			})
