@@ -97,7 +97,7 @@ func lacking(t testing.TB, format string, args ...any) {
 	t.Skipf(format, args...)
 }
 
-// builds maps a package to the func() (string, error) that builds it once.
+// builds maps a package's directory to the func() (string, error) that builds it once.
 var builds sync.Map
 
 // Build returns the path of the program in a main package, such as
@@ -114,7 +114,13 @@ func Build(t testing.TB, pkg string) string {
 			return file
 		}
 	}
-	once, _ := builds.LoadOrStore(pkg, sync.OnceValues(func() (string, error) { return build(root, pkg) }))
+	return BuildFrom(t, root, pkg)
+}
+
+// BuildFrom is [Build] for the source in another directory, such as [ReleasedSource].
+func BuildFrom(t testing.TB, root, pkg string) string {
+	t.Helper()
+	once, _ := builds.LoadOrStore(filepath.Join(root, pkg), sync.OnceValues(func() (string, error) { return build(root, pkg) }))
 	file, err := once.(func() (string, error))()
 	must(t, err)
 	return file

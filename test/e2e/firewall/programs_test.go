@@ -24,6 +24,8 @@ type deployment struct {
 	*site
 	berth, dir string
 	api        *client.Client
+	// serverFlags are added to those that launchServer gives.
+	serverFlags []string
 }
 
 const adminToken = "an-admin-token-that-only-tests-use"
@@ -42,10 +44,14 @@ func (d *deployment) file(name, text string) string {
 	return path
 }
 
+func (d *deployment) launchServer() *lab.Process {
+	return d.node.Start(d.berth, append([]string{"server", "--data", filepath.Join(d.dir, "server"), "--token-file", d.file("token", adminToken)}, d.serverFlags...)...)
+}
+
 func (d *deployment) startServer(ranges ...api.Range) *lab.Process {
 	d.t.Helper()
 	d.node.Env = append(d.node.Env, "BERTH_TOKEN="+adminToken)
-	server := d.node.Start(d.berth, "server", "--data", filepath.Join(d.dir, "server"), "--token-file", d.file("token", adminToken))
+	server := d.launchServer()
 	lab.Eventually(d.t, "the server", func() error {
 		_, err := d.api.Ranges(d.t.Context())
 		return err

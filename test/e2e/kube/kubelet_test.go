@@ -88,6 +88,16 @@ type realNode struct {
 	statusPort int
 }
 
+// released returns the chart and the two programs of the latest release.
+// In a shallow clone today's stand in, and an upgrade proves less.
+func released(t *testing.T) (chart string, programs []string) {
+	dir, found := lab.ReleasedSource(t)
+	if !found {
+		dir = lab.Root(t)
+	}
+	return filepath.Join(dir, "deploy", "helm", "berth"), []string{lab.BuildFrom(t, dir, "./cmd/berth"), lab.BuildFrom(t, dir, "./cmd/berth-kube")}
+}
+
 // TestKubelet installs the chart for real, on a node with a kubelet and containerd. Its parts build on each other.
 func TestKubelet(t *testing.T) {
 	node := lab.NewHost(t, "n1")

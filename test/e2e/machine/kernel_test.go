@@ -18,6 +18,9 @@ func leftOut() []string {
 	return []string{
 		// It sends no packets.
 		"TestTerraformAndItsProvidersAcceptTheExport",
+		// They build the released program from the repository's history.
+		"TestAnUpgradeFromTheReleaseOpensAndLosesNothing",
+		"TestAnAgentThatIsUpgradedFirstSaysSoAndKeepsItsRules",
 		// Their size takes minutes under emulation.
 		"TestTheLargestConfigurationIsInstalledWhole",
 		"TestABlockThatIsForwardedToOtherNumbersOpensAndPassesOn",
