@@ -14,7 +14,7 @@ func TestADryRunOpensNothingAndAWaitEndsWithThePortOpen(t *testing.T) {
 	d := newDeployment(t)
 	db := newRange("db", 7200, 7200)
 	db.Nodes = api.Labels{"role": "db"}
-	_, agent := d.start(append(standardRanges(), db, newRange("admin", 7300, 7300)), "--label", "role=db")
+	_, agent := d.start(append(standardRanges(), db, newRange("admin", 7300, 7300)), "--label", "role=db", "--guard-strangers")
 	d.says("claim a --port p,host=7100 --wait", "enforced")
 	d.says("ban 10.1.0.2 --range tools --name b --wait", "")
 	serve(d.node, 7000, 7100, 7200, 7300)
@@ -40,8 +40,9 @@ func TestADryRunOpensNothingAndAWaitEndsWithThePortOpen(t *testing.T) {
 		d.answers(from, "node", c.target)
 		d.says("firewall open --for 0", "")
 	}
+	// The agent registers again with its label, which brings range db back over a listener.
 	d.says("nodes remove n1 --wait", "claims freed: 2")
-	d.closed(d.outside, "tcp 10.1.0.1:7000")
+	d.closed(d.outside, "tcp 10.1.0.1:7000", "tcp 10.1.0.1:7200")
 
 	agent.Stop()
 	if got := d.says("firewall remove --dry-run", "(?s).*")[0]; !strings.Contains(got, "range game: would open 7000-7099 to anyone") {
