@@ -110,6 +110,8 @@ type agent struct {
 	// hasState is true once known is in force, saved or fresh; live once it is fresh.
 	hasState, live bool
 	journal        journal
+	// tableRanges are those that the kernel's table guarded at the start.
+	tableRanges []api.Range
 	// lossReport is the ID of the last report that brought lost data.
 	lossReport string
 	// challenged is when the agent began to ask for a node that has another.
@@ -235,8 +237,11 @@ func (a *agent) repair(ctx context.Context) {
 func (a *agent) repairOnce(altered bool) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if !a.hasState || !altered && a.problem == "" {
+	if !altered && a.problem == "" {
 		return nil
+	}
+	if !a.hasState {
+		return a.guardTableRanges()
 	}
 	err := a.kernel.Repair()
 	if a.note(err); altered && err == nil {

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -77,6 +78,7 @@ func (a *agent) stateOfTable(saved state) state {
 	for _, r := range ranges {
 		if r.Mode != firewall.ModeHeldBack {
 			a.lockout.known, kept = union(a.lockout.known, r.Ports), append(kept, api.KeptRange{Name: r.Name, Ports: r.Ports})
+			a.tableRanges = append(a.tableRanges, r.Range())
 		}
 	}
 	running, err := readState(a.journal.runPath)
@@ -95,4 +97,18 @@ func (a *agent) stateOfTable(saved state) state {
 	a.guarding()
 	a.Log.Info("leaving the rules that are in the kernel alone until a server answers, since this agent has no record of them", "ranges", len(inherited.Ranges))
 	return state{State: replica.State{Frozen: inherited, Inherited: len(inherited.Ranges) > 0}}
+}
+
+// guardTableRanges puts back the ranges of a table that the agent was leaving alone, if something
+// has flushed it. Its claims are unknown, so their ports close. The caller holds a.mu.
+func (a *agent) guardTableRanges() error {
+	if left, _, err := a.kernel.Table(); err != nil || len(left) > 0 || len(a.tableRanges) == 0 {
+		return err
+	}
+	a.Log.Warn("another program flushed the firewall table, of which this agent has no record; guarding its ranges without their claims")
+	rules := firewall.NewRules(a.known.Node, a.tableRanges, nil)
+	rules.UpdateAccess(firewall.Access{Bans: a.known.Policy().KernelBans()})
+	err := cmp.Or(a.kernel.Install(rules), a.kernel.Repair()) // after the first time, Install sends only a difference
+	a.note(err)
+	return err
 }

@@ -38,6 +38,18 @@ type Guard struct {
 	heldBack api.Spans
 }
 
+// Range returns a range, for any node, that leads to the guard.
+func (g *Guard) Range() api.Range {
+	r := api.Range{Name: g.Name, Ports: g.Ports, Open: api.OpenClaimed, Network: g.Network, GuardTarget: g.GuardTarget, PerSource: g.PerSource}
+	if g.Mode == ModeAlways {
+		r.Open = api.OpenAlways
+	}
+	for _, source := range g.Sources {
+		r.Allow = append(r.Allow, api.Source(source.String()))
+	}
+	return r
+}
+
 // Targets says whose own addresses the range guards.
 func (g *Guard) Targets() api.TargetGuard { return api.Range{GuardTarget: g.GuardTarget}.TargetGuard() }
 

@@ -273,13 +273,6 @@ func TestTheListingOfGrantsBansAndLimitsLoadsAgain(t *testing.T) {
 	must(t, err)
 	s.answers(s.outside, "node", "tcp "+node4+":7100", "tcp ["+node6+"]:7100")
 	s.closed(s.office, "tcp "+node4+":7000", "tcp ["+node6+"]:7000")
-
-	// A table that is repaired from its own contents cannot trust their times.
-	k = s.open()
-	s.node.Run(tool, "flush ruleset")
-	s.repair(k)
-	s.closed(s.outside, "tcp "+node4+":7100")
-	s.closed(s.office, "tcp "+node4+":7000")
 }
 
 func TestARepairClosesTheRangesBeforeItLoadsALongListOfBans(t *testing.T) {

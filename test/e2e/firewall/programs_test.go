@@ -269,7 +269,7 @@ func TestRulesOutliveTheAgentAndTheServers(t *testing.T) {
 	inForce()
 	agent.Stop()
 
-	// Without its files the agent leaves the table alone, and does not take
+	// Without its data directory the agent goes on from its run directory, and does not take
 	// the listener on 7101 as a reason to open a range that was closed.
 	must(t, os.Remove(state))
 	d.startAgent().Await("cannot follow the servers")
@@ -298,6 +298,32 @@ func TestAnAlteredTableIsRepaired(t *testing.T) {
 		d.closes(d.outside, "tcp 10.1.0.1:7001")
 	}
 	d.answers(d.outside, "node", "tcp 10.1.0.1:7000")
+}
+
+func TestAnAgentWithoutAStateGuardsTheRangesOfAFlushedTable(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	ops := newRange("ops", 7200, 7200, "10.1.0.0/24")
+	ops.Open = api.OpenAlways
+	server, agent := d.start(append(standardRanges(), ops))
+	d.says("claim a --port p,host=7100 --wait", "")
+	d.says("allow a --from 198.51.100.2 --for 1h --wait", "")
+	serve(d.node, 7000, 7100, 7200)
+	agent.Stop()
+	server.Stop()
+	must(t, os.RemoveAll(filepath.Join(d.dir, "agent")))
+	d.node.Env = append(d.node.Env, "BERTH_RUN_DIR="+t.TempDir())
+	d.startAgent().Await("cannot follow the servers")
+	d.answers(d.outside, "node", "tcp 10.1.0.1:7100")
+
+	for range 2 {
+		d.loseTable()
+		d.closes(d.outside, "tcp 10.1.0.1:7000", "tcp 10.1.0.1:7100", "tcp 10.1.0.1:7200")
+		d.answers(d.office, "node", "tcp 10.1.0.1:7200")
+	}
+	d.startServer()
+	d.answers(d.outside, "node", "tcp 10.1.0.1:7100")
+	d.closed(d.outside, "tcp 10.1.0.1:7000", "tcp 10.1.0.1:7200")
 }
 
 func TestShowAndRemove(t *testing.T) {
