@@ -3,7 +3,6 @@ package api
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -70,6 +69,8 @@ type Ban struct {
 	Name string `json:"name,omitempty"`
 	// From has up to MaxSources.
 	From []Source `json:"from"`
+	// Source, in place of From, names a [NamedSource] that has them.
+	Source string `json:"source,omitempty"`
 	// Range left out means all ranges.
 	Range string `json:"range,omitempty"`
 	// For left out means until the ban is removed.
@@ -86,7 +87,14 @@ type Ban struct {
 // Normalize checks everything that needs no knowledge of the cluster.
 func (b Ban) Normalize() (Ban, error) {
 	var err error
-	b.From, err = normalizeSources(b.From, MaxSources)
+	switch {
+	case b.Source == "":
+		b.From, err = normalizeSources(b.From, MaxSources)
+	case len(b.From) > 0:
+		err = invalid("source", "give from or source, not both")
+	default:
+		err = atField("source", CheckName("source", b.Source))
+	}
 	if b.Range != "" {
 		err = cmp.Or(err, atField("range", CheckShortName("range", b.Range)))
 	}
@@ -98,21 +106,6 @@ var partSuffix = regexp.MustCompile(`\.part\d+$`)
 
 // List returns the name of the list that the ban is, or is a part of.
 func (b Ban) List() string { return partSuffix.ReplaceAllString(b.Name, "") }
-
-// Networks returns what valid sources stand for.
-func Networks(sources []Source) []netip.Prefix {
-	var all []netip.Prefix
-	for _, s := range sources {
-		prefixes, _ := s.Prefixes()
-		all = append(all, prefixes...)
-	}
-	return all
-}
-
-// Among reports whether an address is in any of the sources.
-func Among(sources []Source, a netip.Addr) bool {
-	return slices.ContainsFunc(Networks(sources), func(p netip.Prefix) bool { return p.Contains(a.Unmap()) })
-}
 
 func normalizeSources(given []Source, limit int) ([]Source, error) {
 	if len(given) == 0 || len(given) > limit {

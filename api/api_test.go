@@ -73,11 +73,16 @@ func TestRangesAreRefusedWithThePlace(t *testing.T) {
 		{`[{"name":"a","ports":1},{"name":"a","ports":2}]`, api.CodeInvalid, "ranges[1].name", "defined twice"},
 		{`[{"name":"a"}]`, api.CodeInvalid, "ranges[0].ports", "missing"},
 		{`[{"name":"a b","ports":1}]`, api.CodeInvalid, "ranges[0].name", "contains ' '"},
-		{`[{"name":"a","ports":1,"allow":["any","office"]}]`, api.CodeInvalid, "ranges[0].allow[1]", "not an address"},
+		{`[{"name":"a","ports":1,"allow":["any","10.1.0"]}]`, api.CodeInvalid, "ranges[0].allow[1]", "not an address"},
+		{`[{"name":"a","ports":1,"deny":["home.example.net"]}]`, api.CodeInvalid, "ranges[0].deny[0]", "{dns: home.example.net}"},
+		{`[{"name":"a","ports":1,"exempt":["https://cdn.example/ips"]}]`, api.CodeInvalid, "ranges[0].exempt[0]", "{url: "},
+		{`[{"name":"a","ports":"other"}]`, api.CodeInvalid, "ranges[0].ports", "managedBy: docker"},
+		{`[{"name":"a","ports":"1-9","protocol":"udp"},{"name":"b","ports":2,"protocol":"tcp"},{"name":"c","ports":5}]`, api.CodeRangeOverlap, "ranges[2].ports", "at 5"},
+		{`[{"name":"a","ports":1,"network":"10.0.0.0/8"},{"name":"b","ports":1,"network":"10.1.0.0/16"}]`, api.CodeRangeOverlap, "ranges[1].ports", "a network of its own"},
 		{`[{"name":"a","ports":1,"allow":["10.1.0.5/8"]}]`, api.CodeInvalid, "ranges[0].allow[0]", "write 10.0.0.0/8 for the network or 10.1.0.5/32"},
 		{`[{"name":"a","ports":1,"cooldown":"-1s"}]`, api.CodeInvalid, "ranges[0].cooldown", "negative"},
 		{`[{"name":"a","ports":1,"open":"never"}]`, api.CodeInvalid, "ranges[0].open", "claimed or always"},
-		{`[{"name":"a","ports":1,"network":"10.0.0.0/8"}]`, api.CodeInvalid, "ranges[0].network", "managedBy"},
+		{`[{"name":"a","ports":1,"network":"10.0.0.1/8"}]`, api.CodeInvalid, "ranges[0].network", "host bits"},
 	} {
 		var ranges []api.Range
 		if err := json.Unmarshal([]byte(tc.ranges), &ranges); err != nil {

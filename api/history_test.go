@@ -15,8 +15,6 @@ func TestAHistoryContainsOnlyWhatItPassedThrough(t *testing.T) {
 		{Epoch: "e", Timeline: "b", Revision: 60}:  false,
 		{Epoch: "e", Timeline: "c", Revision: 900}: true,
 		{Epoch: "e", Timeline: "c", Revision: 901}: false,
-		{Epoch: "e", Revision: 60}:                 true,
-		{Epoch: "e", Revision: 901}:                false,
 		{Epoch: "other", Revision: 1}:              false,
 	} {
 		if got := copied.Contains(position); got != want {

@@ -68,6 +68,8 @@ func (s NodeStatus) KeepsSame(o NodeStatus) bool {
 
 // AgentStatus is what an agent says of its node, in each [Heartbeat].
 type AgentStatus struct {
+	// Protocol is the agent's [ProtocolVersion]. Left out, it is 1.
+	Protocol int `json:"protocol,omitzero"`
 	// Firewall is true if the agent keeps kernel rules.
 	Firewall bool `json:"firewall,omitzero"`
 	// Strangers are numbers in ranges that unclaimed sockets listen on.

@@ -85,6 +85,9 @@ type Port struct {
 	// Family is set for a port of an observed claim that answers in one IP family
 	// only. It is published at the node's address of that family, or not at all.
 	Family Family `json:"family,omitempty"`
+	// Allow, if set, takes the place of the range's Allow for this port. A caller
+	// must also be among what the range permits. [NoSource] closes the port.
+	Allow []Source `json:"allow,omitempty"`
 	// Sidecar marks the port of the claim's mesh sidecar.
 	Sidecar bool `json:"sidecar,omitzero"`
 	// Expose keeps the port behind a sidecar open and published.
@@ -123,7 +126,7 @@ func (p Port) Satisfies(want Port) bool {
 	}
 	return sameNumber && p.Name == want.Name && slices.Equal(p.Aliases, want.Aliases) && p.Protocol == want.Protocol && p.Count == want.Count &&
 		p.TargetPort == want.TargetPort && p.ServicePort == want.ServicePort && p.HostAddress == want.HostAddress && p.Family == want.Family &&
-		p.Sidecar == want.Sidecar && p.Expose == want.Expose && p.Sticky == want.Sticky && p.TwinPort == want.TwinPort
+		p.Sidecar == want.Sidecar && p.Expose == want.Expose && p.Sticky == want.Sticky && p.TwinPort == want.TwinPort && slices.Equal(p.Allow, want.Allow)
 }
 
 // Normalize checks the port and returns it with its defaults filled in.
@@ -147,12 +150,12 @@ func (p Port) Normalize() (Port, error) {
 	if p.Count == 1 {
 		p.Count = 0
 	}
-	p.HostAddress = p.HostAddress.Unmap()
+	p.HostAddress, p.Allow = p.HostAddress.Unmap(), lowered(p.Allow)
 	var err error
 	if p.Protocol, err = ParseProtocol(string(p.Protocol)); err != nil {
 		err = within(err, "protocol", "")
 	} else {
-		err = cmp.Or(p.validateNumbers(), p.validatePolicy(), p.validateFamily(), p.validateNames())
+		err = cmp.Or(p.validateNumbers(), p.validatePolicy(), p.validateFamily(), p.validateNames(), checkSources("allow", p.Allow, MaxPortSources))
 	}
 	if err != nil {
 		return Port{}, within(err, "", fmt.Sprintf("port %q", p.Name))
@@ -194,8 +197,8 @@ func (p Port) validatePolicy() error {
 			return invalid("hostPort", "policy fixed needs a hostPort")
 		}
 	case PolicyNone:
-		if p.HostPort != 0 || p.Range != "" || p.Sticky {
-			return invalid("policy", "policy none has no host port, so it takes no hostPort, range or sticky")
+		if p.HostPort != 0 || p.Range != "" || p.Sticky || len(p.Allow) > 0 {
+			return invalid("policy", "policy none has no host port, so it takes no hostPort, range, sticky or allow")
 		}
 		if p.TargetPort == 0 {
 			return invalid("targetPort", "policy none needs a targetPort")

@@ -8,7 +8,7 @@ import (
 )
 
 // ParsePort reads a port on one line: NAME[,key=value...], with the keys
-// range, protocol, host, target, count, alias (repeatable), expose and sticky. The
+// range, protocol, host, target, count, alias and allow (both repeatable), expose and sticky. The
 // result is checked, but its defaults are not filled in.
 func ParsePort(spec string) (Port, error) {
 	name, options, _ := strings.Cut(spec, ",")
@@ -29,7 +29,7 @@ func ParsePortOptions(name, options string) (Port, error) {
 		}
 		key, value, _ := strings.Cut(option, "=")
 		key, value = strings.ToLower(strings.TrimSpace(key)), strings.TrimSpace(value)
-		if seen[key] && key != "alias" {
+		if seen[key] && key != "alias" && key != "allow" {
 			return Port{}, Errorf(CodeInvalid, "port %q: %s is given twice", name, key)
 		}
 		seen[key] = true
@@ -57,12 +57,14 @@ func (p *Port) setOption(key, value string) (err error) {
 		p.Count, err = parseNumber[int](key, value)
 	case "alias":
 		p.Aliases = append(p.Aliases, value)
+	case "allow":
+		p.Allow = append(p.Allow, Source(value))
 	case "expose":
 		p.Expose, err = parseSwitch(key, value)
 	case "sticky":
 		p.Sticky, err = parseSwitch(key, value)
 	default:
-		err = fmt.Errorf("unknown key %.40q; the keys are range, protocol, host, target, count, alias, expose and sticky", key)
+		err = fmt.Errorf("unknown key %.40q; the keys are range, protocol, host, target, count, alias, allow, expose and sticky", key)
 	}
 	return err
 }

@@ -51,51 +51,21 @@ const (
 	OpenAlways  Open = "always"
 )
 
-// Source is an IP address, a CIDR, or "any".
-type Source string
-
-// AnySource is every IPv4 and IPv6 address.
-const AnySource Source = "any"
-
-// Prefixes returns the networks that the source stands for.
-func (s Source) Prefixes() ([]netip.Prefix, error) {
-	text := strings.TrimSpace(string(s))
-	if strings.EqualFold(text, string(AnySource)) {
-		return []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0), netip.PrefixFrom(netip.IPv6Unspecified(), 0)}, nil
-	}
-	if a, err := netip.ParseAddr(text); err == nil && a.Zone() == "" {
-		return []netip.Prefix{netip.PrefixFrom(a.Unmap(), a.Unmap().BitLen())}, nil
-	}
-	p, err := netip.ParsePrefix(text)
-	if err != nil {
-		return nil, Errorf(CodeInvalid, "source %.60q is not an address, a CIDR such as 10.0.0.0/8, or any", text)
-	}
-	if err := checkNetwork(p); err != nil {
-		return nil, err
-	}
-	return []netip.Prefix{p}, nil
-}
-
-// checkNetwork refuses a CIDR with host bits: 10.1.0.5/8 may mean one host or
-// sixteen million, and a firewall must not guess.
-func checkNetwork(p netip.Prefix) error {
-	switch {
-	case !p.IsValid():
-		return Errorf(CodeInvalid, "a network is empty; write a CIDR such as 10.0.0.0/8")
-	case p.Addr().Is4In6():
-		return Errorf(CodeInvalid, "%s is an IPv4 network in IPv6 form; write it as IPv4", p)
-	case p != p.Masked():
-		return Errorf(CodeInvalid, "%s has host bits set; write %s for the network or %s for the one address", p, p.Masked(), netip.PrefixFrom(p.Addr(), p.Addr().BitLen()))
-	}
-	return nil
-}
-
 // Range is a named set of port numbers, and the sources that may reach them.
 type Range struct {
-	Name  string `json:"name,omitempty"`
-	Ports Spans  `json:"ports"`
+	Name string `json:"name,omitempty"`
+	// Ports may be [OtherPorts].
+	Ports Spans `json:"ports"`
+	// Protocol is TCP or UDP. Empty means both.
+	Protocol Protocol `json:"protocol,omitempty"`
 	// Allow lists who may reach the ports. Empty means this host only.
 	Allow []Source `json:"allow" required:"false"`
+	// Deny shuts sources out, as a [Ban] does.
+	Deny []Source `json:"deny,omitempty"`
+	// Exempt spares sources from bans, Deny and PerSource. It allows nobody by itself.
+	Exempt []Source `json:"exempt,omitempty"`
+	// Permit is the most that a port's own sources may let in. Empty means Allow.
+	Permit []Source `json:"permit,omitempty"`
 	// Cooldown is how long a released number is avoided. Nil means DefaultCooldown.
 	Cooldown *Duration `json:"cooldown,omitzero"`
 	// Nodes limits the range to nodes with these labels.
@@ -104,7 +74,8 @@ type Range struct {
 	// Open defaults to claimed, or to always where a system other than Docker picks.
 	Open Open `json:"open,omitempty"`
 	// Network, if set, is where the range has an address of its own on each
-	// node. The range is guarded on that address only.
+	// node. The range is guarded on that address only, and another range may
+	// have its numbers in another network.
 	Network netip.Prefix `json:"network,omitzero"`
 	// GuardTarget says whether other hosts need the range's sources also at a
 	// workload's own address. Nil means yes for Berth's forwards and for
@@ -162,27 +133,44 @@ func (g TargetGuard) Setting() *bool {
 	return new(g == GuardsAllTargets)
 }
 
-// Sources returns the networks of Allow. It passes over invalid ones, which a
-// normalized range does not have.
+// Sources returns the addresses and CIDRs of Allow, as networks.
 func (r Range) Sources() []netip.Prefix { return Networks(r.Allow) }
 
 // Audience says in words who may reach the range.
-func (r Range) Audience() string {
-	const shown = 4
-	if len(r.Allow) == 0 {
-		return "this host only"
+func (r Range) Audience() string { return Audience(r.Allow) }
+
+// Permitted returns the most that a port's own sources may let in.
+func (r Range) Permitted() []Source {
+	if len(r.Permit) == 0 {
+		return r.Allow
 	}
-	if slices.Contains(r.Allow, AnySource) {
-		return "anyone"
-	}
-	var parts []string
-	for _, s := range r.Allow[:min(shown, len(r.Allow))] {
-		parts = append(parts, string(s))
-	}
-	if more := len(r.Allow) - shown; more > 0 {
-		parts = append(parts, fmt.Sprintf("and %d more", more))
-	}
-	return strings.Join(parts, ", ")
+	return r.Permit
+}
+
+// SourceNames returns the named sources that the range refers to.
+func (r Range) SourceNames() []string {
+	return Names(slices.Concat(r.Allow, r.Deny, r.Exempt, r.Permit))
+}
+
+// OtherPorts stands for every port that a container publishes and no other range
+// has. It is written "other", and overlaps no real number.
+func OtherPorts() Spans { return Spans{{}} }
+
+// IsOther reports whether the range has [OtherPorts].
+func (r Range) IsOther() bool { return slices.Equal(r.Ports, OtherPorts()) }
+
+// Protocols returns the range's protocol, or TCPUDP.
+func (r Range) Protocols() Protocol { return cmp.Or(r.Protocol, TCPUDP) }
+
+// Holds reports whether the range is for a protocol at an address of a node.
+// The zero address stands for all of them.
+func (r Range) Holds(protocol Protocol, at netip.Addr) bool {
+	return r.Protocols().Overlaps(protocol) && (!r.Network.IsValid() || !at.IsValid() || r.Network.Contains(at))
+}
+
+// Apart reports whether two ranges may share numbers, because their protocols or their networks are disjoint.
+func (r Range) Apart(o Range) bool {
+	return !r.Protocols().Overlaps(o.Protocols()) || r.Network.IsValid() && o.Network.IsValid() && !r.Network.Overlaps(o.Network)
 }
 
 func (r Range) withDefaults() Range {
@@ -195,11 +183,10 @@ func (r Range) withDefaults() Range {
 		r.BlockSize = 0
 	}
 	r.Cooldown = cmp.Or(r.Cooldown, new(DefaultCooldown))
-	allow := make([]Source, len(r.Allow))
-	for i, s := range r.Allow {
-		allow[i] = Source(strings.ToLower(strings.TrimSpace(string(s))))
+	r.Allow, r.Deny, r.Exempt, r.Permit = append([]Source{}, lowered(r.Allow)...), lowered(r.Deny), lowered(r.Exempt), lowered(r.Permit)
+	if r.Protocol = Protocol(strings.ToLower(string(r.Protocol))); r.Protocol == TCPUDP {
+		r.Protocol = ""
 	}
-	r.Allow = allow
 	return r
 }
 
@@ -210,7 +197,10 @@ func (r Range) Normalize() (Range, error) {
 	}
 	r = r.withDefaults()
 	var err error
-	if r.Ports, err = r.Ports.checked(); err != nil {
+	if !r.IsOther() {
+		r.Ports, err = r.Ports.checked()
+	}
+	if err != nil {
 		err = within(err, "ports", "")
 	} else {
 		err = r.validate()
@@ -225,8 +215,10 @@ func (r Range) validate() error {
 	switch {
 	case len(r.Ports) == 0:
 		return invalid("ports", "ports is missing; write a span such as 7000-7099")
-	case len(r.Allow) > MaxSources:
-		return invalid("allow", "allow has %d sources; the limit is %d", len(r.Allow), MaxSources)
+	case r.Protocol != "" && r.Protocol != TCP && r.Protocol != UDP:
+		return invalid("protocol", "protocol %.40q is not tcp or udp; leave it out for both", r.Protocol)
+	case r.IsOther() && (r.ManagedBy != ManagedByDocker || r.Open != OpenClaimed || r.Network.IsValid() || r.Protocol != "" || r.BlockSize != 0):
+		return invalid("ports", "ports: other is for what containers publish, so it needs managedBy: docker, and takes no open: always, network, protocol or blockSize")
 	case *r.Cooldown < 0:
 		return invalid("cooldown", "cooldown %s is negative", r.Cooldown)
 	case !slices.Contains([]Manager{ManagedByBerth, ManagedByAgones, ManagedByNomad, ManagedByMarathon, ManagedByDocker}, r.ManagedBy):
@@ -234,15 +226,10 @@ func (r Range) validate() error {
 	case r.Open != OpenClaimed && r.Open != OpenAlways:
 		return invalid("open", "open %.40q is not claimed or always", r.Open)
 	}
-	for i, s := range r.Allow {
-		if _, err := s.Prefixes(); err != nil {
-			return within(err, fmt.Sprintf("allow[%d]", i), "")
-		}
+	if err := cmp.Or(checkSources("allow", r.Allow, MaxSources), checkSources("deny", r.Deny, MaxSources), checkSources("exempt", r.Exempt, MaxSources), checkSources("permit", r.Permit, MaxSources)); err != nil {
+		return err
 	}
 	if r.Network.IsValid() {
-		if !r.ManagedBy.Foreign() {
-			return invalid("network", "network is for a range whose address another system picks; add managedBy: nomad, or leave network out")
-		}
 		if err := checkNetwork(r.Network); err != nil {
 			return within(err, "network", "")
 		}
@@ -283,12 +270,27 @@ func NormalizeRanges(ranges []Range) ([]Range, error) {
 		}
 	}
 	slices.SortFunc(spans, func(a, b owned) int { return cmp.Compare(a.First, b.First) })
-	for i := 1; i < len(spans); i++ {
-		if a, b := spans[i-1], spans[i]; a.Overlaps(b.Span) {
-			early, late := min(a.index, b.index), max(a.index, b.index)
-			return nil, Errorf(CodeRangeOverlap, "range %q (%s) overlaps range %q (%s) at %s; both ends of a span are included, so move one of them",
-				out[late].Name, out[late].Ports, out[early].Name, out[early].Ports, Span{b.First, min(a.Last, b.Last)}).At(fmt.Sprintf("ranges[%d].ports", late))
+	var open []owned // the earlier spans that reach the next
+	for _, b := range spans {
+		open = slices.DeleteFunc(open, func(a owned) bool { return a.Last < b.First })
+		for _, a := range open {
+			if !out[a.index].Apart(out[b.index]) {
+				late := max(a.index, b.index)
+				return nil, overlapError(out[min(a.index, b.index)], out[late], Span{b.First, min(a.Last, b.Last)}).At(fmt.Sprintf("ranges[%d].ports", late))
+			}
 		}
+		open = append(open, b)
 	}
 	return out, nil
+}
+
+func overlapError(early, late Range, at Span) *Error {
+	fix := "both ends of a span are included, so move one of them, or give each a protocol or a network of its own"
+	if late.IsOther() {
+		return Errorf(CodeRangeOverlap, "ranges %q and %q both have ports: other; keep one", early.Name, late.Name)
+	}
+	if max(early.Ports.Size(), late.Ports.Size()) > MaxPort-1024 {
+		fix = "for all else that containers publish, write ports: other"
+	}
+	return Errorf(CodeRangeOverlap, "range %q (%s) overlaps range %q (%s) at %s; %s", late.Name, late.Ports, early.Name, early.Ports, at, fix)
 }

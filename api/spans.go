@@ -27,6 +27,9 @@ func (s Span) String() string {
 	return strconv.Itoa(int(s.First)) + "-" + strconv.Itoa(int(s.Last))
 }
 
+// otherPorts is how [OtherPorts] is written.
+const otherPorts = "other"
+
 func (s Span) validate() error {
 	switch {
 	case s.First < 1 || s.Last < 1 || s.First > MaxPort || s.Last > MaxPort:
@@ -58,6 +61,9 @@ func ParseSpans(text string) (Spans, error) {
 		}
 		first, errFirst := strconv.Atoi(strings.TrimSpace(lo))
 		last, errLast := strconv.Atoi(strings.TrimSpace(hi))
+		if number, protocol, has := strings.Cut(strings.TrimSpace(part), "/"); has {
+			return nil, Errorf(CodeInvalid, "%.40q is not a port or a span; write %.20s, and in a range give protocol: %.10s beside it", strings.TrimSpace(part), number, protocol)
+		}
 		if errFirst != nil || errLast != nil {
 			return nil, Errorf(CodeInvalid, "%.40q is not a port or a span; write 7000 or 7000-7099", strings.TrimSpace(part))
 		}
@@ -85,10 +91,13 @@ func (s Spans) sorted() Spans {
 	return s
 }
 
-// MergeSpans returns the union of the spans, ascending, with neighbours joined.
+// MergeSpans returns the union of the spans, ascending, with neighbours joined. [OtherPorts] adds nothing to it.
 func MergeSpans(spans ...Span) Spans {
 	var merged Spans
 	for _, s := range Spans(spans).sorted() {
+		if s == (Span{}) {
+			continue
+		}
 		if n := len(merged); n > 0 && s.First <= merged[n-1].Last+1 {
 			merged[n-1].Last = max(merged[n-1].Last, s.Last)
 		} else {
@@ -152,6 +161,9 @@ func (s Spans) Without(o Spans) Spans {
 func (s Spans) Intersect(o Spans) Spans { return s.Without(s.Without(o)) }
 
 func (s Spans) String() string {
+	if slices.Equal(s, OtherPorts()) {
+		return otherPorts
+	}
 	parts := make([]string, len(s))
 	for i, span := range s {
 		parts[i] = span.String()
@@ -164,6 +176,10 @@ func (s Spans) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (s *Spans) UnmarshalText(text []byte) (err error) {
+	if strings.EqualFold(strings.TrimSpace(string(text)), otherPorts) {
+		*s = OtherPorts()
+		return nil
+	}
 	*s, err = ParseSpans(string(text))
 	return err
 }

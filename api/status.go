@@ -225,6 +225,8 @@ type Question struct {
 	From     netip.Addr
 	// To is the address that is called. Left out, it is the node's registered one.
 	To netip.Addr
+	// Interface is the one on which the packet arrives, if that is known.
+	Interface string
 }
 
 // Explanation says who holds a port, and whether a source gets in and why.
@@ -263,6 +265,8 @@ type Verdict struct {
 	Port  string `json:"port,omitempty"`
 	// Source is the allowed network that the packet's source lies in.
 	Source netip.Prefix `json:"source,omitzero"`
+	// SourceName is the named source that has that network, or the packet's interface.
+	SourceName string `json:"sourceName,omitempty"`
 	// Forward is where an allowed packet goes, unless it stays on the node.
 	Forward netip.AddrPort `json:"forward,omitzero"`
 }

@@ -1,6 +1,8 @@
 package api
 
 import (
+	"maps"
+	"net/netip"
 	"slices"
 	"time"
 )
@@ -52,11 +54,14 @@ type Objects struct {
 	Claims       []Claim         `json:"claims,omitempty"`
 	Grants       []Grant         `json:"grants,omitempty"`
 	Bans         []Ban           `json:"bans,omitempty"`
+	// Sources come without their networks, and no later than their Entries. A source that is removed takes those along.
+	Sources []NamedSource `json:"sources,omitempty"`
+	Entries []Entries     `json:"entries,omitempty"`
 }
 
 // Len returns how many objects there are.
 func (o Objects) Len() int {
-	return len(o.Ranges) + len(o.Services) + len(o.Reservations) + len(o.Nodes) + len(o.Claims) + len(o.Grants) + len(o.Bans)
+	return len(o.Ranges) + len(o.Services) + len(o.Reservations) + len(o.Nodes) + len(o.Claims) + len(o.Grants) + len(o.Bans) + len(o.Sources) + len(o.Entries)
 }
 
 // Append adds the objects of more.
@@ -68,6 +73,8 @@ func (o *Objects) Append(more Objects) {
 	o.Claims = append(o.Claims, more.Claims...)
 	o.Grants = append(o.Grants, more.Grants...)
 	o.Bans = append(o.Bans, more.Bans...)
+	o.Sources = append(o.Sources, more.Sources...)
+	o.Entries = append(o.Entries, more.Entries...)
 }
 
 // WatchFilter narrows a watch. Ranges, service policies and reservations are
@@ -77,7 +84,7 @@ type WatchFilter struct {
 	Node string
 	// NoClaims leaves out all claims.
 	NoClaims bool
-	// Access adds the bans, and the grants of the nodes that are watched.
+	// Access adds the bans, the named sources, and the grants of the nodes that are watched.
 	Access bool
 }
 
@@ -94,6 +101,8 @@ type View struct {
 	Claims       map[string]Claim         `json:"claims"`
 	Grants       map[string]Grant         `json:"grants,omitempty"`
 	Bans         map[string]Ban           `json:"bans,omitempty"`
+	// Sources is replaced, and never changed in place, so it can be shared.
+	Sources NamedSources `json:"sources,omitempty"`
 }
 
 // Apply brings the view up to an event. A snapshot must be whole.
@@ -115,6 +124,37 @@ func (v *View) Apply(e Event) {
 	update(&v.Claims, e.Removed.Claims, e.Claims, func(c Claim) string { return c.Name })
 	update(&v.Grants, e.Removed.Grants, e.Grants, func(g Grant) string { return g.Name })
 	update(&v.Bans, e.Removed.Bans, e.Bans, func(b Ban) string { return b.Name })
+	v.Sources = v.Sources.after(e)
+}
+
+// after returns the sources as an event leaves them.
+func (all NamedSources) after(e Event) NamedSources {
+	if len(e.Sources)+len(e.Entries)+len(e.Removed.Sources)+len(e.Removed.Entries) == 0 {
+		return all
+	}
+	next := NamedSources{}
+	maps.Copy(next, all)
+	for _, s := range e.Removed.Sources {
+		delete(next, s.Name)
+	}
+	for _, s := range e.Sources {
+		s.Networks = next[s.Name].Networks
+		next[s.Name] = s
+	}
+	added, removed := bySource(e.Entries), bySource(e.Removed.Entries)
+	for name, s := range next {
+		s.Networks = s.Networks.With(added[name], removed[name])
+		next[name] = s
+	}
+	return next
+}
+
+func bySource(entries []Entries) map[string][]netip.Prefix {
+	networks := map[string][]netip.Prefix{}
+	for _, e := range entries {
+		networks[e.Source] = append(networks[e.Source], e.Networks...)
+	}
+	return networks
 }
 
 // Position returns how far the view has come.

@@ -42,7 +42,7 @@ func CheckKeptRanges(kept []api.KeptRange) error {
 		return api.Errorf(api.CodeInvalid, "there are %d ranges; the limit is %d", len(kept), api.MaxRanges).At("keptRanges")
 	}
 	for i, r := range kept {
-		if _, err := (api.Range{Name: r.Name, Ports: r.Ports}).Normalize(); err != nil {
+		if _, err := (api.Range{Name: r.Name, Ports: r.Ports, ManagedBy: api.ManagedByDocker}).Normalize(); err != nil {
 			return api.Errorf(api.CodeInvalid, "%v", err).At(fmt.Sprintf("keptRanges[%d]", i))
 		}
 	}

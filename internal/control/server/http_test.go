@@ -75,7 +75,7 @@ func TestTheAPIAsACallerSeesIt(t *testing.T) {
 		{`PUT /v1/ranges/game {"ports":"7000-7099","allow":["any"]}`, 200, `"open":"claimed"`},
 		{`PUT /v1/ranges/tools {"ports":"7099-7199"}`, 409, `"code":"range_overlap"`},
 		{`PUT /v1/ranges/tools {"ports":"7199-7100"}`, 422, `"code":"invalid".*reversed.*"field":"ports"`},
-		{`PUT /v1/ranges/tools {"ports":"7100-7199","alow":["any"]}`, 422, `alow is not a known field; the fields there are name, ports, allow`},
+		{`PUT /v1/ranges/tools {"ports":"7100-7199","alow":["any"]}`, 422, `alow is not a known field; the fields there are name, ports, protocol, allow`},
 		{`PUT /v1/ranges/tools {"ports":"7100-7199","allow":[],"allow":["any"]}`, 422, `duplicate`},
 		{`PUT /v1/ranges/tools {"ports":"7100-7199","cooldown":60}`, 422, `cooldown must be a duration`},
 		{`PUT /v1/ranges/tools {"name":"other","ports":"7100-7199"}`, 422, `the body names`},

@@ -186,7 +186,7 @@ func (r *reporter) heartbeat() api.Heartbeat {
 		Agent: r.identity.ID, Position: r.known.View.Position(), KeptRanges: r.known.Frozen.Kept(),
 		Queued: queued[:min(len(queued), api.MaxQueued+1)], Drops: r.health.Drops, Unlimited: r.health.Unlimited,
 		AgentStatus: api.AgentStatus{
-			Firewall: r.kernel != nil, Strangers: r.unmanaged, HeldBack: r.lockout.heldRanges(), HeldBackPorts: r.lockout.heldPorts(), Notices: r.notices(),
+			Protocol: api.ProtocolVersion, Firewall: r.kernel != nil, Strangers: r.unmanaged, HeldBack: r.lockout.heldRanges(), HeldBackPorts: r.lockout.heldPorts(), Notices: r.notices(),
 			Problem: r.problem, Bypass: r.dataPath.Bypass, Doubt: r.dataPath.Doubt, KeptBans: r.known.Frozen.BanNames(), ContainerProblem: r.containerProblem,
 		},
 	}
