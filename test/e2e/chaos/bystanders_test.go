@@ -24,6 +24,7 @@ const (
 	tunnelPort, sharedPort, feedPort api.HostPort = 7350, 7310, 7320
 	flowLimit                                     = 4
 	bannedAddress                                 = "10.0.0.103"
+	lateBannedAddress                             = "10.0.0.106"
 	// bystanderPrefix starts the names of the claims that the model does not track.
 	bystanderPrefix = "beside."
 )

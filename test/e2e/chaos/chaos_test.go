@@ -24,10 +24,7 @@ var (
 
 // fault is something that goes wrong. Begin returns what ends it.
 type fault struct {
-	name string
-	// loses says that the fault takes data from the servers, or from an agent.
-	// The two are not mixed, since nobody would be left to remember a claim.
-	loses bool
+	name  string
 	begin func() (end func())
 }
 
@@ -52,6 +49,7 @@ func (m *model) keepCopies() {
 	}
 }
 
+// serverFaults ends with those that lose data.
 func (m *model) serverFaults() []fault {
 	server := m.servers[0]
 	restore := func() {
@@ -66,11 +64,11 @@ func (m *model) serverFaults() []fault {
 		}
 	}
 	faults := []fault{
-		{"a server is killed", false, func() func() {
+		{"a server is killed", func() func() {
 			server.Kill()
 			return server.start
 		}},
-		{"a server hangs", false, func() func() {
+		{"a server hangs", func() func() {
 			server.Signal(syscall.SIGSTOP)
 			time.Sleep(3 * time.Second) // with the churn, longer than a ttl
 			return func() { server.Signal(syscall.SIGCONT) }
@@ -78,20 +76,20 @@ func (m *model) serverFaults() []fault {
 	}
 	if m.external {
 		return append(faults,
-			fault{"a backup is restored under running servers", true, func() func() {
+			fault{"a backup is restored under running servers", func() func() {
 				restore()
 				return m.configure
 			}},
-			fault{"etcd is emptied under running servers", true, func() func() {
+			fault{"etcd is emptied under running servers", func() func() {
 				m.control.Run(lab.Peer(m.t, "etcdctl"), "--endpoints", etcdURL, "del", "--prefix", "/berth/")
 				return m.configure
 			}},
 		)
 	}
 	return append(faults,
-		fault{"a backup is restored", true, whileDown(restore)},
-		fault{"the data directory is lost", true, whileDown(func() { must(m.t, os.RemoveAll(m.file("data"))) })},
-		fault{"the data directory is an older copy", true, whileDown(func() { m.copyDir(m.file("data.old"), m.file("data")) })},
+		fault{"a backup is restored", whileDown(restore)},
+		fault{"the data directory is lost", whileDown(func() { must(m.t, os.RemoveAll(m.file("data"))) })},
+		fault{"the data directory is an older copy", whileDown(func() { m.copyDir(m.file("data.old"), m.file("data")) })},
 	)
 }
 
@@ -105,21 +103,22 @@ func (m *model) nodeFaults(n *node) []fault {
 		}
 	}
 	return []fault{
-		{"its agent is down", false, func() func() {
+		{"its agent is down", func() func() {
 			n.agent.Kill()
 			return n.agent.start
 		}},
-		{"its agent hangs", false, func() func() {
+		{"its agent hangs", func() func() {
 			n.agent.Signal(syscall.SIGSTOP)
 			return func() { n.agent.Signal(syscall.SIGCONT) }
 		}},
-		{"its cable is cut", false, func() func() {
+		{"its cable is cut", func() func() {
 			n.link.Cut()
 			return n.link.Mend
 		}},
-		{"its saved state is lost", true, restartAfter(func() { must(m.t, os.RemoveAll(n.dir)) })},
-		{"its saved state is an older copy", true, restartAfter(func() { m.copyDir(n.dir+".old", n.dir) })},
-		{"its rules and flows are flushed", false, func() func() {
+		{"its saved state is lost", restartAfter(func() { must(m.t, os.RemoveAll(n.dir)) })},
+		{"its saved state is an older copy", restartAfter(func() { m.copyDir(n.dir+".old", n.dir) })},
+		m.stateLostWhileDown(n),
+		{"its rules and flows are flushed", func() func() {
 			// Until the repair there are no rules, so the probes pause.
 			m.probing.Lock()
 			defer m.probing.Unlock()
@@ -132,7 +131,7 @@ func (m *model) nodeFaults(n *node) []fault {
 			}
 			return func() {}
 		}},
-		{"a clone starts", false, func() func() {
+		{"a clone starts", func() func() {
 			m.copyDir(n.dir+".old", m.file("clone"))
 			clone := m.agent(m.spare, n.name, "10.0.0.50", m.file("clone"))
 			clone.start()
@@ -142,6 +141,15 @@ func (m *model) nodeFaults(n *node) []fault {
 			return func() {}
 		}},
 	}
+}
+
+// stateLostWhileDown leaves only the run directory to remember what the servers lose meanwhile.
+func (m *model) stateLostWhileDown(n *node) fault {
+	return fault{"its saved state is lost while its agent is down", func() func() {
+		n.agent.Kill()
+		must(m.t, os.RemoveAll(n.dir))
+		return n.agent.start
+	}}
 }
 
 // awaitDropped waits until a node drops a host at every port.
@@ -164,16 +172,20 @@ func (m *model) awaitDropped(from *lab.Host, n *node) {
 	})
 }
 
-// shutOutGuest narrows the range, which makes the copies looser than the truth.
-func (m *model) shutOutGuest() {
+// tighten narrows the range and makes a ban, so that the copies are looser than the
+// truth. Nobody makes that ban again, so after a loss only the agents have it.
+func (m *model) tighten() {
 	m.allow = []api.Source{"10.0.0.100"}
 	m.configure()
+	_, err := m.admin.PutBan(m.t.Context(), api.Ban{Name: "late", From: []api.Source{lateBannedAddress}})
+	must(m.t, err)
 	for _, n := range m.nodes {
 		m.awaitDropped(m.guest, n)
+		m.awaitDropped(m.lateBanned, n)
 	}
 	m.probing.Lock()
 	defer m.probing.Unlock()
-	m.forbidden = append(m.forbidden, m.guest)
+	m.forbidden = append(m.forbidden, m.guest, m.lateBanned)
 }
 
 // Throughout, a forbidden source never gets in, no number has two holders, a
@@ -193,28 +205,24 @@ func TestNoFaultOpensAPortOrFreesALiveOne(t *testing.T) {
 				m.settle()
 				m.keepCopies()
 				if pass == 0 {
-					m.shutOutGuest()
+					m.tighten()
 				}
 				faults := m.serverFaults()
 				for _, i := range m.random.Perm(len(faults)) {
-					m.round(faults[i])
+					n := m.nodes[m.random.IntN(len(m.nodes))]
+					onNode := m.nodeFaults(n)
+					m.round(faults[i], n, onNode[m.random.IntN(len(onNode))])
 				}
+				// Whatever the seed, both sides lose data at once.
+				m.round(faults[len(faults)-1], m.nodes[0], m.stateLostWhileDown(m.nodes[0]))
 			}
 		})
 	}
 }
 
-func (m *model) round(onServers fault) {
+func (m *model) round(onServers fault, n *node, onNode fault) {
 	m.churn(lab.Patience)
 	m.settle()
-	n := m.nodes[m.random.IntN(len(m.nodes))]
-	var candidates []fault
-	for _, f := range m.nodeFaults(n) {
-		if !f.loses || !onServers.loses {
-			candidates = append(candidates, f)
-		}
-	}
-	onNode := candidates[m.random.IntN(len(candidates))]
 	m.t.Logf("%s; on %s, %s", onServers.name, n.name, onNode.name)
 
 	m.beside.letVisitorIn()

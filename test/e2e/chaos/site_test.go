@@ -55,14 +55,15 @@ type site struct {
 	berth, dir string
 	// office is always allowed, guest only at first, and world never.
 	control, office, guest, world, spare *lab.Host
-	// banned is allowed but banned, visitor has grants, and crowd is past a limit.
-	banned, visitor, crowd *lab.Host
-	external               bool
-	servers                []*program
-	urls                   []string
-	nodes                  []*node
-	admin                  *client.Client
-	allow                  []api.Source
+	// banned is allowed but banned, and lateBanned so only after the backup.
+	// visitor has grants, and crowd is past a limit.
+	banned, lateBanned, visitor, crowd *lab.Host
+	external                           bool
+	servers                            []*program
+	urls                               []string
+	nodes                              []*node
+	admin                              *client.Client
+	allow                              []api.Source
 }
 
 func must(t *testing.T, err error) {
@@ -90,6 +91,7 @@ func newSite(t *testing.T, external bool) *site {
 	s.banned, _ = host("banned", 103)
 	s.visitor, _ = host("visitor", 104)
 	s.crowd, _ = host("crowd", 105)
+	s.lateBanned, _ = host("late-banned", 106)
 	s.control.Run(s.berth, "tls", "init", "--dir", s.dir, "--host", "10.0.0.2")
 	must(t, os.WriteFile(s.file("admin.token"), []byte(adminSecret), 0o600))
 	must(t, os.WriteFile(s.file("node.token"), []byte(nodeSecret), 0o600))
@@ -150,7 +152,7 @@ func (s *site) agent(on *lab.Host, name, address, dir string) *program {
 // configure does what the manual tells an admin to after data is lost: the
 // tokens and bans first, then the ranges.
 func (s *site) configure() {
-	tools := api.Range{Name: "tools", Ports: api.Spans{{First: firstPort, Last: lastPort}}, Allow: append([]api.Source{bannedAddress}, s.allow...), Cooldown: new(api.Duration)}
+	tools := api.Range{Name: "tools", Ports: api.Spans{{First: firstPort, Last: lastPort}}, Allow: append([]api.Source{bannedAddress, lateBannedAddress}, s.allow...), Cooldown: new(api.Duration)}
 	lab.Eventually(s.t, "the servers to take the configuration", func() error {
 		_, err := s.admin.PutToken(s.t.Context(), api.Token{Name: "agents", Role: api.RoleNode, Nodes: []string{api.AnyNode}, Secret: nodeSecret})
 		if err == nil {
