@@ -36,3 +36,15 @@ func TestLooser(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAllAddressesAreNoLooserThanOneNetwork(t *testing.T) {
+	base := api.Range{Ports: api.Spans{{First: 10, Last: 19}}, Network: netip.MustParsePrefix("10.2.0.0/24")}
+	everywhere, elsewhere := base, base
+	everywhere.Network, elsewhere.Network = netip.Prefix{}, netip.MustParsePrefix("10.3.0.0/24")
+	if Looser(everywhere, base) {
+		t.Error("guarding all addresses counts as looser")
+	}
+	if !Looser(elsewhere, base) {
+		t.Error("guarding another network does not count as looser")
+	}
+}

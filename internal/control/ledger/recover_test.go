@@ -268,3 +268,30 @@ func TestAPageOfAReportFreesOnlyClaimsOfItsOwnNames(t *testing.T) {
 	w.report("n1", last)
 	w.live("a@100", "c@102", "d@103")
 }
+
+func TestAReportIsNoRepeatBecauseTheBackupHasItsID(t *testing.T) {
+	w := newWorld(t, "default=100-109")
+	earlier := w.holdings("n1")
+	w.report("n1", earlier)
+	restore := w.backUp()
+	w.claim("100", "since", "x")
+	report := w.holdings("n1")
+	report.ID = earlier.ID
+	restore()
+	w.report("n1", report)
+	w.live("since@100")
+}
+
+func TestAHolderIsNotToldOfAReleaseWhileItsClaimMayBeLost(t *testing.T) {
+	for name, event := range map[string]recoveryEvent{"restored": backupRestored, "copied": dataCopied, "refused": reportRefused, "receiving": reportBegan} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, "default=100-109")
+			renew := func() error { return w.try("lost", "x", `{"uid":"lost"}`) }
+			w.refused(renew(), api.CodeClaimConflict, "has been released")
+			n := w.state.nodes["n1"].nodeRecord
+			n.move(event)
+			w.commit(nil, Txn{Writes: []Record{{Key: Key{KindNode, "n1"}, Value: encode(n)}}})
+			w.refused(renew(), api.CodeUnavailable, "berth nodes recover n1")
+		})
+	}
+}

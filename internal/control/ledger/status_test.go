@@ -55,6 +55,8 @@ func TestWhatKeepsAConfirmedClaimFromBeingEnforced(t *testing.T) {
 		"a former agent's word":          {func(_ *world, c *Confirmation) { c.Agent = "former" }, api.Pending, api.CauseUnconfirmed},
 		"no heartbeat has come":          {func(_ *world, c *Confirmation) { *c = Confirmation{} }, api.Unknown, api.CauseNotHeardYet},
 		"there is a new ban":             {func(w *world, _ *Confirmation) { w.ban("flood", "", "192.0.2.1") }, api.Pending, api.CauseUnconfirmed},
+		"it has a new grant":             {func(w *world, _ *Confirmation) { w.must(w.grant(admin(), "a", "192.0.2.1")) }, api.Pending, api.CauseUnconfirmed},
+		"it has a new target":            {func(w *world, _ *Confirmation) { w.claim("100", "a", "x", `{"targetAddress":"10.9.0.1"}`) }, api.Pending, api.CauseUnconfirmed},
 		"the node has new labels": {func(w *world, _ *Confirmation) {
 			n, _ := w.state.Node("n1")
 			n.Labels = api.Labels{"pool": "edge"}

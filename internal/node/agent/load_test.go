@@ -66,6 +66,15 @@ func TestARunDirectoryThatTakesNoFileDelaysNoRule(t *testing.T) {
 	r.logs("cannot keep the state in the run directory")
 }
 
+func TestARunFileThatMissedAChangeIsRemoved(t *testing.T) {
+	a, _ := following(t, Config{})
+	check(t, a.journal.run.Close()) // so that the next write fails
+	a.apply(api.Event{Type: api.EventChange, Revision: 2, Objects: api.Objects{Bans: []api.Ban{{Name: "b", From: []api.Source{"192.0.2.9"}}}}})
+	if s, err := readState(a.journal.runPath); err == nil {
+		t.Errorf("the next agent would start from revision %d, without the ban", s.View.Revision)
+	}
+}
+
 // Only the run directory knows that the grant was removed, the range narrowed, a ban made and 17005 claimed.
 func TestTheRunDirectoryOutlastsALostOrOlderDataDirectory(t *testing.T) {
 	t.Parallel()

@@ -139,3 +139,43 @@ func TestANodeWithAFileOfItsOwnFreezesOnlyBans(t *testing.T) {
 		t.Errorf("it reports %+v, and has frozen %q", report, frozen(s))
 	}
 }
+
+func TestAReportLeavesOutOnlyClaimsThatTheServersKnowToHaveEnded(t *testing.T) {
+	s := &State{Node: api.Node{Name: "n1"}}
+	kept, ended, lost := api.Claim{Name: "kept", UID: "1"}, api.Claim{Name: "ended", UID: "2"}, api.Claim{Name: "lost", UID: "3"}
+	s.Apply(snapshot("first", api.Objects{Claims: []api.Claim{kept, ended}}))
+	later := change(api.Objects{Claims: []api.Claim{lost}}, api.Objects{})
+	later.Revision = 5
+	s.Apply(later)
+	report, _ := s.Report(snapshot("first", api.Objects{Claims: []api.Claim{kept}}), s.Node)
+	if got := report.Claims; len(got) != 2 || got[0].Name != "kept" || got[1].Name != "lost" {
+		t.Errorf("it reports %+v", got)
+	}
+}
+
+// onEdge returns a range for the nodes with a label, and a node that has it.
+func onEdge() (api.Range, []api.Node) {
+	r := office("db", 100, 109)
+	r.Nodes = api.Labels{"pool": "edge"}
+	return r, []api.Node{{Name: "n1", Labels: r.Nodes}}
+}
+
+func TestAFrozenRangeOutlastsTheLabelThatSelectedIt(t *testing.T) {
+	r, labelled := onEdge()
+	s, had := &State{Node: api.Node{Name: "n1"}}, snapshot("first", api.Objects{Ranges: []api.Range{r}})
+	had.Nodes = labelled
+	s.Apply(had)
+	s.Apply(snapshot("second", api.Objects{Ranges: []api.Range{r}}))
+	if ranges := s.Ranges(); len(ranges) != 1 || !ranges[0].AppliesTo(s.Node.Labels) {
+		t.Errorf("node %+v enforces %+v", s.Node, ranges)
+	}
+}
+
+func TestANewLabelRemakesTheRules(t *testing.T) {
+	r, labelled := onEdge()
+	s := &State{Node: api.Node{Name: "n1"}}
+	s.Apply(snapshot("first", api.Objects{Ranges: []api.Range{r}}))
+	if got := s.Apply(change(api.Objects{Nodes: labelled}, api.Objects{})); !got.Anew || len(s.Ranges()) != 1 {
+		t.Errorf("the change is %+v, and the node enforces %+v", got, s.Ranges())
+	}
+}
