@@ -52,6 +52,7 @@ const (
 	portTwin
 	portSticky
 	portFamily
+	portAllow
 )
 
 func protocolCodes() [3]api.Protocol { return [...]api.Protocol{api.TCP, api.UDP, api.TCPUDP} }
@@ -134,6 +135,9 @@ func (b packer) port(p api.Port) packer {
 		flag(portSidecar, p.Sidecar).flag(portExpose, p.Expose).number(portTwin, int64(p.TwinPort)).flag(portSticky, p.Sticky)
 	for _, alias := range p.Aliases {
 		b = b.text(portAlias, alias)
+	}
+	for _, source := range p.Allow {
+		b = b.text(portAllow, string(source))
 	}
 	return b
 }
@@ -269,6 +273,8 @@ func unpackPort(f fields) api.Port {
 			p.Name = f.text
 		case portAlias:
 			p.Aliases = append(p.Aliases, f.text)
+		case portAllow:
+			p.Allow = append(p.Allow, api.Source(f.text))
 		case portRange:
 			p.Range = f.text
 		case portProtocol:
