@@ -68,7 +68,7 @@ func (g Grant) Normalize() (Grant, error) {
 type Ban struct {
 	Name string `json:"name,omitempty"`
 	// From has up to MaxSources.
-	From []Source `json:"from"`
+	From []Source `json:"from" required:"false"`
 	// Source, in place of From, names a [NamedSource] that has them.
 	Source string `json:"source,omitempty"`
 	// Range left out means all ranges.

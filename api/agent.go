@@ -10,6 +10,8 @@ import (
 const (
 	ProtocolHeader  = "Berth-Protocol"
 	ProtocolVersion = 2
+	// SourcesProtocol is the first whose agents know named sources, and all that came with them.
+	SourcesProtocol = 2
 	// OldestAgentProtocol is the lowest number that a server accepts.
 	OldestAgentProtocol = 1
 )

@@ -4,25 +4,31 @@ import "maps"
 
 // Apply sets ranges and service policies, all or nothing.
 type Apply struct {
+	// Sources are stored first, once the whole request has been checked.
+	Sources  []NamedSource   `json:"sources,omitempty"`
 	Ranges   []Range         `json:"ranges,omitempty"`
 	Services []ServicePolicy `json:"services,omitempty"`
 	// Remove names ranges to remove. One that does not exist is no error.
 	Remove []string `json:"remove,omitempty"`
-	// Prune removes the ranges and policies that are not listed.
+	// Prune removes the ranges, policies and sources that are not listed, but no list of a ban.
 	Prune bool `json:"prune,omitzero"`
 	// PruneServices removes the policies that are not listed, and no range.
 	PruneServices bool `json:"pruneServices,omitzero"`
+	// Force lets a deny, or a banned source, shut out all of a private range's sources.
+	Force bool `json:"force,omitzero"`
 	// DryRun checks the change and reports it, but does not make it.
 	DryRun bool `json:"dryRun,omitzero"`
 }
 
 // Applied lists what an Apply changed, or would change.
 type Applied struct {
+	// Sources are without their networks.
+	Sources  []Change[NamedSource]   `json:"sources,omitempty"`
 	Ranges   []Change[Range]         `json:"ranges"`
 	Services []Change[ServicePolicy] `json:"services"`
 	// Bans lists the ranges whose bans follow their numbers into another.
 	Bans []MovedBans `json:"bans,omitempty"`
-	// Effects says what that opens and closes, in the order of Ranges.
+	// Effects says what that opens and closes, in the order of Sources and then Ranges.
 	Effects []Effect `json:"effects,omitempty"`
 	// Warnings names the nodes that cannot enforce the ranges.
 	Warnings []string `json:"warnings,omitempty"`
@@ -31,6 +37,9 @@ type Applied struct {
 // Concerned says which agents must take in a change: those that have the
 // request's ranges, or all if a range may have left some, or is not stored yet.
 func (a Apply) Concerned(applied Applied) (w Wait) {
+	if len(applied.Sources) > 0 {
+		return w
+	}
 	for _, change := range applied.Ranges {
 		left := change.Before != nil && (change.After == nil || !maps.Equal(change.Before.Nodes, change.After.Nodes))
 		if left || a.DryRun && change.Before == nil {
@@ -45,8 +54,10 @@ func (a Apply) Concerned(applied Applied) (w Wait) {
 
 // Effect is one thing that the change of a range does.
 type Effect struct {
-	Range string     `json:"range"`
-	Kind  EffectKind `json:"kind"`
+	Range string `json:"range"`
+	// Source is set if it is the change of this named source that does it.
+	Source string     `json:"source,omitempty"`
+	Kind   EffectKind `json:"kind"`
 	// Text is for people, as in "opens 7100-7199 to 10.2.0.0/24".
 	Text string `json:"text"`
 }

@@ -15,6 +15,8 @@ const (
 	MaxNamedSources = 256     // in one cluster
 	MaxNetworks     = 500_000 // in one named source
 	MaxPortSources  = 16      // in one port's Allow
+	// MaxListBytes bounds a list as a file or a download, and a request that carries lists.
+	MaxListBytes = 64 << 20
 	// DefaultEvery is how often a URL is read unless its source says otherwise.
 	DefaultEvery = Duration(time.Hour)
 )
@@ -61,6 +63,17 @@ type Entries struct {
 // Refreshes reports whether the servers keep the source current.
 func (s NamedSource) Refreshes() bool { return s.DNS != "" || s.URL != "" }
 
+// SameOrigin reports whether two sources get their values from the same place. Admins count as one.
+func (s NamedSource) SameOrigin(o NamedSource) bool {
+	return s.DNS == o.DNS && s.URL == o.URL && s.Interface == o.Interface
+}
+
+// Header returns the source without its networks, and without any key in its URL.
+func (s NamedSource) Header() NamedSource {
+	s.Networks, s.URL = NetworkSet{}, RedactURL(s.URL)
+	return s
+}
+
 // Origin says in words where the source's value comes from.
 func (s NamedSource) Origin() string {
 	switch {
@@ -86,6 +99,12 @@ func RedactURL(text string) string {
 	return u.String()
 }
 
+// IsLoopbackHost reports whether the host of a URL is this machine.
+func IsLoopbackHost(host string) bool {
+	a, err := netip.ParseAddr(host)
+	return strings.EqualFold(host, "localhost") || err == nil && a.IsLoopback()
+}
+
 var interfaceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,14}$`)
 
 // Normalize checks the source and returns it without its status.
@@ -106,6 +125,25 @@ func (s NamedSource) Normalize() (NamedSource, error) {
 	return s, nil
 }
 
+// NormalizeSources normalizes what an admin defines, and refuses repeated
+// names. An error's Field starts with "sources[i]".
+func NormalizeSources(given []NamedSource) (sources []NamedSource, err error) {
+	seen := map[string]bool{}
+	for i, s := range given {
+		switch s, err = s.Normalize(); {
+		case s.OfBan:
+			err = invalid("ofBan", "the list of a ban changes only with that ban: berth ban -f FILE")
+		case seen[s.Name]:
+			err = invalid("name", "source %q is defined twice; keep one", s.Name)
+		}
+		if err != nil {
+			return nil, within(err, fmt.Sprintf("sources[%d]", i), "")
+		}
+		sources, seen[s.Name] = append(sources, s), true
+	}
+	return sources, nil
+}
+
 func (s NamedSource) validate() error {
 	kinds := 0
 	for _, given := range []bool{s.DNS != "", s.URL != "", s.Interface != "", s.File != "" || s.OfBan || s.Networks.Len() > 0} {
@@ -121,6 +159,8 @@ func (s NamedSource) validate() error {
 		return invalid("dns", "dns %.253q is not a host name such as home.example.net", s.DNS)
 	case s.URL != "" && (err != nil || len(s.URL) > 2048 || u.Host == "" || u.Scheme != "https" && u.Scheme != "http"):
 		return invalid("url", "url is not one such as https://cdn.example/ips, of up to 2048 characters")
+	case u != nil && u.Scheme == "http" && !IsLoopbackHost(u.Hostname()):
+		return invalid("url", "anybody on the way could change a list that comes by http; write https://, or serve it on loopback")
 	case s.Every != 0 && (s.URL == "" || s.Every < Duration(time.Second)):
 		return invalid("every", "every is for a url, and is at least 1s")
 	case s.Interface != "" && !interfaceName.MatchString(s.Interface):

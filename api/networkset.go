@@ -154,23 +154,45 @@ func (s NetworkSet) Lookup(a netip.Addr) (netip.Prefix, bool) {
 // Diff returns what only next has, and what only s has.
 func (s NetworkSet) Diff(next NetworkSet) (added, removed []netip.Prefix) {
 	for i := 0; i < NetworkShards && s != next; i++ {
-		was, is := s.Shard(i), next.Shard(i)
-		if len(was) == len(is) && len(was) > 0 && &was[0] == &is[0] {
-			continue
-		}
-		for len(was) > 0 && len(is) > 0 {
-			switch {
-			case was[0] == is[0]:
-				was, is = was[1:], is[1:]
-			case was[0].Compare(is[0]) < 0:
-				removed, was = append(removed, was[0]), was[1:]
-			default:
-				added, is = append(added, is[0]), is[1:]
-			}
-		}
-		added, removed = append(added, is...), append(removed, was...)
+		more, fewer := DiffShards(s.Shard(i), next.Shard(i))
+		added, removed = append(added, more...), append(removed, fewer...)
 	}
 	return added, removed
+}
+
+// DiffShards is [NetworkSet.Diff] for one shard of each set.
+func DiffShards(was, is []netip.Prefix) (added, removed []netip.Prefix) {
+	if len(was) == len(is) && len(was) > 0 && &was[0] == &is[0] {
+		return nil, nil
+	}
+	for len(was) > 0 && len(is) > 0 {
+		switch {
+		case was[0] == is[0]:
+			was, is = was[1:], is[1:]
+		case was[0].Compare(is[0]) < 0:
+			removed, was = append(removed, was[0]), was[1:]
+		default:
+			added, is = append(added, is[0]), is[1:]
+		}
+	}
+	return append(added, is...), append(removed, was...)
+}
+
+// WithShard returns the set with one shard replaced. The networks must be of that shard, and in order.
+func (s NetworkSet) WithShard(shard int, networks []netip.Prefix) NetworkSet {
+	next := &networkShards{}
+	if s.networkShards != nil {
+		*next = *s.networkShards
+	}
+	for _, p := range next.shards[shard] {
+		next.counts[familyIndex(p.Addr())][p.Bits()]--
+	}
+	for _, p := range networks {
+		next.counts[familyIndex(p.Addr())][p.Bits()]++
+	}
+	next.size += len(networks) - len(next.shards[shard])
+	next.shards[shard] = slices.Clip(networks)
+	return NetworkSet{next}
 }
 
 // Equal reports whether the sets have the same networks.

@@ -41,6 +41,7 @@ const (
 	CauseKept        Cause = "range_kept"
 	CauseUnconfirmed Cause = "unconfirmed"
 	CauseKeptBans    Cause = "bans_kept"
+	CauseOldAgent    Cause = "agent_too_old"
 	CauseDoubt       Cause = "data_path_unknown"
 
 	// These come of an agent's [Notice].

@@ -10,7 +10,7 @@ type dryRunKey struct{}
 
 // DryRun returns a context in which the servers decide each change and answer as
 // usual, but store nothing. A call that has no dry run fails with api.CodeInvalid.
-// Ranges, claims, grants, bans and the settings, removal and recovery of nodes have one.
+// Ranges, sources, claims, grants, bans and the settings, removal and recovery of nodes have one.
 func DryRun(ctx context.Context) context.Context { return context.WithValue(ctx, dryRunKey{}, true) }
 
 // markDryRun returns the request's path, with the parameter dryRun if ctx asks for that.

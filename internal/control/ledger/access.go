@@ -14,7 +14,7 @@ type access struct {
 	// byClaim and byNode find the grants by their claim's name, and by its node.
 	byClaim, byNode map[string]grantSet
 	bans            map[string]versioned[api.Ban]
-	// bansChanged is the revision of the latest change to any ban.
+	// bansChanged is the revision of the latest change to any ban, or to who a named source has.
 	bansChanged int64
 }
 
@@ -241,21 +241,24 @@ func (s *State) PutBan(caller api.Token, b api.Ban, now time.Time) (step Step, s
 	if _, known := s.ranges[b.Range]; b.Range != "" && !known {
 		return Step{Err: api.Errorf(api.CodeRangeUnknown, "%s", s.noSuchRange(b.Range)).At("range")}, b
 	}
+	if _, known := s.sources.headers[b.Source]; b.Source != "" && !known {
+		return Step{Err: unknownSource("the ban", b.Source).At("source")}, b
+	}
 	b.Owner, b.Created, b.Expires = caller.Name, now.UTC(), time.Time{}
 	if b.For != 0 {
 		b.Expires = b.Created.Add(time.Duration(b.For))
 	}
-	step = s.changeBan(b.Name, b.Range)
+	step = s.changeBan(b)
 	step.put(Key{KindBan, b.Name}, encode(b))
 	return step, b
 }
 
-// changeBan starts a step that writes a ban, which is then of this range. Where
-// a range is involved, the step and a change of ranges make each other fail.
-func (s *State) changeBan(name, rangeName string) (step Step) {
-	old := s.access.bans[name]
-	step.require(Key{KindBan, name}, old.revision)
-	if rangeName != "" || old.value.Range != "" {
+// changeBan starts a step that writes a ban. Where a range or a source is
+// involved, the step and a change of the configuration make each other fail.
+func (s *State) changeBan(b api.Ban) (step Step) {
+	old := s.access.bans[b.Name]
+	step.require(Key{KindBan, b.Name}, old.revision)
+	if b.Range != "" || b.Source != "" || old.value.Range != "" {
 		step.require(configKey(), s.config.revision)
 		step.put(rangeBansKey(), nil)
 	}
@@ -271,7 +274,7 @@ func (s *State) Ban(name string) (api.Ban, bool) {
 // RemoveBan decides a request to end a ban.
 func (s *State) RemoveBan(name string) (step Step) {
 	if _, exists := s.access.bans[name]; exists {
-		step = s.changeBan(name, "")
+		step = s.changeBan(api.Ban{Name: name})
 		step.delete(Key{KindBan, name})
 	}
 	return step

@@ -20,7 +20,7 @@ const (
 	maxMovedBytes = 1 << 20
 )
 
-// rangeBansKey is rewritten with each change to a ban of one range.
+// rangeBansKey is rewritten with each change to a ban of one range, or of a named source.
 func rangeBansKey() Key { return Key{KindMeta, "range-bans"} }
 
 // banMove is what a change of ranges does to the bans.
@@ -99,7 +99,7 @@ func (m *banMove) add(b api.Ban, list, part string) {
 			m.next[b.Name] = &b
 			return
 		}
-		if other.Range == b.Range && other.Expires.Equal(b.Expires) && slices.Equal(other.From, b.From) {
+		if other.Range == b.Range && other.Source == b.Source && other.Expires.Equal(b.Expires) && slices.Equal(other.From, b.From) {
 			return
 		}
 		b.Name = fmt.Sprintf("%.220s-%d%s", list, n, part)

@@ -123,6 +123,9 @@ func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, err
 		return api.Applied{}, nil, err
 	}
 	applied := api.Applied{Ranges: ports.Changes(before, after), Services: ports.Changes(s.policies, policies)}
+	if err := s.checkSourceNames(req.Apply, applied.Ranges); err != nil {
+		return api.Applied{}, nil, err
+	}
 	left := map[string]extent{}
 	for _, change := range applied.Ranges {
 		if change.Before == nil {

@@ -30,8 +30,14 @@ func (s *State) effectOf(r Record) Effect {
 	switch r.Kind {
 	case KindNodeVersion, KindRelease:
 		return Closes
-	case KindRange, KindService, KindBan:
+	case KindRange, KindService, KindBan, KindSource:
 		return Closes // only an admin writes these, and even a new one closes ports
+	case KindNetworks:
+		const slack = 16 // networks, so that a short list can always be changed
+		name, shard, _ := ShardAt(r.Key)
+		if len(r.Value) <= len(packShard(s.sources.values[name].Shard(shard)))+5*slack {
+			return Closes
+		}
 	case KindToken:
 		if _, replaces := s.tokens[r.Name]; replaces {
 			return Closes

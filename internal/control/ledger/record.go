@@ -23,7 +23,7 @@ const Format = 2
 // Kind is a family of records.
 type Kind string
 
-// The kinds of record. A claim and a release are packed; the others are JSON.
+// The kinds of record. A claim, a release and networks are packed; the others are JSON.
 const (
 	KindAdapter     Kind = "adapters"
 	KindBan         Kind = "bans"
@@ -31,19 +31,21 @@ const (
 	KindClaim       Kind = "claims"
 	KindNodeVersion Kind = "guards" // by node, and one for all; rewritten with each change to its numbers, and never deleted
 	KindMeta        Kind = "meta"
+	KindNetworks    Kind = "networks" // by source and shard
 	KindNode        Kind = "nodes"
 	KindRange       Kind = "ranges"
 	KindRelease     Kind = "released" // by uid; a claim whose numbers are cooling down
 	KindReservation Kind = "reservations"
 	KindSecret      Kind = "secrets"
 	KindService     Kind = "services"
+	KindSource      Kind = "sources"
 	KindToken       Kind = "tokens"
 )
 
 // Known reports whether the kind is one of Berth's.
 func (k Kind) Known() bool {
 	switch k {
-	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindToken:
+	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindSource, KindNetworks, KindToken:
 		return true
 	}
 	return false

@@ -40,6 +40,7 @@ type State struct {
 
 	adapters map[string]api.Adapter
 	access   access
+	sources  sources
 	recovery recovery
 	// rangesChanged is the revision of the latest change to any range, and rangeRevisions that of each.
 	rangesChanged  int64
@@ -110,6 +111,7 @@ func NewState() *State {
 		accounts:       map[string]*account{},
 		adapters:       map[string]api.Adapter{},
 		access:         newAccess(),
+		sources:        sources{headers: map[string]versioned[sourceRecord]{}, values: map[string]api.NetworkSet{}},
 		recovery:       recovery{nodes: map[string]*node{}, lostReleases: map[string]bool{}},
 		rangeRevisions: map[string]int64{},
 	}
@@ -141,6 +143,10 @@ func (s *State) Apply(r Record) error {
 		err = s.applyGrant(r)
 	case KindBan:
 		err = s.applyBan(r)
+	case KindSource:
+		err = s.applySource(r)
+	case KindNetworks:
+		err = s.applyNetworks(r)
 	case KindToken:
 		err = s.applyToken(r)
 	case KindSecret:

@@ -66,6 +66,11 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 	if sc.exposed != "" {
 		add(api.Unguarded, api.CauseNoRange, true, "%s", sc.exposed)
 	}
+	if status.Protocol < api.SourcesProtocol {
+		if what := s.unknownToOldAgent(n, sc); what != "" {
+			add(api.Unguarded, api.CauseOldAgent, true, "the agent of node %s is too old to enforce %s; upgrade this agent", n.Name, what)
+		}
+	}
 	switch {
 	case c.Heard && c.Silent:
 		add(api.Unknown, api.CauseSilent, false, "the agent of node %s has been silent for %s", n.Name, c.Quiet.Round(time.Second))

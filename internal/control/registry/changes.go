@@ -95,11 +95,6 @@ func inParallel[T any](items []T, do func(T) error) error {
 	return group.Wait()
 }
 
-// Apply changes ranges and service policies, all or nothing.
-func (r *Registry) Apply(ctx context.Context, a api.Apply) (api.Applied, error) {
-	return r.reconfigure(ctx, ledger.Reconfigure{Apply: a})
-}
-
 func (r *Registry) reconfigure(ctx context.Context, req ledger.Reconfigure) (api.Applied, error) {
 	req.ID = rand.Text()
 	var result api.Applied

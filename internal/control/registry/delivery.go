@@ -52,7 +52,10 @@ func (p *pending) gather(revision int64) {
 
 // weight is what objects count for in a backlog: about their size in KiB, and at least one each.
 func weight(objects api.Objects) int {
-	total := objects.Len() - len(objects.Claims)
+	total := objects.Len() - len(objects.Claims) - len(objects.Entries)
+	for _, e := range objects.Entries {
+		total += 1 + len(e.Networks)>>6
+	}
 	for _, c := range objects.Claims {
 		total += claimWeight(c)
 	}
@@ -90,6 +93,8 @@ func (d *delivery) apply(record ledger.Record) error {
 	case ledger.KindBan:
 		d.everyNode = true
 		return d.applyFor(record, d.registry.watchers.of(topic{kind: ledger.KindBan}))
+	case ledger.KindSource, ledger.KindNetworks:
+		return d.applySource(record)
 	case ledger.KindReservation:
 		return d.applyFor(record, d.registry.watchers.of(topic{kind: ledger.KindReservation}))
 	default:

@@ -142,9 +142,9 @@ func (r *Registry) sendSnapshot(w *watcher, send func(...api.Event) error) error
 		}
 		return send(e)
 	}
-	grants, bans := first.Grants, first.Bans
-	first.Grants, first.Bans = nil, nil
-	parts := []api.Objects{first.Objects}
+	grants, bans, sources := first.Grants, first.Bans, first.Sources
+	first.Grants, first.Bans, first.Sources = nil, nil, nil
+	parts := append([]api.Objects{first.Objects}, sourceParts(sources)...)
 	for chunk := range slices.Chunk(grants, scanStep) {
 		parts = append(parts, api.Objects{Grants: chunk})
 	}
@@ -190,7 +190,7 @@ func (r *Registry) freeze(w *watcher) (first api.Event, nodes []api.Node, claims
 		first.Reservations = s.Reservations()
 	}
 	if w.filter.Access {
-		first.Grants, first.Bans = s.Grants("", w.filter.Node, time.Now()), s.Bans(time.Now())
+		first.Grants, first.Bans, first.Sources = s.Grants("", w.filter.Node, time.Now()), s.Bans(time.Now()), s.SourceList()
 	}
 	first.History = s.History(r.revision)
 	w.timeline = first.History.End().Timeline

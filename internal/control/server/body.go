@@ -109,7 +109,7 @@ func expected(t reflect.Type) string {
 		return "a string"
 	case t.Kind() == reflect.Bool:
 		return "true or false"
-	case t.Kind() == reflect.Slice:
+	case t.Kind() == reflect.Slice || t == reflect.TypeFor[api.NetworkSet]():
 		return "a list"
 	case t.Kind() == reflect.Struct || t.Kind() == reflect.Map:
 		return "an object"

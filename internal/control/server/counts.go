@@ -32,6 +32,8 @@ func entryLimit(key jsontext.Value) int64 {
 		return api.MaxAliases
 	case `"allow"`, `"forwardTo"`:
 		return api.MaxSources
+	case `"networks"`:
+		return api.MaxNetworks
 	case `"claims"`: // a node's report, which only the count of objects bounds
 		return 1 << 31
 	}

@@ -20,6 +20,7 @@ func (s *Server) openAPI() ([]byte, error) {
 	schemas := huma.NewMapRegistry("#/components/schemas/", schemaName)
 	// huma would describe an address as IPv4 only.
 	schemas.RegisterTypeAlias(reflect.TypeFor[netip.Addr](), reflect.TypeFor[string]())
+	schemas.RegisterTypeAlias(reflect.TypeFor[api.NetworkSet](), reflect.TypeFor[[]string]())
 	doc := &huma.OpenAPI{
 		OpenAPI: "3.1.0",
 		Info:    &huma.Info{Title: "Berth", Version: version.String(), Description: "Host ports from named ranges, with a firewall and discovery."},

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -16,9 +17,9 @@ func (s *Server) rangeRoutes() []route {
 			listing(s, (*ledger.State).Ranges, func(r api.Range) string { return r.Name })),
 		get(route{path: "/v1/ranges/{name}", summary: "Get a range", roles: andAccess(everyone())},
 			func(c *call) (api.Range, error) { return lookUp(s, c, "range", (*ledger.State).Range) }),
-		exchange(route{method: http.MethodPut, path: "/v1/ranges/{name}", summary: "Create or replace a range", query: withDryRun(), creates: true}, s.putRange),
+		exchange(route{method: http.MethodPut, path: "/v1/ranges/{name}", summary: "Create or replace a range", query: withForce(), creates: true}, s.putRange),
 		remove(route{path: "/v1/ranges/{name}", summary: "Remove a range that nothing uses", query: withDryRun()}, s.removeRange),
-		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges and service policies, all or nothing", query: withDryRun()}, s.applyAndDescribe),
+		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges, service policies and named sources", query: withForce(), takesLists: true}, s.applyAndDescribe),
 		get(route{path: "/v1/usage", summary: "Tell how full the ranges are", roles: everyone(), query: append(paging(), param{"node", "Count this node only."})}, s.usage),
 
 		get(route{path: "/v1/reservations", summary: "List reservations", roles: observers(), query: paging()},
@@ -72,12 +73,12 @@ func (s *Server) removeRange(c *call, name string) error {
 // applyAndDescribe adds to the reply what the change opens and closes, and where it cannot be enforced.
 func (s *Server) applyAndDescribe(c *call, a api.Apply) (api.Applied, error) {
 	applied, err := s.apply(c, a)
-	if err != nil || len(a.Ranges)+len(applied.Ranges) == 0 {
+	if err != nil || len(a.Ranges)+len(applied.Ranges)+len(applied.Sources) == 0 {
 		return applied, err
 	}
 	a.DryRun = a.DryRun || c.dryRun
 	waited, err := s.registry.Wait(c.r.Context(), c.caller, a.Concerned(applied))
-	applied.Effects, applied.Warnings = ports.Effects(applied.Ranges), waited.Warnings()
+	applied.Effects, applied.Warnings = append(applied.Effects, ports.Effects(applied.Ranges)...), waited.Warnings()
 	if err != nil {
 		applied.Warnings = append(applied.Warnings, fmt.Sprintf("cannot tell which nodes enforce this: %v", err))
 	}
@@ -85,7 +86,11 @@ func (s *Server) applyAndDescribe(c *call, a api.Apply) (api.Applied, error) {
 }
 
 func (s *Server) apply(c *call, a api.Apply) (api.Applied, error) {
-	a.DryRun = a.DryRun || c.dryRun
+	force, err := c.flag("force", false)
+	if err != nil {
+		return api.Applied{}, err
+	}
+	a.DryRun, a.Force = a.DryRun || c.dryRun, a.Force || force
 	applied, err := s.registry.Apply(c.r.Context(), a)
 	if !a.DryRun {
 		s.auditApplied(c, applied, err)
@@ -103,6 +108,12 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 			return ""
 		}
 		text := fmt.Sprintf("ports=%s allow=%v open=%s managedBy=%s", r.Ports, r.Allow, r.Open, r.ManagedBy)
+		if r.Protocol != "" {
+			text += " protocol=" + string(r.Protocol)
+		}
+		if len(r.Deny)+len(r.Exempt)+len(r.Permit) > 0 {
+			text += fmt.Sprintf(" deny=%v exempt=%v permit=%v", r.Deny, r.Exempt, r.Permit)
+		}
 		if len(r.Nodes) > 0 {
 			text += fmt.Sprintf(" nodes=%v", r.Nodes)
 		}
@@ -125,6 +136,10 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 			text += " network=" + r.Network.String()
 		}
 		return text
+	}
+	for _, change := range applied.Sources {
+		source := cmp.Or(change.After, change.Before)
+		s.audit(c, "source "+change.Verb()+doubt, "source", change.Name, "origin", source.Origin(), "networks", source.Status.Size)
 	}
 	for _, change := range applied.Ranges {
 		s.audit(c, "range "+change.Verb()+doubt, "range", change.Name, "before", describe(change.Before), "after", describe(change.After))

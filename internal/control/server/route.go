@@ -25,6 +25,8 @@ type route struct {
 	public bool
 	// longLived routes may stay open. Their context ends at shutdown.
 	longLived bool
+	// takesLists routes, which are for admins only, take a body with long lists of networks.
+	takesLists bool
 
 	query []param
 
@@ -116,6 +118,8 @@ func exchange[In, Out any](rt route, handle func(*call, In) (Out, error)) route 
 	limit := int64(api.MaxRequestBytes)
 	if rt.in == reflect.TypeFor[api.Report]() || rt.in == reflect.TypeFor[api.Holdings]() {
 		limit = api.MaxReportBytes
+	} else if rt.takesLists {
+		limit = api.MaxListBytes
 	}
 	return get(rt, func(c *call) (out Out, err error) {
 		var in In

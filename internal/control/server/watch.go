@@ -22,7 +22,7 @@ func (s *Server) watchRoute() route {
 	return route{
 		method: http.MethodGet, path: "/v1/watch", summary: "Get a snapshot, then changes, one JSON event to a line",
 		roles: everyone(), longLived: true, contentType: watchContentType, out: reflect.TypeFor[api.Event](),
-		query:  []param{{"node", "Leave out other nodes and their claims."}, {"claims", "With false, leave out all claims."}, {"access", "With true, add grants, bans and the server's time."}},
+		query:  []param{{"node", "Leave out other nodes and their claims."}, {"claims", "With false, leave out all claims."}, {"access", "With true, add grants, bans, named sources and the server's time."}},
 		handle: s.watch,
 	}
 }

@@ -1,0 +1,131 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/ledger"
+)
+
+// Apply changes named sources, ranges and service policies. It checks all before
+// it changes any, and stores the sources before the ranges that use them.
+func (r *Registry) Apply(ctx context.Context, a api.Apply) (applied api.Applied, err error) {
+	if a.Sources, err = api.NormalizeSources(a.Sources); err != nil {
+		return applied, err
+	}
+	if a.Ranges, err = api.NormalizeRanges(a.Ranges); err != nil {
+		return applied, err
+	}
+	var plan ledger.SourcePlan
+	var refusal error
+	err = r.Read(ctx, func(s *ledger.State) {
+		if plan, refusal = s.PlanSources(a, time.Now()); len(plan.Write) > 0 {
+			trial := ledger.Reconfigure{Apply: a}
+			trial.DryRun = true
+			step, _ := s.Reconfigure(trial, time.Now())
+			refusal = cmp.Or(step.Err, refusal)
+		}
+	})
+	if err != nil {
+		return applied, giveUp(err)
+	} else if refusal != nil {
+		return applied, refusal
+	}
+	if a.DryRun || visitOf(ctx).DryRun {
+		plan.Write, plan.Remove = nil, nil
+	} else {
+		a.Sources = nil // a range may name only what is still stored when it is written
+	}
+	for _, source := range plan.Write {
+		if err := r.writeSource(ctx, ledger.SourceWrite{NamedSource: source, ID: rand.Text()}); err != nil {
+			return applied, err
+		}
+	}
+	applied, err = r.reconfigure(ctx, ledger.Reconfigure{Apply: a})
+	applied.Sources, applied.Effects = plan.Changes, plan.Effects
+	for _, name := range plan.Remove {
+		if err == nil {
+			_, err = r.RemoveSource(ctx, name)
+		}
+	}
+	return applied, err
+}
+
+// writeSource takes as many steps as the change needs. Each has the registry's patience to itself.
+func (r *Registry) writeSource(ctx context.Context, w ledger.SourceWrite) error {
+	for again := true; again && !visitOf(ctx).DryRun; w.Begun = true {
+		err := r.transact(ctx, func(s *ledger.State) ledger.Step {
+			step := s.WriteSource(w, time.Now())
+			again, step.Again = step.Again, false
+			return step
+		})
+		if api.CodeOf(err) == api.CodeUnavailable && w.Begun {
+			return api.Errorf(api.CodeOutcomeUnknown, "source %q is stored only in part; repeat this: %v", w.Name, err)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// RemoveSource removes a source that no range or ban uses, and reports whether there was one.
+func (r *Registry) RemoveSource(ctx context.Context, name string) (existed bool, err error) {
+	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
+		_, existed = s.Source(name)
+		return s.RemoveSource(name, time.Now())
+	})
+	return existed, err
+}
+
+// applySource tells the watchers of bans what a record changes of a named source.
+func (d *delivery) applySource(record ledger.Record) error {
+	state, audience := d.registry.state, d.registry.watchers.of(topic{kind: ledger.KindBan})
+	name, shard, _ := ledger.ShardAt(record.Key)
+	was, existed := state.Source(name)
+	if err := state.Apply(record); err != nil {
+		return err
+	}
+	is, exists := state.Source(name)
+	d.everyNode = d.everyNode || state.AccessChanged(d.revision)
+	switch {
+	case record.Kind == ledger.KindSource && exists:
+		d.add(audience, api.Objects{Sources: []api.NamedSource{is.Header()}}, false)
+	case record.Kind == ledger.KindSource && existed:
+		d.add(audience, api.Objects{Sources: []api.NamedSource{was.Header()}}, true)
+	case exists && len(audience) > 0:
+		added, removed := api.DiffShards(was.Networks.Shard(shard), is.Networks.Shard(shard))
+		if len(added) > 0 {
+			d.add(audience, api.Objects{Entries: []api.Entries{{Source: name, Networks: added}}}, false)
+		}
+		if len(removed) > 0 {
+			d.add(audience, api.Objects{Entries: []api.Entries{{Source: name, Networks: removed}}}, true)
+		}
+	}
+	return nil
+}
+
+// sourceParts divides sources for a snapshot. The parts share the sources' memory.
+func sourceParts(sources []api.NamedSource) (parts []api.Objects) {
+	const shardsPerPart = 16
+	var headers []api.NamedSource
+	var entries []api.Entries
+	for _, source := range sources {
+		headers = append(headers, source.Header())
+		for i := range api.NetworkShards {
+			if networks := source.Networks.Shard(i); len(networks) > 0 {
+				entries = append(entries, api.Entries{Source: source.Name, Networks: networks})
+			}
+		}
+	}
+	if len(headers) > 0 {
+		parts = append(parts, api.Objects{Sources: headers})
+	}
+	for chunk := range slices.Chunk(entries, shardsPerPart) {
+		parts = append(parts, api.Objects{Entries: chunk})
+	}
+	return parts
+}
