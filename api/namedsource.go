@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"net/url"
 	"regexp"
@@ -175,6 +176,14 @@ func (s NamedSource) validate() error {
 
 // NamedSources has sources with their values, by name.
 type NamedSources map[string]NamedSource
+
+// SameValue reports whether two sources have the same callers.
+func (s NamedSource) SameValue(o NamedSource) bool {
+	return s.Interface == o.Interface && s.Networks.Equal(o.Networks)
+}
+
+// SameValues reports whether each name has the same callers in both.
+func SameValues(a, b NamedSources) bool { return maps.EqualFunc(a, b, NamedSource.SameValue) }
 
 // Caller is where a packet comes from.
 type Caller struct {

@@ -51,6 +51,7 @@ const (
 	CauseOpenedByHand   Cause = "opened_by_hand"
 	CauseForwardStopped Cause = "forward_stopped"
 	CauseLimitFull      Cause = "limit_full"
+	CauseKeptSources    Cause = "sources_kept"
 	CauseKernelLacks    Cause = "kernel_lacks_feature"
 )
 

@@ -34,7 +34,7 @@ func (c *Client) Wait(ctx context.Context, w api.Wait) (api.Waited, error) {
 
 // Explain says who holds a port, and whether a source gets in and why.
 func (c *Client) Explain(ctx context.Context, q api.Question) (api.Explanation, error) {
-	query := params("node", q.Node, "port", fmt.Sprint(q.Port), "protocol", string(q.Protocol), "from", q.From.String())
+	query := params("node", q.Node, "port", fmt.Sprint(q.Port), "protocol", string(q.Protocol), "from", q.From.String(), "interface", q.Interface)
 	if q.To.IsValid() {
 		query.Set("to", q.To.String())
 	}

@@ -44,6 +44,7 @@ the node. NODE is a node's name or address.`,
 	}
 	cmd.Flags().TextVar(&q.From, "from", netip.Addr{}, "the caller's `IP`")
 	cmd.Flags().TextVar(&q.To, "to", netip.Addr{}, "the node's `IP` that is called, if it has several, or a forwarded target's (default: the registered one)")
+	cmd.Flags().StringVar(&q.Interface, "interface", "", "the node's interface on which the packet arrives, such as tailscale0, by `NAME`")
 	_ = cmd.MarkFlagRequired("from") // the flag exists
 	out, conn := addOutput(cmd), addConnection(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 	"time"
 
@@ -62,11 +61,19 @@ func listRules(t *table, listing firewall.Listing) {
 		if r.Targets() == api.GuardsAllTargets {
 			at += " and targets"
 		}
-		sources := sourcesText(r.Sources)
+		sources := sourcesText(r.Allowed())
+		for _, list := range []struct {
+			key string
+			firewall.Callers
+		}{{"deny", r.Deny}, {"exempt", r.Exempt}, {"permit", r.Permit}} {
+			if !list.IsZero() {
+				sources += fmt.Sprintf("; %s %s", list.key, sourcesText(list.Callers))
+			}
+		}
 		if r.PerSource != (api.PerSource{}) {
 			sources += "; each up to " + r.PerSource.String()
 		}
-		t.row(r.Name, r.Ports, at, unclaimed[r.Mode], r.Drops, sources)
+		t.row(r.Name, strings.TrimSuffix(fmt.Sprint(r.Ports, "/", r.Protocol), "/"), at, unclaimed[r.Mode], r.Drops, sources)
 	}
 	if len(listing.Opened) > 0 {
 		t.row("(by hand)", listing.Opened, "any", "NOT FILTERED", "", "anyone")
@@ -81,6 +88,9 @@ func listRules(t *table, listing firewall.Listing) {
 		action := p.Action
 		if p.To.IsValid() {
 			action += " to " + p.To.String()
+		}
+		if p.Action == firewall.ActionOwn {
+			action = "only from " + cmp.Or(p.Allow, "this host")
 		}
 		t.row(p.Ports, p.Protocol, ruleAddressText(p.Address), p.Range, action)
 	}
@@ -98,6 +108,9 @@ func listAccess(t *table, all []firewall.ListedAccess) {
 			from = append(from, api.Source(all[len(from)].Source.String()))
 		}
 		all = all[len(from):]
+		if a.List != "" {
+			from = []api.Source{api.Source("source " + a.List)}
+		}
 		ports, left := "all", ""
 		if len(a.Ports) > 0 {
 			ports = fmt.Sprintf("%s/%s", a.Ports, a.Protocol)
@@ -109,18 +122,15 @@ func listAccess(t *table, all []firewall.ListedAccess) {
 	}
 }
 
-func sourcesText(sources []netip.Prefix) string {
-	if anyone, _ := api.AnySource.Prefixes(); slices.Equal(sources, anyone) {
+func sourcesText(c firewall.Callers) string {
+	if c.Anyone() {
 		return "anyone"
 	}
-	if len(sources) == 0 {
-		return "this host only"
+	var texts []string
+	for _, source := range c.List() {
+		texts = append(texts, string(source))
 	}
-	texts := make([]string, len(sources))
-	for i, p := range sources {
-		texts[i] = p.String()
-	}
-	return strings.Join(texts, ", ")
+	return cmp.Or(strings.Join(texts, ", "), "this host only")
 }
 
 func ruleAddressText(a netip.Addr) string {

@@ -123,7 +123,7 @@ func predictRemove(change *changeFlags) error {
 
 func predictUnfiltered(change *changeFlags, r firewall.ListedRange, ports api.Spans) {
 	if len(ports) > 0 {
-		change.predict("range %s: would open %s to anyone (now: %s)", r.Name, ports, sourcesText(r.Sources))
+		change.predict("range %s: would open %s to anyone (now: %s)", r.Name, ports, sourcesText(r.Allowed()))
 	}
 }
 

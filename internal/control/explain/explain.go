@@ -16,11 +16,12 @@ import (
 
 // Facts is all that decides a node's rules.
 type Facts struct {
-	Node   api.Node
-	Ranges []api.Range
-	Claims []api.Claim
-	Grants []api.Grant
-	Bans   []api.Ban
+	Node    api.Node
+	Ranges  []api.Range
+	Claims  []api.Claim
+	Grants  []api.Grant
+	Bans    []api.Ban
+	Sources api.NamedSources
 	// Enforcement says whether the node enforces the named ranges, or with none, all.
 	Enforcement func(ranges ...string) api.Enforcement
 }
@@ -49,6 +50,7 @@ func FindNode(nodes []api.Node, text string) (api.Node, error) {
 func (f Facts) Rules() *firewall.Rules {
 	status := f.Node.Status
 	rules := firewall.NewRules(f.Node, f.Ranges, status.HeldBackPorts)
+	rules.Sources = f.Sources
 	rules.Update(nil, f.Claims)
 	access := firewall.Access{Bans: f.Bans}
 	for _, g := range f.Grants {
@@ -63,7 +65,7 @@ func (f Facts) Rules() *firewall.Rules {
 // For leaves out the grants and bans that do not bear on a source.
 func (f Facts) For(source netip.Addr) Facts {
 	f.Grants = slices.DeleteFunc(slices.Clone(f.Grants), func(g api.Grant) bool { return !api.Among(g.From, source) })
-	f.Bans = slices.DeleteFunc(slices.Clone(f.Bans), func(b api.Ban) bool { return !api.Among(b.From, source) })
+	f.Bans = slices.DeleteFunc(slices.Clone(f.Bans), func(b api.Ban) bool { return b.Source == "" && !api.Among(b.From, source) })
 	return f
 }
 
@@ -93,7 +95,7 @@ func (f Facts) addAccess(e *api.Explanation, v firewall.Verdict) {
 
 // Packet returns the packet that a question is about.
 func (f Facts) Packet(q api.Question) firewall.Packet {
-	return firewall.Packet{Source: q.From, Destination: q.To, Protocol: q.Protocol, Port: q.Port, Local: q.From == f.Node.Address || q.From == q.To}
+	return firewall.Packet{Source: q.From, Interface: q.Interface, Destination: q.To, Protocol: q.Protocol, Port: q.Port, Local: q.From == f.Node.Address || q.From == q.To}
 }
 
 // Explain answers a question about the node.
@@ -102,12 +104,12 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	v := rules.Verdict(p)
 	e := api.Explanation{
 		Node: f.Node.Name, Port: q.Port, Protocol: q.Protocol, From: q.From, Allowed: v.Allowed, Why: v.String(), Holders: []api.Holder{}, Caveats: []string{},
-		Verdict: api.Verdict{Allowed: v.Allowed, Reason: string(v.Reason), Range: v.Range, Claim: v.Claim, Port: v.Port, Source: v.Source, Forward: v.Forward},
+		Verdict: api.Verdict{Allowed: v.Allowed, Reason: string(v.Reason), Range: v.Range, Claim: v.Claim, Port: v.Port, Source: v.Source, SourceName: v.Match.Name, Forward: v.Forward},
 	}
 	f.addAccess(&e, v)
 	atTarget := rules.PassesThrough(p)
 	for _, r := range f.Ranges {
-		if atTarget && r.Name == v.Range || !atTarget && r.AppliesTo(f.Node.Labels) && r.Ports.Contains(q.Port) {
+		if r.Name == v.Range || v.Range == "" && !atTarget && r.AppliesTo(f.Node.Labels) && r.Ports.Contains(q.Port) && r.Holds(q.Protocol, netip.Addr{}) {
 			e.Range = &r
 		}
 	}
@@ -145,6 +147,13 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	}
 	if !q.To.IsValid() && v.Reason == firewall.ReasonUnclaimed && answers {
 		e.Caveats = append(e.Caveats, "this is for the node's registered address; for another, give --to")
+	}
+	if e.Range != nil && q.Interface == "" && !p.Local {
+		for _, name := range e.Range.SourceNames() {
+			if link := f.Sources[name].Interface; link != "" {
+				e.Caveats = append(e.Caveats, fmt.Sprintf("this is for a packet that does not arrive on %s (source %q); for one that does, give --interface %[1]s", link, name))
+			}
+		}
 	}
 	if e.Allowed && e.Range != nil && e.Range.PerSource != (api.PerSource{}) && !p.Local && !atTarget {
 		e.Caveats = append(e.Caveats, "each source is limited to "+e.Range.PerSource.String())

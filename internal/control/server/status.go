@@ -21,6 +21,7 @@ func (s *Server) statusRoutes() []route {
 	explainQuery := []param{
 		{"node", "A node's name or address."}, {"port", "The number that is called."}, {"protocol", "tcp, the default, or udp."},
 		{"from", "The caller's IP address."}, {"to", "The address that is called, if not the node's registered one."},
+		{"interface", "The node's interface on which the packet arrives."},
 	}
 	return []route{
 		get(route{path: "/v1/wait", summary: "Wait until agents have every earlier change in the kernel", roles: andAccess(everyone()), query: waitQuery}, s.wait),
@@ -69,7 +70,7 @@ func (c *call) question() (q api.Question, err error) {
 	invalid := func(name, want string) error {
 		return api.Errorf(api.CodeInvalid, "%s=%.60s is not %s", name, c.param(name), want).At(name)
 	}
-	q.Node = c.param("node")
+	q.Node, q.Interface = c.param("node"), c.param("interface")
 	if q.Node == "" {
 		return q, invalid("node", "a node's name or address")
 	}
@@ -104,7 +105,7 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 	var concerned api.ClaimFilter
 	err = s.registry.Read(c.r.Context(), func(state *ledger.State) {
 		var found bool
-		facts.Ranges = state.Ranges()
+		facts.Ranges, facts.Sources = state.Ranges(), state.Sources()
 		facts.Node, found = state.Node(q.Node)
 		if !found {
 			facts.Node, unknown = explain.FindNode(state.Nodes(), q.Node)

@@ -16,15 +16,9 @@ func DefaultAddress() netip.Addr { return lookAtAddresses().best() }
 type hostAddresses struct{ routed, any netip.Addr }
 
 func lookAtAddresses() hostAddresses {
-	// Connecting a UDP socket picks a route and sends nothing. These addresses
-	// are set aside for documentation.
-	for _, far := range []string{"203.0.113.1:9", "[2001:db8::1]:9"} {
-		if conn, err := net.Dial("udp", far); err == nil {
-			address := conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
-			_ = conn.Close()
-			if address.IsGlobalUnicast() {
-				return hostAddresses{address, address}
-			}
+	for _, far := range []string{"203.0.113.1", "2001:db8::1"} { // these are set aside for documentation
+		if address := addressTo(netip.MustParseAddr(far)); address.IsGlobalUnicast() {
+			return hostAddresses{address, address}
 		}
 	}
 	all, _ := net.InterfaceAddrs()
@@ -34,6 +28,22 @@ func lookAtAddresses() hostAddresses {
 		}
 	}
 	return hostAddresses{}
+}
+
+// addressTo returns the address from which this host would call a peer, or zero.
+func addressTo(peer netip.Addr) netip.Addr {
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer, 9))) // that picks a route, and sends nothing
+	if err != nil {
+		return netip.Addr{}
+	}
+	defer func() { _ = conn.Close() }()
+	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap()
+}
+
+// interfaceTo returns the name of the interface that has that address, or "".
+func interfaceTo(peer netip.Addr) string {
+	link, _ := interfaceWith(addressTo(peer))
+	return link.Name
 }
 
 func (h hostAddresses) best() netip.Addr {

@@ -80,6 +80,7 @@ type kernel interface {
 	Install(*firewall.Rules) error
 	Update(removed, put []api.Claim) error
 	UpdateAccess(firewall.Access) error
+	UpdateSources(api.NamedSources) error
 	Repair() error
 	Altered() <-chan struct{}
 	Table() (ranges []firewall.ListedRange, installed bool, err error)

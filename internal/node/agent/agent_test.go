@@ -95,6 +95,13 @@ func (r *running) UpdateAccess(change firewall.Access) error {
 	return r.refuse
 }
 
+func (r *running) UpdateSources(next api.NamedSources) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.rules.Sources = next
+	return r.refuse
+}
+
 func (r *running) record(c firewall.Change) {
 	for _, e := range c.Remove {
 		r.closed = append(r.closed, api.HostPort(e.Port))

@@ -4,12 +4,12 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/sockets"
-	"github.com/berth/berth/internal/ports"
 )
 
 // This file shows the lock-out guard the host's listeners.
@@ -17,7 +17,20 @@ import (
 // unmanagedIn returns the listeners in the ranges that hold no claim. The caller holds a.mu.
 func (a *agent) unmanagedIn(ranges []api.Range, all []sockets.Listener) []sockets.Listener {
 	numbers := numbersOf(ranges)
-	return a.unclaimed(slices.DeleteFunc(slices.Clone(all), func(l sockets.Listener) bool { return !numbers.Contains(l.Port) }))
+	return a.unclaimed(slices.DeleteFunc(slices.Clone(all), func(l sockets.Listener) bool { return !numbers.Contains(l.Port) || rangeOf(ranges, l).Name == "" }))
+}
+
+// rangeOf returns the first range that has a listener, or a zero one.
+func rangeOf(ranges []api.Range, l sockets.Listener) api.Range {
+	if l.Address.IsUnspecified() {
+		l.Address = netip.Addr{}
+	}
+	for _, r := range ranges {
+		if r.Ports.Contains(l.Port) && r.Holds(l.Protocol, l.Address) {
+			return r
+		}
+	}
+	return api.Range{}
 }
 
 // inquiry is what has to be found out about the listeners that closing would cut off.
@@ -43,7 +56,7 @@ func (a *agent) inquire(ranges []api.Range, unmanaged []sockets.Listener) inquir
 		if known = known && a.lockout.known.Contains(l.Port); known {
 			q.programs[l.Socket] = program
 		}
-		r, _ := ports.Ranges(ranges).Holding(l.Port)
+		r := rangeOf(ranges, l)
 		if l.Protocol == api.TCP && (q.undecided[l.Port] || a.lockout.Machinery.Contains(l.Port)) && (!known || program.Role == sockets.RoleSSH && guardsPrograms(r)) {
 			q.logins = append(q.logins, single(l.Port)...)
 		}
@@ -70,7 +83,9 @@ func (q inquiry) answer() (all []listener) {
 		if i := slices.IndexFunc(logins, func(login sockets.Login) bool { return login.Port == l.Port }); l.Protocol == api.TCP && (i >= 0 || l.Port == sockets.SSHPort) {
 			at.Role, at.Name = sockets.RoleSSH, "an SSH server"
 			if i >= 0 {
-				at.peers = logins[i].Peers
+				for _, peer := range logins[i].Peers {
+					at.peers = append(at.peers, api.Caller{Address: peer, Interface: interfaceTo(peer)})
+				}
 			}
 		}
 		all = append(all, at)
@@ -96,13 +111,12 @@ func (a *agent) review(ranges []api.Range, listeners []listener, now time.Time) 
 		clear(a.lockout.held)
 		a.lockout.CutOff = nil
 	}
-	a.programs = map[sockets.Socket]sockets.Program{}
+	a.programs, a.lockout.sources = map[sockets.Socket]sockets.Program{}, a.known.Sources()
 	for _, l := range listeners {
 		a.programs[l.Socket] = l.Program
 	}
 	for _, h := range a.lockout.review(ranges, listeners, now) {
-		r, _ := ports.Ranges(ranges).Holding(h.Port)
-		a.logHeldBack(r, h.listener)
+		a.logHeldBack(rangeOf(ranges, h.Listener), h.listener)
 	}
 	after := a.lockout.heldPorts()
 	if closed := before.Without(after).Intersect(a.lockout.known); len(closed) > 0 {

@@ -4,14 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"net/netip"
 	"reflect"
 	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/sockets"
-	"github.com/berth/berth/internal/ports"
 )
 
 // How long a held-back number must be without its listener before it is closed. A
@@ -29,7 +28,8 @@ type lockout struct {
 	held  map[api.HostPort]hold
 	remembered
 	// ranges are as of the last review, by name.
-	ranges map[string]api.Range
+	ranges  map[string]api.Range
+	sources api.NamedSources
 	// closedAt is when a number last joined Unconfirmed.
 	closedAt time.Time
 }
@@ -56,7 +56,7 @@ type listener struct {
 	sockets.Listener
 	sockets.Program
 	// peers are those who are logged in to an SSH server.
-	peers []netip.Addr
+	peers []api.Caller
 }
 
 func (l listener) isMachinery() bool { return l.Role > sockets.RoleUnknown }
@@ -117,7 +117,7 @@ func guardsPrograms(r api.Range) bool { return r.Open == api.OpenAlways && !r.Ma
 // mustStayOpen decides a listener's number in a range.
 func (l *lockout) mustStayOpen(r api.Range, at listener) bool {
 	switch {
-	case guardsPrograms(r) && (slices.Contains(r.Allow, api.AnySource) || admitsAll(r, at.peers)):
+	case guardsPrograms(r) && (slices.Contains(r.Allow, api.AnySource) && len(r.Deny) == 0 || l.admitsAll(r, at.peers)):
 		return false
 	case l.undecided(at.Port):
 		return at.Role != sockets.RoleOrdinary || r.Open != api.OpenAlways && !r.ManagedBy.Foreign()
@@ -129,8 +129,11 @@ func (l *lockout) mustStayOpen(r api.Range, at listener) bool {
 }
 
 // admitsAll reports whether somebody is logged in, and the range allows all who are.
-func admitsAll(r api.Range, peers []netip.Addr) bool {
-	return len(peers) > 0 && !slices.ContainsFunc(peers, func(peer netip.Addr) bool { return !api.Among(r.Allow, peer) })
+func (l *lockout) admitsAll(r api.Range, peers []api.Caller) bool {
+	return len(peers) > 0 && !slices.ContainsFunc(peers, func(peer api.Caller) bool {
+		has := func(sources []api.Source) bool { return firewall.CallersOf(sources).Find(l.sources, peer).Found() }
+		return !has(r.Allow) || has(r.Deny) && !has(r.Exempt)
+	})
 }
 
 // review decides which of the ranges' numbers stay open, and returns the holds that are news.
@@ -146,7 +149,7 @@ func (l *lockout) review(ranges []api.Range, listeners []listener, now time.Time
 	}
 	open, guarded := map[api.HostPort]listener{}, []api.Span(nil)
 	for _, at := range listeners {
-		r, _ := ports.Ranges(ranges).Holding(at.Port)
+		r := rangeOf(ranges, at.Listener)
 		if was, seen := open[at.Port]; !l.mustStayOpen(r, at) {
 			guarded = append(guarded, single(at.Port)...)
 		} else if !seen || at.Role > was.Role {

@@ -15,7 +15,11 @@ import (
 const listened = 17022
 
 func listening(role sockets.Role, trusted bool, peers ...netip.Addr) []listener {
-	return []listener{{sockets.Listener{Protocol: api.TCP, Port: listened}, sockets.Program{Role: role, Trusted: trusted}, peers}}
+	var callers []api.Caller
+	for _, peer := range peers {
+		callers = append(callers, api.Caller{Address: peer})
+	}
+	return []listener{{sockets.Listener{Protocol: api.TCP, Port: listened}, sockets.Program{Role: role, Trusted: trusted}, callers}}
 }
 
 func kindsOfRange() (claimed, always, foreign api.Range) {

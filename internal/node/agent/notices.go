@@ -56,6 +56,9 @@ func (r *reporter) notices() (all []api.Notice) {
 	}
 	add(api.CauseOpenedByHand, bothProtocols(r.health.Opened), "an operator has opened %s to anyone, with berth firewall open", r.health.Opened)
 	add(api.CauseCutOff, bothProtocols(r.lockout.CutOff), "closing %s cuts the agent off from its servers, so that stays open to anyone", r.lockout.CutOff)
+	if names := r.known.Frozen.SourceNames(); names != "" {
+		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; define them again with berth apply", names)
+	}
 	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
 	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)
 	add(api.CauseLimitFull, bothProtocols(full), "range %s has more callers than perSource can count, so new ones get in without a limit", strings.Join(fullRanges, ", "))

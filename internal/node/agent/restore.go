@@ -174,7 +174,7 @@ func (s *state) addLasting(rules *firewall.Rules) {
 	rules.Update(nil, slices.AppendSeq(claims, maps.Values(s.Containers)))
 	clock := &serverClock{uptime: uptime}
 	clock.restore(s.Clock, newIdentity().Process.Boot)
-	rules.Now = clock.now
+	rules.Now, rules.Sources = clock.now, s.Sources()
 	rules.UpdateAccess(firewall.Access{Bans: s.Policy().KernelBans()})
 }
 

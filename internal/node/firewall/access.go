@@ -37,6 +37,9 @@ type AccessClass struct {
 	// For a grant: the width of its tiles, and whether they hold at one address only.
 	Width Width
 	At    bool
+	// List is the named source of a ban. The class then has one key, for all
+	// addresses, which says that the ban lasts; the source says whom it is for.
+	List string
 }
 
 // AccessKey is an element of such a set.
@@ -234,8 +237,11 @@ func noteOf(name, owner, reason string) string {
 }
 
 func banKeys(b api.Ban) (keys []AccessKey) {
+	if b.Source != "" {
+		b.From = []api.Source{api.AnySource}
+	}
 	for _, p := range api.Networks(b.From) {
-		keys = append(keys, AccessKey{AccessClass: AccessClass{RangeName: b.Range, Is4: p.Addr().Is4(), Bits: uint8(p.Bits())}, Network: p.Addr()})
+		keys = append(keys, AccessKey{AccessClass: AccessClass{RangeName: b.Range, Is4: p.Addr().Is4(), Bits: uint8(p.Bits()), List: b.Source}, Network: p.Addr()})
 	}
 	return keys
 }
@@ -250,15 +256,12 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 			d.part = partAccess
 		}
 		for _, h := range r.holdings(d) {
-			rangeName := h.Range
-			if h.Kind == KindOpen {
-				rangeName = r.GuardOf(api.HostPort(h.Port)).Name
-			} else if h.Kind != KindGuardedTarget || rangeName == "" {
+			if h.Kind != KindOpen && (h.Kind != KindGuardedTarget || h.Range == "") {
 				continue
 			}
 			for _, p := range networks {
 				if p.Addr().Is4() == h.Address.Is4() {
-					class := AccessClass{true, rangeName, p.Addr().Is4(), uint8(p.Bits()), h.Width, !h.Address.IsUnspecified()}
+					class := AccessClass{Grant: true, RangeName: h.guard.Name, Is4: p.Addr().Is4(), Bits: uint8(p.Bits()), Width: h.Width, At: !h.Address.IsUnspecified()}
 					keys = append(keys, AccessKey{class, p.Addr(), h.Protocol == api.UDP, h.Port, h.Address})
 				}
 			}
@@ -280,8 +283,8 @@ func (c AccessClass) KeyFor(p Packet) AccessKey {
 }
 
 // findAccess returns the name of a grant, or of a ban, that holds for a packet
-// in a range, and the network in it.
-func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string, network netip.Prefix) {
+// in a range, and the source in it.
+func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string, match api.Match) {
 	var best *Terms
 	for class := range r.accessOf(grant).wanted {
 		applies := class.RangeName == rangeName || class.RangeName == ""
@@ -290,21 +293,43 @@ func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string,
 			continue
 		}
 		key := class.KeyFor(p)
-		if t := r.TermsOf(key); t != nil && t.outlasts(best) && (t.Expires.IsZero() || t.Expires.After(r.Now())) {
-			best, name, network = t, t.name, netip.PrefixFrom(key.Network, int(class.Bits))
+		found := api.Match{Network: netip.PrefixFrom(key.Network, int(class.Bits))}
+		if class.List != "" {
+			found = r.Sources.Find([]string{class.List}, p.caller())
+		}
+		if t := r.TermsOf(key); t != nil && found.Found() && t.outlasts(best) && (t.Expires.IsZero() || t.Expires.After(r.Now())) {
+			best, name, match = t, t.name, found
 		}
 	}
-	return name, network
+	return name, match
 }
 
 // admit judges a packet's source for a range, as the range's chain of sources does.
 func (r *Rules) admit(guard *Guard, p Packet, v *Verdict) bool {
-	if v.Ban, v.Source = r.findAccess(false, guard.Name, p); v.Ban != "" {
+	ban, shutOut := r.findAccess(false, guard.Name, p)
+	if !shutOut.Found() {
+		shutOut = guard.Deny.Find(r.Sources, p.caller())
+	}
+	if shutOut.Found() && !guard.Exempt.Find(r.Sources, p.caller()).Found() {
+		v.Ban, v.Denied = ban, ban == ""
+		v.decidedBy(shutOut, p)
 		return false
 	}
-	var allowed bool
-	if v.Source, allowed = guard.admits(p.Source); !allowed {
-		v.Grant, v.Source = r.findAccess(true, guard.Name, p)
+	match := r.allowedBy(guard, p)
+	if v.Own = guard.Own != nil; !match.Found() {
+		v.Grant, match = r.findAccess(true, guard.Name, p)
 	}
-	return v.Source.IsValid()
+	v.decidedBy(match, p)
+	return match.Found()
+}
+
+// allowedBy returns the source of a range, or of a port with its own, that lets a packet in.
+func (r *Rules) allowedBy(guard *Guard, p Packet) api.Match {
+	switch {
+	case guard.Own == nil:
+		return guard.Allowed().Find(r.Sources, p.caller())
+	case guard.Permitted().Find(r.Sources, p.caller()).Found():
+		return guard.Own.Find(r.Sources, p.caller())
+	}
+	return api.Match{}
 }

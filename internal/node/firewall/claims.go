@@ -11,33 +11,57 @@ import (
 
 // holdings returns what a demand asks of the rules. It goes by numbers, since
 // the range that a port names may have changed since the claim was made.
-func (r *Rules) holdings(d demand) []holding {
-	var entries []Entry
+func (r *Rules) holdings(d demand) (all []holding) {
+	add := func(guard *Guard, entries []Entry) {
+		for _, e := range entries {
+			h := holding{e, d.claim, d.port, guard}
+			if e.Kind == KindTarget || e.Kind == KindObservedTarget {
+				h = holding{Entry: e} // any number of claims may share one
+			}
+			all = append(all, h)
+		}
+	}
 	if d.span == (api.Span{}) {
-		entries = twinEntries(d.twin, "")
+		add(nil, twinEntries(d.twin, ""))
+		return all
 	}
-	if d.part == partTarget && d.hostAddress.IsLoopback() && r.GuardOf(d.span.First) == nil {
-		entries = guardedTarget(d, &Guard{}) // it is for this host only, and needs no range to say so
-	}
-	for _, s := range r.spansFrom(d.span.First) {
-		if s.First > d.span.Last {
-			break
+	for _, cell := range r.cellsIn(d.span) {
+		part := d
+		if part.span = cell.Span; cell.First != d.span.First {
+			part.twin = 0 // it goes with the first number
 		}
-		inRange := d
-		inRange.span = api.Span{First: max(s.First, d.span.First), Last: min(s.Last, d.span.Last)}
-		if inRange.span.First != d.span.First {
-			inRange.twin = 0 // it goes with the first number
+		guards := r.guardsOf(part, cell)
+		if len(guards) == 0 && d.part == partTarget && d.hostAddress.IsLoopback() {
+			add(nil, guardedTarget(part, &Guard{})) // it is for this host only, and needs no range to say so
 		}
-		entries = append(entries, r.entries(inRange, s.Guard)...)
-	}
-	all := make([]holding, len(entries))
-	for i, e := range entries {
-		all[i] = holding{e, d.claim, d.port}
-		if e.Kind == KindTarget || e.Kind == KindObservedTarget {
-			all[i] = holding{Entry: e} // any number of claims may share one
+		// One set of entries cannot give a port its own sources in two ranges.
+		part.shut = part.shut || d.own != "" && len(guards) > 1
+		for _, guard := range guards {
+			if guard == r.other {
+				add(guard, part.tiledAt(KindOther, part.addresses(), ""))
+			}
+			if guard == r.other && len(guards) > 1 && d.part == partTarget {
+				continue // the target goes by the range that has its number
+			}
+			add(guard, r.entries(part, r.withOwn(guard, d.own)))
 		}
 	}
 	return all
+}
+
+// guardsOf returns the ranges in which a demand lies, at the numbers of one cell.
+func (r *Rules) guardsOf(d demand, cell Cell) []*Guard {
+	guards := slices.DeleteFunc(slices.Clone(cell.Guards), func(g *Guard) bool { return !g.carries(d.protocol) })
+	whole := slices.IndexFunc(guards, func(g *Guard) bool { return g.covers(d.hostAddress) })
+	switch {
+	case whole >= 0:
+		return guards[whole : whole+1]
+	case !d.container || r.other == nil || d.hostAddress.IsLoopback():
+		return guards
+	case d.hostAddress.IsValid():
+		return []*Guard{r.other}
+	}
+	return append(guards, r.other)
 }
 
 // entries returns the entries of a demand that lies in one range.
@@ -76,10 +100,18 @@ func accessEntries(d demand, guard *Guard, addresses []netip.Addr) []Entry {
 	if d.shut {
 		return append(d.tiled(KindShut, netip.Addr{}, ""), twinEntries(d.twin, "")...)
 	}
-	entries := twinEntries(d.twin, guard.Name)
+	entries := append(twinEntries(d.twin, guard.Key()), d.tiledAt(KindOpen, addresses, "")...)
+	if guard.Own != nil {
+		entries = append(entries, d.tiledAt(KindOwn, addresses, guard.Key())...)
+	}
+	return entries
+}
+
+// tiledAt is tiled for each of the addresses that other hosts can reach.
+func (d demand) tiledAt(kind Kind, addresses []netip.Addr, rangeName string) (entries []Entry) {
 	for _, address := range addresses {
 		if !address.IsLoopback() {
-			entries = append(entries, d.tiled(KindOpen, address, "")...)
+			entries = append(entries, d.tiled(kind, address, rangeName)...)
 		}
 	}
 	return entries
@@ -104,7 +136,7 @@ func guardedTarget(d demand, guard *Guard) []Entry {
 	case d.shut:
 		return d.tiled(KindGuardedTarget, d.target, "")
 	}
-	return d.tiled(KindGuardedTarget, d.target, guard.Name)
+	return d.tiled(KindGuardedTarget, d.target, guard.Key())
 }
 
 // tiled covers the demand's host ports, or its target ports, with entries of one kind.
@@ -187,12 +219,12 @@ func (r *Rules) Unforwarded(c api.Claim) error {
 		if !c.Forwarded() || p.HostPort == 0 {
 			continue
 		}
-		guard := r.GuardOf(p.HostPort)
-		if guard == nil {
+		guards := r.guardsOf(demand{protocol: p.Protocol, hostAddress: cmp.Or(p.HostAddress, r.address)}, Cell{Guards: r.guardsAt(p.HostPort)})
+		if len(guards) == 0 {
 			return fmt.Errorf("port %q: %d lies in no range of this node; check the ranges' node labels", p.Name, p.HostPort)
 		}
 		target := c.TargetFor(cmp.Or(p.HostAddress, r.address))
-		at, err := r.forwardedAt(p.HostAddress, target, guard)
+		at, err := r.forwardedAt(p.HostAddress, target, guards[0])
 		if err == nil && at.IsUnspecified() && r.address.IsValid() && at.Is4() != r.address.Is4() {
 			err = familyError(r.address, target)
 		}

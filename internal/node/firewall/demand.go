@@ -24,6 +24,10 @@ type demand struct {
 	shut   bool
 	twin   api.HostPort
 	part   part
+	// own has the port's own sources, separated by spaces.
+	own string
+	// container says that Docker publishes the port.
+	container bool
 }
 
 // part says which of a port's entries a demand stands for.
@@ -70,6 +74,10 @@ func demandsOf(c api.Claim) []demand {
 			continue
 		}
 		d.span, d.hostAddress, d.family, d.shut = p.Span(), p.HostAddress, p.Family, c.Shut(p)
+		d.container = c.ManagedBy == api.ManagedByDocker || c.ManagedBy == containerManager
+		for _, source := range p.Allow {
+			d.own += string(source) + " "
+		}
 		for _, d.protocol = range p.Protocol.Each() {
 			if !c.Forwarded() && c.ManagedBy != containerManager {
 				all = append(all, d)
@@ -124,6 +132,9 @@ func (d demand) weight() int {
 	perTile := 2
 	if d.target.IsValid() {
 		perTile = 6
+	}
+	if d.own != "" {
+		perTile += 2
 	}
 	for range tiles(d.span) {
 		weight += perTile

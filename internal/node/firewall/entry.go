@@ -10,7 +10,7 @@ import (
 // Kind says what an [Entry] does.
 type Kind uint8
 
-// The kinds of entry. The first seven are keyed by a host port, and the rest by
+// The kinds of entry. The first nine are keyed by a host port, and the rest by
 // a target's address and port.
 const (
 	KindOpen           Kind = iota // the port is claimed
@@ -20,6 +20,8 @@ const (
 	KindForwarded                  // the port has such a translation
 	KindLoopback                   // the port is also translated for callers on 127.0.0.1
 	KindLocalOnly                  // the port is published on loopback, where no other host may call it
+	KindOwn                        // the port has the sources of Range, which is a [Guard.Key]
+	KindOther                      // a container publishes the port, so the range of other ports has it if no other does
 	KindTarget                     // Berth translates some host port to this one
 	KindObservedTarget             // another system does
 	KindGuardedTarget              // the port is limited to the sources of Range

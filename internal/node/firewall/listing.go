@@ -38,6 +38,7 @@ const (
 	ActionOpen        = "open"
 	ActionShut        = "shut"
 	ActionTwin        = "twin"
+	ActionOwn         = "own"
 	ActionGuardTarget = "guardTarget"
 	ActionForward     = "forward"
 )
@@ -49,11 +50,13 @@ type ListedPort struct {
 	// Address is the one address at which the rule holds, or the unspecified
 	// one for all of its family. Left out, the rule holds at every address.
 	Address netip.Addr `json:"address,omitzero"`
-	// Action is "open", "shut", "twin", "forward" or "guardTarget". For the
+	// Action is "open", "shut", "twin", "own", "forward" or "guardTarget". For the
 	// last, Address and Ports are a target's.
 	Action string `json:"action"`
 	// Range is the range whose sources may reach the numbers.
 	Range string `json:"range,omitempty"`
+	// Allow has the port's own sources, if it has any.
+	Allow string `json:"allow,omitempty"`
 	// To is where the first number is forwarded.
 	To netip.AddrPort `json:"to,omitzero"`
 }
@@ -76,6 +79,8 @@ type ListedAccess struct {
 	// Action is "grant" or "ban".
 	Action string       `json:"action"`
 	Source netip.Prefix `json:"source"`
+	// List, if set, is the named source that a ban is for, among the addresses of Source.
+	List string `json:"list,omitempty"`
 	// Range is empty for a ban from all.
 	Range string `json:"range,omitempty"`
 	// A grant holds for these ports, and perhaps at one address only, which may be a target's.

@@ -4,88 +4,21 @@ package firewall
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
 )
 
-// Mode says what becomes of the numbers of a range that no claim holds.
-type Mode string
-
-// The modes. Claimed numbers are open to the range's sources in all of them.
-const (
-	ModeClaimed  Mode = "claimed"   // closed
-	ModeAlways   Mode = "always"    // open to the range's sources
-	ModeHeldBack Mode = "held-back" // not filtered
-)
-
-// Guard is a range as the firewall applies it on one node.
-type Guard struct {
-	Name  string    `json:"name"`
-	Ports api.Spans `json:"ports"`
-	Mode  Mode      `json:"mode"`
-	// Network, if set, holds the only addresses at which the range is guarded.
-	Network netip.Prefix `json:"network,omitzero"`
-	// Sources are ascending and disjoint.
-	Sources []netip.Prefix `json:"sources"`
-	// GuardTarget is as in [api.Range].
-	GuardTarget *bool         `json:"guardTarget,omitzero"`
-	PerSource   api.PerSource `json:"perSource,omitzero"`
-
-	// heldBack are the numbers that have ModeHeldBack whatever Mode says.
-	heldBack api.Spans
-}
-
-// Range returns a range, for any node, that leads to the guard.
-func (g *Guard) Range() api.Range {
-	r := api.Range{Name: g.Name, Ports: g.Ports, Open: api.OpenClaimed, Network: g.Network, GuardTarget: g.GuardTarget, PerSource: g.PerSource}
-	if g.Mode == ModeAlways {
-		r.Open = api.OpenAlways
-	}
-	for _, source := range g.Sources {
-		r.Allow = append(r.Allow, api.Source(source.String()))
-	}
-	return r
-}
-
-// Targets says whose own addresses the range guards.
-func (g *Guard) Targets() api.TargetGuard { return api.Range{GuardTarget: g.GuardTarget}.TargetGuard() }
-
-// AllowsAll reports whether the sources are every address of a family.
-func (g *Guard) AllowsAll(is4 bool) bool {
-	return slices.ContainsFunc(g.Sources, func(p netip.Prefix) bool { return p.Bits() == 0 && p.Addr().Is4() == is4 })
-}
-
-// ModeOf returns the mode of one of the range's numbers.
-func (g *Guard) ModeOf(port api.HostPort) Mode {
-	if g.heldBack.Contains(port) {
-		return ModeHeldBack
-	}
-	return g.Mode
-}
-
-func (g *Guard) covers(destination netip.Addr) bool {
-	return !g.Network.IsValid() || g.Network.Contains(destination)
-}
-
-// admits returns the network among the sources that holds the address.
-func (g *Guard) admits(source netip.Addr) (netip.Prefix, bool) {
-	i, exact := slices.BinarySearchFunc(g.Sources, source, func(p netip.Prefix, a netip.Addr) int { return p.Addr().Compare(a) })
-	if !exact {
-		i--
-	}
-	if i < 0 || !g.Sources[i].Contains(source) {
-		return netip.Prefix{}, false
-	}
-	return g.Sources[i], true
-}
-
 // holding is an entry with its reason. Equal holdings are counted, not repeated.
 type holding struct {
 	Entry
 	claim, port string
+	// guard is the range in which the claim asks for it.
+	guard *Guard
 }
 
 // translate returns where one of the entry's numbers leads.
@@ -102,66 +35,39 @@ type counted struct {
 type Rules struct {
 	// Now tells the time by the clock of the grants' and bans' ends.
 	Now func() time.Time
+	// Sources has the values of the names in the ranges, ports and bans.
+	Sources api.NamedSources
 
 	// bans may be shared with the rules that these replace; see [Rules.KeepBans].
 	grants, bans *accessRules
 	address      netip.Addr
 	guards       []Guard // by name
-	spans        []GuardedSpan
+	cells        []Cell
+	// other is the range that has [api.OtherPorts], if any.
+	other *Guard
+	// own has, by their keys, the guards of the ports that have their own sources.
+	own map[string]*Guard
 	// claims has what each claim asks for, if that is anything.
 	claims demandsByClaim
 	// held lists who wants each key. Where claims disagree, the first decides.
 	held map[Key][]counted
 }
 
-// GuardedSpan is a run of a range's numbers that all have one mode.
-type GuardedSpan struct {
-	api.Span
-	Guard *Guard
-}
-
 // NewRules makes the rules of a node that has no claims yet. It passes over
 // ranges that are not on that node. The numbers in heldBack get [ModeHeldBack].
 func NewRules(node api.Node, ranges []api.Range, heldBack api.Spans) *Rules {
-	r := &Rules{Now: time.Now, grants: &accessRules{}, bans: &accessRules{}, address: node.Address, claims: demandsByClaim{}, held: map[Key][]counted{}}
+	r := &Rules{Now: time.Now, grants: &accessRules{}, bans: &accessRules{}, address: node.Address, claims: demandsByClaim{}, held: map[Key][]counted{}, own: map[string]*Guard{}}
 	for _, in := range ranges {
-		if !in.AppliesTo(node.Labels) {
-			continue
+		if in.AppliesTo(node.Labels) {
+			r.guards = append(r.guards, guardOf(in, heldBack))
 		}
-		g := Guard{Name: in.Name, Ports: in.Ports, Mode: ModeClaimed, Network: in.Network, Sources: outermost(in.Sources()), GuardTarget: in.GuardTarget, PerSource: in.PerSource}
-		if in.Open == api.OpenAlways {
-			g.Mode = ModeAlways
-		}
-		if len(heldBack) > 0 && len(in.Ports.Without(heldBack)) == 0 {
-			g.Mode = ModeHeldBack
-		} else {
-			g.heldBack = in.Ports.Intersect(heldBack)
-		}
-		r.guards = append(r.guards, g)
 	}
 	slices.SortFunc(r.guards, func(a, b Guard) int { return cmp.Compare(a.Name, b.Name) })
-	for i := range r.guards {
-		g := &r.guards[i]
-		for _, span := range slices.Concat(g.Ports.Without(g.heldBack), g.heldBack) {
-			r.spans = append(r.spans, GuardedSpan{span, g})
-		}
+	r.cells = cellsOf(r.guards)
+	if i := slices.IndexFunc(r.guards, func(g Guard) bool { return slices.Equal(g.Ports, api.OtherPorts()) }); i >= 0 {
+		r.other = &r.guards[i]
 	}
-	slices.SortFunc(r.spans, func(a, b GuardedSpan) int { return cmp.Compare(a.First, b.First) })
 	return r
-}
-
-// outermost sorts networks and drops those that lie inside another.
-func outermost(networks []netip.Prefix) []netip.Prefix {
-	slices.SortFunc(networks, func(a, b netip.Prefix) int {
-		return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()))
-	})
-	kept := []netip.Prefix{}
-	for _, p := range networks {
-		if len(kept) == 0 || !kept[len(kept)-1].Contains(p.Addr()) {
-			kept = append(kept, p)
-		}
-	}
-	return kept
 }
 
 // Guards returns the node's ranges, by name. The caller must not change them.
@@ -174,30 +80,6 @@ func (r *Rules) Entries() []Entry {
 		entries = append(entries, holders[0].Entry)
 	}
 	return entries
-}
-
-// spansFrom returns the guarded spans that end at or after a port.
-func (r *Rules) spansFrom(port api.HostPort) []GuardedSpan {
-	i, _ := slices.BinarySearchFunc(r.spans, port, func(s GuardedSpan, p api.HostPort) int { return cmp.Compare(s.Last, p) })
-	return r.spans[i:]
-}
-
-// GuardOf returns the range that has a number, or nil.
-func (r *Rules) GuardOf(port api.HostPort) *Guard {
-	spans := r.spansFrom(port)
-	if len(spans) == 0 || !spans[0].Contains(port) {
-		return nil
-	}
-	return spans[0].Guard
-}
-
-// GuardNamed returns nil if the node has no such range.
-func (r *Rules) GuardNamed(name string) *Guard {
-	i, found := slices.BinarySearchFunc(r.guards, name, func(g Guard, name string) int { return cmp.Compare(g.Name, name) })
-	if !found {
-		return nil
-	}
-	return &r.guards[i]
 }
 
 // at returns the holding that decides a key, or the zero one.
@@ -265,10 +147,14 @@ func (r *Rules) apply(e edits) Change {
 		now, _ := r.at(key)
 		change.note(was, now.Entry)
 	}
+	maps.DeleteFunc(r.own, func(_ string, g *Guard) bool { return g.uses == 0 })
 	return change
 }
 
 func (r *Rules) count(h holding, by int) {
+	if own := r.own[h.Range]; own != nil {
+		own.uses += by
+	}
 	holders := r.held[h.Key]
 	// The order does not depend on history, and puts a shut twin, which names no range, first.
 	i, found := slices.BinarySearchFunc(holders, h, func(a counted, b holding) int {
@@ -300,31 +186,8 @@ func (r *Rules) Diff(next *Rules) Change {
 	return change
 }
 
-// sameSpans reports whether both rules send each number to the same range, in the same way.
-func (r *Rules) sameSpans(next *Rules) bool {
-	return slices.EqualFunc(r.spans, next.spans, func(a, b GuardedSpan) bool { return a.Span == b.Span && a.Guard.sameButSources(b.Guard) })
-}
-
-// sameButSources compares all but the ranges' sources and numbers.
-func (g *Guard) sameButSources(o *Guard) bool {
-	return g.Name == o.Name && g.Mode == o.Mode && g.Network == o.Network && g.Targets() == o.Targets() && g.PerSource == o.PerSource && slices.Equal(g.heldBack, o.heldBack)
-}
-
-// SameRanges reports whether the rules differ in their entries at most.
-func (r *Rules) SameRanges(next *Rules) bool {
-	return r.sameSpans(next) && slices.EqualFunc(r.guards, next.guards, func(a, b Guard) bool { return slices.Equal(a.Sources, b.Sources) })
-}
-
-// Modes returns the modes that the range's numbers have.
-func (g *Guard) Modes() []Mode {
-	if len(g.heldBack) > 0 {
-		return []Mode{g.Mode, ModeHeldBack}
-	}
-	return []Mode{g.Mode}
-}
+// SameRanges reports whether the rules differ at most in their entries, and in the values of named sources.
+func (r *Rules) SameRanges(next *Rules) bool { return reflect.DeepEqual(r.guards, next.guards) }
 
 // Address returns the node's address.
 func (r *Rules) Address() netip.Addr { return r.address }
-
-// Spans returns the numbers of the node's ranges, in order. The caller must not change them.
-func (r *Rules) Spans() []GuardedSpan { return r.spans }

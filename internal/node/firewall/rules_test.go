@@ -185,7 +185,7 @@ func TestSourcesAgreeWithALinearSearch(t *testing.T) {
 		})).Draw(t, "networks")
 		source := address.Draw(t, "source")
 		want := slices.ContainsFunc(networks, func(p netip.Prefix) bool { return p.Contains(source) })
-		if _, got := (&Guard{Sources: outermost(networks)}).admits(source); got != want {
+		if got := CallersOf(Callers{Networks: networks}.List()).Find(nil, api.Caller{Address: source}).Found(); got != want {
 			t.Fatalf("admits = %v, want %v", got, want)
 		}
 	})

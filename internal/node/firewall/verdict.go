@@ -15,12 +15,16 @@ type Packet struct {
 	Local bool
 	// SameLink says that it comes from the link of the target that it is for.
 	SameLink bool
+	// Interface is the one on which it arrives, if that is known.
+	Interface string
 	// Destination is the node's address or a target's. Left out, it is the registered one,
 	// or any other if that is not of Source's family.
 	Destination netip.Addr
 	Protocol    api.Protocol // TCP or UDP
 	Port        api.HostPort
 }
+
+func (p Packet) caller() api.Caller { return api.Caller{Address: p.Source, Interface: p.Interface} }
 
 // Reason is why a packet is let in or dropped.
 type Reason string
@@ -35,6 +39,7 @@ const (
 	ReasonTarget        Reason = "target"
 	ReasonGranted       Reason = "granted"
 	ReasonBanned        Reason = "banned"
+	ReasonDenied        Reason = "denied"
 	ReasonSource        Reason = "source_not_allowed"
 	ReasonUnclaimed     Reason = "unclaimed"
 	ReasonShut          Reason = "shut"
@@ -55,14 +60,33 @@ type Verdict struct {
 	Grant string `json:"grant,omitempty"`
 	Ban   string `json:"ban,omitempty"`
 	// Source is the allowed, granted or banned network that the packet's source lies in.
+	// For an interface it is the packet's own address.
 	Source netip.Prefix `json:"source,omitzero"`
+	// Match is that source with its name, if it has one.
+	Match api.Match `json:"-"`
+	// Denied says that the range's deny decided, and Own that the port has sources of its own.
+	Denied bool `json:"-"`
+	Own    bool `json:"-"`
 	// Forward is where an allowed packet goes, unless it stays on the node.
 	Forward netip.AddrPort `json:"forward,omitzero"`
 }
 
+func (v *Verdict) decidedBy(m api.Match, p Packet) {
+	if v.Match, v.Source = m, m.Network; m.Interface != "" {
+		v.Source = netip.PrefixFrom(p.Source, p.Source.BitLen())
+	}
+}
+
+// ShutOut reports whether a ban or the range's deny decided.
+func (v Verdict) ShutOut() bool { return v.Ban != "" || v.Denied }
+
 // String gives the verdict in words.
 func (v Verdict) String() string {
 	var text string
+	allows, refuses := fmt.Sprintf("range %q allows %s", v.Range, v.Match), fmt.Sprintf("range %q does not allow this source", v.Range)
+	if v.Own {
+		allows, refuses = fmt.Sprintf("the port's own sources have %s", v.Match), fmt.Sprintf("own sources, within what range %q permits, do not have this one", v.Range)
+	}
 	switch v.Reason {
 	case ReasonLocal:
 		text = "allowed: the host's own packets are not filtered"
@@ -71,25 +95,29 @@ func (v Verdict) String() string {
 	case ReasonHeldBack:
 		text = fmt.Sprintf("not filtered: this number of range %q is held back, and no claim holds it", v.Range)
 	case ReasonClaimed:
-		text = fmt.Sprintf("allowed: claim %q holds it as port %q, and range %q allows %s", v.Claim, v.Port, v.Range, v.Source)
+		text = fmt.Sprintf("allowed: claim %q holds it as port %q, and %s", v.Claim, v.Port, allows)
 	case ReasonAlways:
-		text = fmt.Sprintf("allowed: range %q is always open to %s", v.Range, v.Source)
+		text = fmt.Sprintf("allowed: range %q is always open to %s", v.Range, v.Match)
 	case ReasonTarget:
-		text = fmt.Sprintf("allowed: it is the target of port %q of claim %q, and range %q allows %s", v.Port, v.Claim, v.Range, v.Source)
+		text = fmt.Sprintf("allowed: it is the target of port %q of claim %q, and %s", v.Port, v.Claim, allows)
 	case ReasonGranted:
 		text = fmt.Sprintf("allowed: grant %q opens port %q of claim %q to %s", v.Grant, v.Port, v.Claim, v.Source)
 	case ReasonBanned:
-		text = fmt.Sprintf("dropped: ban %q shuts %s out of range %q", v.Ban, v.Source, v.Range)
+		text = fmt.Sprintf("dropped: ban %q shuts %s out of range %q", v.Ban, v.Match, v.Range)
+	case ReasonDenied:
+		text = fmt.Sprintf("dropped: range %q denies %s", v.Range, v.Match)
 	case ReasonGuardedTarget:
-		text = fmt.Sprintf("dropped: it is the target of port %q of claim %q, whose range %q does not allow this source; only callers on the target's own link are spared", v.Port, v.Claim, v.Range)
+		text = fmt.Sprintf("dropped: it is the target of port %q of claim %q, whose %s; only callers on the target's own link are spared", v.Port, v.Claim, refuses)
 	case ReasonSource:
-		text = fmt.Sprintf("dropped: range %q does not allow this source", v.Range)
+		if text = "dropped: " + refuses; v.Own {
+			text = fmt.Sprintf("dropped: claim %q holds it as port %q, whose %s", v.Claim, v.Port, refuses)
+		}
 	case ReasonUnclaimed:
 		text = fmt.Sprintf("dropped: no claim holds this port of range %q at this address", v.Range)
 	case ReasonShut:
 		text = fmt.Sprintf("dropped: port %q of claim %q is closed to other hosts", v.Port, v.Claim)
 	case ReasonTwin:
-		text = fmt.Sprintf("dropped: it leads to port %q of claim %q, whose range %q does not allow this source", v.Port, v.Claim, v.Range)
+		text = fmt.Sprintf("dropped: it leads to port %q of claim %q, whose %s", v.Port, v.Claim, refuses)
 	}
 	if v.Forward.IsValid() {
 		text += "; forwarded to " + v.Forward.String()
@@ -124,10 +152,13 @@ func (r *Rules) Verdict(p Packet) Verdict {
 
 // withAccess gives the reason of a grant or ban that decided.
 func (v Verdict) withAccess() Verdict {
-	if v.Grant != "" && v.Allowed {
+	switch {
+	case v.Grant != "" && v.Allowed:
 		v.Reason = ReasonGranted
-	} else if v.Ban != "" && !v.Allowed {
+	case v.Ban != "":
 		v.Reason = ReasonBanned
+	case v.Denied:
+		v.Reason = ReasonDenied
 	}
 	return v
 }
@@ -157,7 +188,7 @@ func (r *Rules) filterTarget(p Packet) Verdict {
 		if !guarded {
 			continue
 		}
-		v = Verdict{Reason: ReasonShut, Range: h.Range, Claim: h.claim, Port: h.port}
+		v = Verdict{Reason: ReasonShut, Range: RangeOfKey(h.Range), Claim: h.claim, Port: h.port}
 		if h.Range == "" {
 			return v
 		}
@@ -173,7 +204,7 @@ func (r *Rules) filterTarget(p Packet) Verdict {
 
 func (r *Rules) filter(p Packet) Verdict {
 	if twin, ok := r.at(Key{Kind: KindTwin, Protocol: p.Protocol, Port: uint16(p.Port)}); ok {
-		v := Verdict{Reason: ReasonShut, Range: twin.Range, Claim: twin.claim, Port: twin.port}
+		v := Verdict{Reason: ReasonShut, Range: RangeOfKey(twin.Range), Claim: twin.claim, Port: twin.port}
 		if twin.Range == "" {
 			return v
 		}
@@ -182,13 +213,14 @@ func (r *Rules) filter(p Packet) Verdict {
 			return v
 		}
 	}
-	guard := r.GuardOf(p.Port)
-	if guard == nil || !guard.covers(p.Destination) {
+	guard := r.GuardFor(p)
+	if guard == nil {
 		return Verdict{Allowed: true, Reason: ReasonUnguarded}
 	}
 	if shut, ok := r.find(KindShut, p.Protocol, netip.Addr{}, uint16(p.Port)); ok {
 		return Verdict{Reason: ReasonShut, Range: guard.Name, Claim: shut.claim, Port: shut.port}
 	}
+	guard = r.forPort(guard, p)
 	holder, claimed := r.findAtHost(KindOpen, p)
 	v := Verdict{Range: guard.Name, Claim: holder.claim, Port: holder.port}
 	switch {
@@ -206,6 +238,14 @@ func (r *Rules) filter(p Packet) Verdict {
 	return v
 }
 
+// forPort returns the guard with the own sources of a packet's port, if that has any.
+func (r *Rules) forPort(guard *Guard, p Packet) *Guard {
+	if own, ok := r.findAtHost(KindOwn, p); ok {
+		return r.own[own.Range]
+	}
+	return guard
+}
+
 // findAtHost looks for an entry at the packet's destination, then at every address.
 func (r *Rules) findAtHost(kind Kind, p Packet) (holding, bool) {
 	if h, ok := r.find(kind, p.Protocol, p.Destination, uint16(p.Port)); ok {
@@ -217,11 +257,11 @@ func (r *Rules) findAtHost(kind Kind, p Packet) (holding, bool) {
 // Admitted reports whether the ranges let a packet's source in to a program
 // that serves on its port. inUse says that one is known to serve there.
 func (r *Rules) Admitted(p Packet, inUse bool) bool {
-	guard := r.GuardOf(p.Port)
-	if guard == nil || !guard.covers(p.Destination) {
+	guard := r.GuardFor(p)
+	if guard == nil {
 		return inUse
 	}
-	if _, ok := guard.admits(p.Source); ok {
+	if r.allowedBy(r.forPort(guard, p), p).Found() && !guard.Deny.Find(r.Sources, p.caller()).Found() {
 		return inUse || guard.Mode == ModeAlways
 	}
 	return inUse && guard.ModeOf(p.Port) == ModeHeldBack

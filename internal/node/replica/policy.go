@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -15,6 +16,8 @@ type Policy struct {
 	Ranges ports.Ranges `json:"ranges,omitempty"`
 	// Bans are by the name that they have in the kernel.
 	Bans map[string]api.Ban `json:"bans,omitempty"`
+	// Sources has the values of the names in those, and in the ports' own sources.
+	Sources api.NamedSources `json:"sources,omitempty"`
 }
 
 // frozenSuffix tells a frozen ban in the kernel from the servers' ban of its name.
@@ -33,7 +36,7 @@ func Closed(kept []api.KeptRange) (p Policy) {
 // Freeze returns the policy as [State.Frozen] has it: for a node with any labels,
 // and with names for its bans that no ban of the servers can have.
 func (p Policy) Freeze() Policy {
-	frozen := Policy{Ranges: slices.Clone(p.Ranges), Bans: map[string]api.Ban{}}
+	frozen := Policy{Ranges: slices.Clone(p.Ranges), Bans: map[string]api.Ban{}, Sources: p.Sources}
 	for i := range frozen.Ranges {
 		frozen.Ranges[i].Nodes = nil
 	}
@@ -47,7 +50,7 @@ func (p Policy) Freeze() Policy {
 }
 
 // Beyond returns the part of p that other does not enforce. It is empty if other
-// is no looser. With anyName, ranges of other names may enforce one of p.
+// is no looser, and its sources no older. With anyName, ranges of other names may enforce one of p.
 func (p Policy) Beyond(other Policy, anyName bool) (rest Policy) {
 	banned := map[string]bool{} // the ranges that a ban of rest is for
 	if len(p.Bans) > 0 {
@@ -61,6 +64,11 @@ func (p Policy) Beyond(other Policy, anyName bool) (rest Policy) {
 			}
 		}
 	}
+	rest.Sources = maps.Clone(p.Sources)
+	maps.DeleteFunc(rest.Sources, func(name string, s api.NamedSource) bool {
+		theirs := other.Sources[name]
+		return theirs.SameValue(s) || theirs.Status.Refreshed.After(s.Status.Refreshed)
+	})
 	for _, r := range p.Ranges {
 		named, _ := other.Ranges.Named(r.Name)
 		if ports.Looser(named, r) && (!anyName || banned[r.Name] || looserAnywhere(other.Ranges, r)) {
@@ -103,12 +111,22 @@ func (p Policy) Kept() []api.KeptRange {
 
 // BanNames names the first few bans, or the lists of which they are parts.
 func (p Policy) BanNames() string {
-	const shown = 8
 	lists := map[string]bool{}
 	for _, b := range p.Bans {
 		lists[b.List()] = true
 	}
-	return strings.Join(slices.Sorted(maps.Keys(lists))[:min(shown, len(lists))], ", ")
+	return firstFew(slices.Sorted(maps.Keys(lists)))
+}
+
+// SourceNames names the first few sources.
+func (p Policy) SourceNames() string { return firstFew(slices.Sorted(maps.Keys(p.Sources))) }
+
+func firstFew(names []string) string {
+	const shown = 8
+	if len(names) > shown {
+		names = append(names[:shown], fmt.Sprintf("and %d more, which berth firewall show lists on the node", len(names)-shown))
+	}
+	return strings.Join(names, ", ")
 }
 
 // KernelBans returns the bans under the names that they have in the kernel.
@@ -123,10 +141,18 @@ func (p Policy) KernelBans() (bans []api.Ban) {
 // banIndex has the bans that list each network.
 type banIndex map[netip.Prefix][]*api.Ban
 
+// networksOf gives a ban of a named source every address, since the source is compared by itself.
+func networksOf(b api.Ban) []netip.Prefix {
+	if b.Source != "" {
+		return api.Networks([]api.Source{api.AnySource})
+	}
+	return api.Networks(b.From)
+}
+
 func indexBans(bans map[string]api.Ban) banIndex {
 	index := banIndex{}
 	for _, b := range bans {
-		for _, network := range api.Networks(b.From) {
+		for _, network := range networksOf(b) {
 			index[network] = append(index[network], &b)
 		}
 	}
@@ -138,9 +164,9 @@ func indexBans(bans map[string]api.Ban) banIndex {
 func (index banIndex) covers(b api.Ban) bool {
 	asStrict := func(other *api.Ban) bool {
 		outlasts := other.Expires.IsZero() || !b.Expires.IsZero() && !other.Expires.Before(b.Expires)
-		return other.List() == b.List() && outlasts && (other.Range == "" || other.Range == b.Range)
+		return other.List() == b.List() && other.Source == b.Source && outlasts && (other.Range == "" || other.Range == b.Range)
 	}
-	return !slices.ContainsFunc(api.Networks(b.From), func(network netip.Prefix) bool {
+	return !slices.ContainsFunc(networksOf(b), func(network netip.Prefix) bool {
 		for bits := network.Bits(); bits >= 0; bits-- {
 			if slices.ContainsFunc(index[netip.PrefixFrom(network.Addr(), bits).Masked()], asStrict) {
 				return false

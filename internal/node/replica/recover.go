@@ -114,3 +114,24 @@ func (s *State) claimsToReport(snapshot api.Event) []api.Claim {
 	slices.SortFunc(claims, func(x, y api.Claim) int { return strings.Compare(x.Name, y.Name) })
 	return claims
 }
+
+// dropUnusedSources thaws the named sources that no range, ban or port refers to.
+func (s *State) dropUnusedSources() {
+	if len(s.Frozen.Sources) == 0 {
+		return
+	}
+	policy, used := s.Policy(), []string(nil)
+	for _, r := range policy.Ranges {
+		used = append(used, r.SourceNames()...)
+	}
+	for _, b := range policy.Bans {
+		used = append(used, b.Source)
+	}
+	for _, c := range s.View.Claims {
+		for _, p := range c.Ports {
+			used = append(used, api.Names(p.Allow)...)
+		}
+	}
+	s.Frozen.Sources = maps.Clone(s.Frozen.Sources)
+	maps.DeleteFunc(s.Frozen.Sources, func(name string, _ api.NamedSource) bool { return !slices.Contains(used, name) })
+}

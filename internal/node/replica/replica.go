@@ -45,7 +45,9 @@ type State struct {
 type Change struct {
 	// Anew says to make the rules from the whole state. The other fields are then empty.
 	Anew bool
-	// Access goes first, so that the next holder of a number inherits no grant.
+	// Sources says that the values of named sources have changed.
+	Sources bool
+	// Access goes before the claims, so that the next holder of a number inherits no grant.
 	Access       firewall.Access
 	Removed, Put []api.Claim
 }
@@ -53,7 +55,7 @@ type Change struct {
 // Empty reports whether the rules stay as they are.
 func (c Change) Empty() bool {
 	a := c.Access
-	return !c.Anew && len(c.Removed)+len(c.Put)+len(a.Grants)+len(a.Bans)+len(a.RemovedGrants)+len(a.RemovedBans) == 0
+	return !c.Anew && !c.Sources && len(c.Removed)+len(c.Put)+len(a.Grants)+len(a.Bans)+len(a.RemovedGrants)+len(a.RemovedBans) == 0
 }
 
 // WithoutRepeats drops the claims that an event does not change, such as renewed ones.
@@ -68,6 +70,7 @@ func (s *State) WithoutRepeats(e api.Event) api.Event {
 // [State.Report] has no report for it.
 func (s *State) Apply(e api.Event) Change {
 	snapshot, was, frozenBefore := e.Type == api.EventSnapshot, s.Node, s.Frozen.size()
+	sourcesBefore := s.Sources()
 	s.Frozen = s.stillFrozen(e)
 	if snapshot {
 		earlier := slices.DeleteFunc(s.history(), func(t api.Timeline) bool { return e.History.Contains(api.History{t}.End()) })
@@ -79,16 +82,19 @@ func (s *State) Apply(e api.Event) Change {
 		s.Node = node
 	}
 	rangesChanged := len(e.Ranges)+len(e.Removed.Ranges) > 0 || !maps.Equal(was.Labels, s.Node.Labels)
-	if snapshot || rangesChanged || len(e.Bans) > 0 {
+	if snapshot || rangesChanged || len(e.Bans)+len(e.Sources) > 0 {
 		// Older data may have a range's numbers under an earlier name, which is no reason to thaw it.
 		s.Frozen = s.Frozen.Beyond(s.served(), !snapshot && len(e.Ranges) > 0)
+	}
+	if e.Type != api.EventChange {
+		s.dropUnusedSources()
 	}
 	s.Inherited = s.Inherited && len(s.Frozen.Ranges) > 0
 	access := s.changedAccess(e)
 	if snapshot || rangesChanged || was.Address != s.Node.Address || s.Frozen.size() != frozenBefore {
 		return Change{Anew: true}
 	}
-	return Change{Access: access, Removed: e.Removed.Claims, Put: e.Claims}
+	return Change{Sources: !api.SameValues(sourcesBefore, s.Sources()), Access: access, Removed: e.Removed.Claims, Put: e.Claims}
 }
 
 // noteClaims updates ClaimSeen for an event that View has applied.
@@ -114,11 +120,22 @@ func (s *State) history() api.History { return slices.Concat(s.Earlier, s.View.H
 
 // served returns the servers' policy for the node.
 func (s *State) served() Policy {
-	return Policy{Ranges: ports.Ranges(slices.Collect(maps.Values(s.View.Ranges))).On(s.Node.Labels), Bans: s.View.Bans}
+	return Policy{Ranges: ports.Ranges(slices.Collect(maps.Values(s.View.Ranges))).On(s.Node.Labels), Bans: s.View.Bans, Sources: s.View.Sources}
 }
 
 // Ranges returns the ranges that the node enforces, by name.
 func (s *State) Ranges() ports.Ranges { return s.Frozen.rangesOver(s.served().Ranges) }
+
+// Sources returns the named sources that the node goes by. The caller must not change them.
+func (s *State) Sources() api.NamedSources {
+	if len(s.Frozen.Sources) == 0 {
+		return s.View.Sources
+	}
+	all := api.NamedSources{}
+	maps.Copy(all, s.View.Sources)
+	maps.Copy(all, s.Frozen.Sources)
+	return all
+}
 
 // Policy returns all that the node enforces.
 func (s *State) Policy() Policy {
@@ -127,5 +144,5 @@ func (s *State) Policy() Policy {
 		bans = map[string]api.Ban{}
 	}
 	maps.Copy(bans, s.View.Bans)
-	return Policy{Ranges: s.Ranges(), Bans: bans}
+	return Policy{Ranges: s.Ranges(), Bans: bans, Sources: s.Sources()}
 }

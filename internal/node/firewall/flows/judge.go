@@ -29,6 +29,8 @@ type Host struct {
 	Opened api.Spans
 	// LinkTo returns the interface by which it reaches an address, or 0.
 	LinkTo func(netip.Addr) int
+	// InterfaceTo returns that interface's name. It is nil unless a source is an interface.
+	InterfaceTo func(netip.Addr) string
 }
 
 // judge decides the fates of tracked flows.
@@ -51,6 +53,16 @@ func (j judge) fateOf(t trackedFlow) (Flow, fate) {
 		return out, j.ofVisit(out, t.live)
 	}
 	return out, j.ofCall(out, t.called)
+}
+
+// packet returns what a flow's peer sends. Connection tracking does not record
+// the interface, so it is taken to be the one that leads back to the peer.
+func (j judge) packet(f Flow) firewall.Packet {
+	p := f.packet()
+	if j.host.InterfaceTo != nil {
+		p.Interface = j.host.InterfaceTo(p.Source)
+	}
+	return p
 }
 
 // atHostPort reports whether a flow's peer sends to a port of the host. A flow
@@ -76,12 +88,12 @@ func (j judge) isByChance(t trackedFlow, out Flow) bool {
 	case out.translated():
 		return !j.rules.Has(firewall.KindTarget, t.protocol, out.Reached) && !j.rules.Has(firewall.KindObservedTarget, t.protocol, out.Reached)
 	}
-	return (t.protocol == api.TCP || j.host.Ephemeral.Contains(api.HostPort(out.Dialled.Port()))) && !j.inUse(out, j.rules.Verdict(out.packet()))
+	return (t.protocol == api.TCP || j.host.Ephemeral.Contains(api.HostPort(out.Dialled.Port()))) && !j.inUse(out, j.rules.Verdict(j.packet(out)))
 }
 
 // inUse reports whether a workload serves, or has just served, where a flow's peer sends to.
 func (j judge) inUse(f Flow, v firewall.Verdict) bool {
-	guard := j.rules.GuardOf(api.HostPort(f.Dialled.Port()))
+	guard := j.rules.GuardFor(f.packet())
 	return j.vacated(f) || v.Claim != "" || guard != nil && guard.Mode == firewall.ModeAlways
 }
 
@@ -99,7 +111,7 @@ func (j judge) lost(kind firewall.Kind, f Flow) bool {
 
 // ofVisit judges a flow whose peer gets in only as long as it is allowed.
 func (j judge) ofVisit(f Flow, live bool) fate {
-	packet := f.packet()
+	packet := j.packet(f)
 	packet.Local = j.host.Has(packet.Source)
 	v := j.rules.Verdict(packet)
 	barred := !v.Allowed || v.Forward.IsValid() && v.Forward != f.Reached
@@ -116,9 +128,9 @@ func (j judge) ofVisit(f Flow, live bool) fate {
 // while it was allowed. That is a program's own call, unless a change has just
 // taken the peer's access away. Without called, it is older than the rules.
 func (j judge) ofCall(f Flow, called bool) fate {
-	v := j.rules.Verdict(f.packet())
+	v := j.rules.Verdict(j.packet(f))
 	inUse := j.inUse(f, v)
-	lostAccess := func(former *firewall.Rules) bool { return former.Admitted(f.packet(), inUse) }
+	lostAccess := func(former *firewall.Rules) bool { return former.Admitted(j.packet(f), inUse) }
 	switch {
 	case !called && !f.translated() && v.Forward.IsValid():
 		return fateCut // it would keep the peer from the forward
@@ -126,7 +138,7 @@ func (j judge) ofCall(f Flow, called bool) fate {
 		return fateKeep
 	case v.Allowed:
 		return fateForget
-	case j.vacated(f) && v.Source.IsValid(), inUse && v.Ban != "", inUse && !called, j.due.lostGrant(f.packet()), slices.ContainsFunc(j.due.former, lostAccess):
+	case j.vacated(f) && v.Source.IsValid(), inUse && v.ShutOut(), inUse && !called, j.due.lostGrant(j.packet(f)), slices.ContainsFunc(j.due.former, lostAccess):
 		return fateCut
 	case !called || j.outlivesForward(f, v):
 		return fateForget
@@ -157,8 +169,8 @@ func (j judge) leavesFromAnotherPort(t trackedFlow) bool {
 }
 
 // allows reports whether the rules let a flow's peer in, and to the same workload.
-func allows(r *firewall.Rules, f Flow) bool {
-	v := r.Verdict(f.packet())
+func (j judge) allows(f Flow) bool {
+	v := j.rules.Verdict(j.packet(f))
 	if v.Forward.IsValid() {
 		return v.Forward == f.Reached
 	}

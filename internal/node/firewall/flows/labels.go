@@ -7,6 +7,8 @@ type Label uint8
 // Connection tracking takes whoever it hears first for a flow's caller. That
 // may be a server in mid-flow, so the direction alone lets no reply in.
 const (
+	// LabelUnranged marks a flow to a port that no range had when it began.
+	LabelUnranged Label = 124
 	// LabelWorkload marks a flow that a workload began from the port on which it
 	// serves. Any other masqueraded flow is on a range's number only by chance.
 	LabelWorkload Label = 125

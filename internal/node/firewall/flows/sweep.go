@@ -1,6 +1,8 @@
 package flows
 
 import (
+	"slices"
+
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
 )
@@ -55,7 +57,7 @@ func (s *Sweep) Note(c firewall.Change) {
 			// Numbers that only move to other tiles have lost nothing.
 			s.vacate(at, spans.Without(added[at]))
 		}
-		if at.Kind == firewall.KindShut || at.Kind == firewall.KindTwin || at.Kind == firewall.KindForward || at.Kind == firewall.KindGuardedTarget {
+		if slices.Contains([]firewall.Kind{firewall.KindShut, firewall.KindTwin, firewall.KindForward, firewall.KindGuardedTarget, firewall.KindOwn, firewall.KindOther}, at.Kind) {
 			s.opened.add(at.Protocol, spans...)
 		}
 	}
@@ -129,6 +131,12 @@ func (s *Sweep) lostGrant(p firewall.Packet) bool {
 // NoteRanges records that rules were replaced by others with other ranges.
 func (s *Sweep) NoteRanges(former *firewall.Rules) {
 	s.former, s.newRanges = append(s.former, former), true
+	s.NoteAll()
+}
+
+// NoteSources records that named sources have changed. Former has their old values.
+func (s *Sweep) NoteSources(former *firewall.Rules) {
+	s.former = append(s.former, former)
 	s.NoteAll()
 }
 

@@ -130,14 +130,14 @@ func (s Sweeper) clear(due *Sweep) error {
 func (s Sweeper) fateOf(t trackedFlow, due *Sweep, host Host) (f Flow, fate fate) {
 	s.table.Read(func(r *firewall.Rules) { f, fate = judge{r, due, host}.fateOf(t) })
 	// While the table was gone, a workload may have begun a cut flow again.
-	if fate == fateKeep && t.called && f == t.outbound() && s.cuts.has(f) && !s.allows(f) && !host.Opened.Contains(api.HostPort(f.Dialled.Port())) {
+	if fate == fateKeep && t.called && f == t.outbound() && s.cuts.has(f) && !s.allows(f, host) && !host.Opened.Contains(api.HostPort(f.Dialled.Port())) {
 		return f, fateCut
 	}
 	return f, fate
 }
 
-func (s Sweeper) allows(f Flow) (allowed bool) {
-	s.table.Read(func(r *firewall.Rules) { allowed = allows(r, f) })
+func (s Sweeper) allows(f Flow, host Host) (allowed bool) {
+	s.table.Read(func(r *firewall.Rules) { allowed = judge{rules: r, host: host}.allows(f) })
 	return allowed
 }
 
@@ -183,7 +183,8 @@ func (s Sweeper) liftCuts(ports portSet) error {
 		return nil
 	}
 	cuts := s.cuts.list(2*MaxCuts, func(f Flow, _ cut) bool { return ports.has(f.Protocol, f.Dialled.Port()) })
-	lifted := slices.DeleteFunc(cuts, func(f Flow) bool { return !s.allows(f) })
+	host := s.table.Host()
+	lifted := slices.DeleteFunc(cuts, func(f Flow) bool { return !s.allows(f, host) })
 	for slice := range slices.Chunk(lifted, CutsPerSlice) {
 		// First from the list, so that no rebuild brings them back.
 		s.cuts.remove(slice)

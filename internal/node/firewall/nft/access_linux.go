@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/google/nftables"
@@ -64,9 +65,12 @@ func accessFamily(c firewall.AccessClass) family {
 	return ip6
 }
 
-// accessSet is such as "ban4_24", or "grant6_64_at_x32.media" for a range's.
+// accessSet is such as "ban4_24", or "grant6_64_at_x32.media" for a range's, or "ban4_0.media/feed" for a named source.
 func accessSet(c firewall.AccessClass) string {
 	name := fmt.Sprintf("%s%s_%d", firewall.ActionOf(c.Grant), accessFamily(c), c.Bits)
+	if c.List != "" {
+		c.RangeName += "/" + shortened(c.List)
+	}
 	return name + entrySet{at: c.At}.place() + nameEnding(c.Width, c.RangeName)
 }
 
@@ -78,7 +82,8 @@ func parseAccessClass(name string) (firewall.AccessClass, bool) {
 		return firewall.AccessClass{}, false
 	}
 	bits, _ := strconv.ParseUint(m[3], 10, 8) // no longer one is written
-	return firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", Width: parseWidth(m[5]), RangeName: m[6]}, true
+	rangeName, list, _ := strings.Cut(m[6], "/")
+	return firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", Width: parseWidth(m[5]), RangeName: rangeName, List: list}, true
 }
 
 // inAccessOrder lines up the parts of a key.
@@ -187,7 +192,7 @@ func (l *link) listAccess() ([]firewall.ListedAccess, error) {
 func listedAccess(c firewall.AccessClass, el nftables.SetElement) firewall.ListedAccess {
 	size := min(int(accessFamily(c).size()), len(el.Key))
 	network, _ := netip.AddrFromSlice(el.Key[:size])
-	a := firewall.ListedAccess{Action: firewall.ActionOf(c.Grant), Source: netip.PrefixFrom(network, int(c.Bits)), Range: c.RangeName, Note: el.Comment}
+	a := firewall.ListedAccess{Action: firewall.ActionOf(c.Grant), Source: netip.PrefixFrom(network, int(c.Bits)), List: c.List, Range: c.RangeName, Note: el.Comment}
 	if el.Timeout > 0 {
 		a.Left = api.Duration(max(el.Expires, time.Millisecond))
 	}

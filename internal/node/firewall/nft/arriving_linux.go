@@ -19,7 +19,6 @@ const (
 	// guardChain judges packets before destination NAT, so that a container's published port is no way round.
 	guardChain = "guard"
 
-	setRanges   = "ranges"
 	setOwn      = "own"      // and a family
 	setServices = "services" // and a family
 )
@@ -33,26 +32,59 @@ type route struct {
 // byPort returns rules that follow routes, which are in order. Many routes become
 // a tree of chains. An interval map will not do: some kernels find nothing in one
 // for a moment after it has been written, and the packet would pass unjudged.
-func (b *builder) byPort(name string, e end, routes []route) (rules []step) {
+// Otherwise, which may be nil, is for a packet that no route has.
+func (b *builder) byPort(name string, e end, routes []route, otherwise step) (rules []step) {
 	const fanOut = 8
 	for part := range slices.Chunk(routes, max(1, (len(routes)+fanOut-1)/fanOut)) {
 		r := part[0]
 		if len(part) > 1 {
 			r.Last = part[len(part)-1].Last
 			r.chain = fmt.Sprintf("%s_%d_%d", name, r.First, r.Last)
-			b.chain(r.chain, b.byPort(name, e, part)...)
+			b.chain(r.chain, b.byPort(name, e, part, otherwise)...)
 		}
 		rules = append(rules, rule(e.port().span(expr.CmpOpEq, r.Span), goTo(r.chain)))
 	}
-	return rules
+	return append(rules, when(otherwise != nil, otherwise)...)
+}
+
+// byRange returns rules that send a packet to a chain of its range, by the host's end of
+// it. A range for which chainOf gives no name is passed over.
+func (b *builder) byRange(name string, host end, chainOf func(*firewall.Guard, firewall.Mode) string, otherwise step) []step {
+	var routes []route
+	for _, cell := range b.rules.Cells() {
+		r, rules := route{Span: cell.Span}, []step(nil)
+		for _, g := range cell.Guards {
+			chain, scope := chainOf(g, g.ModeOf(cell.First)), scopeOf(g, host)
+			if len(scope) == 0 {
+				r.chain = chain // it shares its numbers with none
+			} else if chain != "" {
+				rules = append(rules, rule(scope, goTo(chain)))
+			}
+		}
+		if len(rules) > 0 {
+			r.chain = fmt.Sprintf("%s_at_%d", name, cell.First)
+			b.chain(r.chain, append(rules, when(otherwise != nil, otherwise)...)...)
+		}
+		if r.chain != "" {
+			routes = append(routes, r)
+		}
+	}
+	return b.byPort(name, host, routes, otherwise)
+}
+
+// scopeOf matches the protocol and the addresses of the host that a range is for.
+func scopeOf(g *firewall.Guard, host end) (scope step) {
+	if g.Protocol != "" {
+		scope = isProtocol(g.Protocol)
+	}
+	if f := familyOf(g.Network.Addr()); g.Network.IsValid() {
+		scope = rule(scope, f.only(), f.address(host).within(g.Network))
+	}
+	return scope
 }
 
 func (b *builder) arriving() {
-	var routes []route
-	for _, s := range b.rules.Spans() {
-		routes = append(routes, route{s.Span, rangeChain(s.Guard.Name, s.Guard.ModeOf(s.First))})
-	}
-	ranges := b.byPort("ports", destination, routes)
+	ranges := b.byRange("ports", destination, func(g *firewall.Guard, mode firewall.Mode) string { return rangeChain(g.Name, mode) }, b.unranged())
 	var hostPorts []step
 	for _, s := range b.setsOf(firewall.KindTwin) {
 		hostPorts = append(hostPorts, dispatch(s.name(), s.key()...))
@@ -62,7 +94,7 @@ func (b *builder) arriving() {
 		hostPorts = append(hostPorts, rule(ip4.only(), ip4.daddr().within(loopbackNetwork()), s.holds(), goTo(sourcesChain(""))))
 	}
 	b.refuseEarly()
-	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress(slices.Concat(hostPorts, ranges, []step{discarded()}))...)
+	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress(slices.Concat(hostPorts, b.orDiscarded(ranges)))...)
 
 	// What is delivered to the host without being at one of its addresses: broadcasts,
 	// and calls to a Service's address that IPVS, at 99, has not taken.
@@ -74,7 +106,6 @@ func (b *builder) arriving() {
 	b.hook("delivered", nftables.ChainTypeFilter, nftables.ChainHookInput, 105, delivered...)
 	b.chain("ranges", ranges...)
 
-	b.set(nftables.Set{Name: setRanges, KeyType: nftables.TypeInetService, Interval: true}, spanElements(b.rules.Spans())...)
 	for _, f := range families() {
 		if b.lacks[featureFib] {
 			b.addressSet(setOwn, f, b.host.Own)
@@ -83,6 +114,14 @@ func (b *builder) arriving() {
 			b.addressSet(setServices, f, b.host.Services)
 		}
 	}
+}
+
+// orDiscarded adds the rule for discarded datagrams where every packet of theirs comes to it: last if it can.
+func (b *builder) orDiscarded(ranges []step) []step {
+	if b.rules.Other() != nil {
+		return append([]step{discarded()}, ranges...)
+	}
+	return append(slices.Clip(ranges), discarded())
 }
 
 // addressSet declares a hash set of the single addresses among some networks.

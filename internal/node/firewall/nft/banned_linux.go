@@ -13,37 +13,39 @@ const toBannedChain = "to_banned"
 
 // refuseCallsToBanned judges a datagram by its source port, as the peer's answer would be judged.
 func (b *builder) refuseCallsToBanned() {
-	if len(b.bans) == 0 {
+	if !b.shutsOut {
 		return
 	}
-	var routes []route
-	for _, s := range b.rules.Spans() {
-		routes = append(routes, route{s.Span, "from_" + rangeChain(s.Guard.Name, s.Guard.ModeOf(s.First))})
-	}
+	chainOf := func(g *firewall.Guard, mode firewall.Mode) string { return "from_" + rangeChain(g.Name, mode) }
 	for _, g := range b.rules.Guards() {
 		for _, mode := range g.Modes() {
-			b.chain("from_"+rangeChain(g.Name, mode), b.ifServing(g, mode, goTo("callees_"+g.Name))...)
+			b.chain(chainOf(&g, mode), b.ifServing(mode, goTo("callees_"+g.Name))...)
 		}
-		var rules []step
-		for _, class := range slices.Concat(b.bans[""], b.bans[g.Name]) {
-			f := accessFamily(class)
-			rules = append(rules, rule(f.only(), in(accessSet(class), f.network(destination, int(class.Bits))), goTo("unsent")))
-		}
-		b.chain("callees_"+g.Name, rules...)
+		shutOut := append(b.ifBanned(slices.Concat(b.bans[""], b.bans[g.Name]), destination, "unsent"), b.ifAmong("deny_"+g.Name, g.Deny, destination, goTo("unsent"))...)
+		b.chain("callees_"+g.Name, b.unlessExempt("callee_bans_"+g.Name, g, destination, shutOut)...)
 	}
-	b.chain(toBannedChain, b.byPort("from_ports", source, routes)...)
+	var otherwise step
+	if other := b.rules.Other(); other != nil {
+		otherwise = goTo("from_unranged")
+		b.chain("from_unranged", b.ifFrom(firewall.KindOther, goTo(chainOf(other, other.Mode)))...)
+	}
+	b.chain(toBannedChain, b.byRange("from_ports", source, chainOf, otherwise)...)
 	b.chain("unsent",
 		rule(oif().is(native(loopbackIndex)...), leave()), rule(in(setOpened, sport()), leave()),
 		rule(iif().isNot(native(0)...), drop()), goTo("discard"))
 }
 
 // ifServing does something to a packet that leaves from an open port of a range.
-func (b *builder) ifServing(g firewall.Guard, mode firewall.Mode, then step) []step {
-	rules := outsideNetwork(g, source)
+func (b *builder) ifServing(mode firewall.Mode, then step) []step {
 	if mode == firewall.ModeAlways {
-		return append(rules, then)
+		return []step{then}
 	}
-	for _, s := range b.setsOf(firewall.KindOpen) {
+	return b.ifFrom(firewall.KindOpen, then)
+}
+
+// ifFrom does something to a packet that leaves from a port with an entry of a kind.
+func (b *builder) ifFrom(kind firewall.Kind, then step) (rules []step) {
+	for _, s := range b.setsOf(kind) {
 		rules = append(rules, rule(s.family.only(), in(s.name(), s.keyAt(source)...), then))
 	}
 	return rules

@@ -26,25 +26,24 @@ func (b *builder) refuseEarly() {
 	if !b.early {
 		return
 	}
-	var routes []route
-	built := map[string]bool{}
-	for _, s := range b.private {
-		g := *s.Guard
-		routes = append(routes, route{s.Span, "early_" + g.Name})
-		if built[g.Name] {
-			continue
+	chainOf := func(g *firewall.Guard, mode firewall.Mode) string {
+		name, judge := "early_"+g.Name, "first_"+g.Name
+		if !isPrivate(g, mode) {
+			return ""
 		}
-		built[g.Name] = true
-		judge := "first_" + g.Name
-		b.chain("early_"+g.Name, rule(isUDP(), notIn(setCalling, dport()), goTo(judge)), rule(isSYN(), goTo(judge)))
-		b.chain(judge, slices.Concat(
-			b.allowRules(atHost, g),
-			[]step{jump("spare_early")},
-			b.banRules(atHost, g),
-			[]step{rule(tally(dropsPrefix+g.Name), goTo(dropChain(firewall.DropSource)))},
-		)...)
+		if b.first(name) {
+			b.chain(name, rule(isUDP(), notIn(setCalling, dport()), goTo(judge)), rule(isSYN(), goTo(judge)))
+			b.chain(judge, slices.Concat(
+				b.allowRules(atHost, *g),
+				b.ifAmong("permit_"+g.Name, g.Permit, source, leave()),
+				[]step{jump("spare_early")},
+				b.banRules(atHost, *g),
+				[]step{rule(tally(dropsPrefix+g.Name), goTo(dropChain(firewall.DropSource)))},
+			)...)
+		}
+		return name
 	}
-	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.byPort("private", destination, routes)...)
+	b.hook("early", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -300, b.byRange("private", destination, chainOf, nil)...)
 	b.chain("spare_early", slices.Concat(b.atServices(accept()), sparedAnyway(), b.ifOwn(destination, leave()), []step{accept()})...)
 }
 

@@ -2,7 +2,6 @@ package nft
 
 import (
 	"encoding/binary"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -29,7 +28,7 @@ func setOf(e firewall.Entry) entrySet {
 	switch e.Kind {
 	case firewall.KindGuardedTarget:
 		s.rangeName = e.Range
-	case firewall.KindOpen, firewall.KindForward, firewall.KindForwarded:
+	case firewall.KindOpen, firewall.KindForward, firewall.KindForwarded, firewall.KindOwn, firewall.KindOther:
 		s.at = !e.Address.IsUnspecified()
 	case firewall.KindSender:
 		s.at = !e.To.Addr().IsUnspecified()
@@ -50,6 +49,9 @@ func elementOf(e firewall.Entry) nftables.SetElement {
 		el.Val = portBytes(e.To.Port())[:2]
 	case valueVerdict:
 		el.VerdictData, el.Comment = &expr.Verdict{Kind: expr.VerdictJump, Chain: sourcesChain(e.Range)}, e.Range
+		if e.Kind == firewall.KindOwn {
+			el.VerdictData.Kind = expr.VerdictGoto // in place of the range's sources
+		}
 	}
 	return el
 }
@@ -75,35 +77,6 @@ func slotOf(key []byte) (netip.Addr, api.Protocol, uint16) {
 
 // An interval is an element for its first value and one for the value after
 // its last. An interval that runs to the very end has no second element.
-
-// These start the optional parts of a span's comment.
-const (
-	targetsComment = " targets="
-	limitsComment  = " limits="
-)
-
-// spanElements describes the ranges, so that a listing need not read rules.
-func spanElements(spans []firewall.GuardedSpan) []nftables.SetElement {
-	var els []nftables.SetElement
-	for _, s := range spans {
-		mode := s.Guard.ModeOf(s.First)
-		comment := fmt.Sprintf("%s %s", s.Guard.Name, mode)
-		if s.Guard.Network.IsValid() {
-			comment += " " + s.Guard.Network.String()
-		}
-		if s.Guard.GuardTarget != nil {
-			comment += fmt.Sprint(targetsComment, *s.Guard.GuardTarget)
-		}
-		if limits := s.Guard.PerSource; limits != (api.PerSource{}) {
-			comment += fmt.Sprintf("%s%d/%d", limitsComment, limits.Flows, limits.PacketsPerSecond)
-		}
-		els = append(els, nftables.SetElement{Key: portBytes(uint16(s.First))[:2], Comment: comment})
-		if s.Last < api.MaxPort {
-			els = append(els, nftables.SetElement{Key: portBytes(uint16(s.Last + 1))[:2], IntervalEnd: true})
-		}
-	}
-	return els
-}
 
 func networkElements(f family, networks []netip.Prefix) []nftables.SetElement {
 	var els []nftables.SetElement

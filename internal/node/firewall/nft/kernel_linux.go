@@ -132,12 +132,14 @@ func (k *Kernel) Install(next *firewall.Rules) error {
 	if last == nil {
 		return k.rebuild()
 	}
-	u := update{reshapes: true, entries: last.Diff(next), access: last.DiffAccess(next)}
+	u := update{reshapes: true, entries: last.Diff(next), access: last.DiffAccess(next), lists: diffLists(last.Sources, next.Sources)}
 	k.due.Note(u.entries)
 	k.due.NoteAccess(u.access)
 	if !last.SameRanges(next) {
 		k.due.NoteRanges(last)
 		k.early = false
+	} else if !api.SameValues(last.Sources, next.Sources) {
+		k.due.NoteSources(last)
 	}
 	return k.increment(u)
 }

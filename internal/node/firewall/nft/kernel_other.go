@@ -33,6 +33,9 @@ func (*Kernel) Update(_, _ []api.Claim) error { return errUnsupported }
 // UpdateAccess fails on this system.
 func (*Kernel) UpdateAccess(firewall.Access) error { return errUnsupported }
 
+// UpdateSources fails on this system.
+func (*Kernel) UpdateSources(api.NamedSources) error { return errUnsupported }
+
 // ShowDrops fails on this system.
 func ShowDrops() (firewall.RecentDrops, error) { return firewall.RecentDrops{}, errUnsupported }
 

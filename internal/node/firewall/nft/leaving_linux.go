@@ -30,7 +30,7 @@ func (b *builder) leaving() {
 	b.hook("sending", nftables.ChainTypeRoute, nftables.ChainHookOutput, -150, slices.Concat(
 		[]step{rule(isReply(), accept())},
 		perFamily(func(f family) step { return rule(neverLeft, isCut(f), goTo("discard")) }),
-		when(len(b.bans) > 0, rule(isUDP(), neverLeft, jump(toBannedChain))),
+		when(b.shutsOut, rule(isUDP(), neverLeft, jump(toBannedChain))),
 		[]step{rule(isNew(), sport().span(expr.CmpOpNeq, b.ephemeral), goTo("from_own_port"))},
 	)...)
 	// TCP that is first seen in mid-flow may be a server's, so its peer must be allowed.
@@ -55,7 +55,7 @@ func (b *builder) leaving() {
 	b.hook("leaving", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, 200, rule(isNew(), jump("new_flow")))
 	fromTarget := rule(isUDP(), iif().isNot(native(0)...), status().has(statusSNAT), labelled(flows.LabelWorkload))
 	b.chain("new_flow", slices.Concat(
-		when(len(b.bans) > 0, rule(fromTarget, jump(toBannedChain))),
+		when(b.shutsOut, rule(fromTarget, jump(toBannedChain))),
 		b.noteCalling(sport()),
 		[]step{rule(isUDP(), dport().isNot(0, 0), setLabel(flows.LabelCalled)), rule(isSYN(), setLabel(flows.LabelCalled))},
 	)...)

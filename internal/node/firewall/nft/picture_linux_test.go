@@ -138,7 +138,7 @@ func (p *picture) elements(verb, set string, els []nftables.SetElement) error {
 func valuesText(types string, data []byte) string {
 	var parts []string
 	for kind := range strings.SplitSeq(types, " . ") {
-		size := map[string]int{"ipv4_addr": 4, "ipv6_addr": 16, "inet_proto": 1, "inet_service": 2}[kind]
+		size := map[string]int{"ipv4_addr": 4, "ipv6_addr": 16, "inet_proto": 1, "inet_service": 2, "mark": 4}[kind]
 		parts, data = append(parts, valueText(kind, data[:size])), data[min((size+3)/4*4, len(data)):]
 	}
 	return strings.Join(parts, " . ")
@@ -157,8 +157,14 @@ func valueText(field string, data []byte) string {
 	if known := names[words[len(words)-1]]; known != nil {
 		return cmp.Or(known[binary.NativeEndian.Uint32(append(slices.Clone(data), 0, 0, 0))], fmt.Sprintf("%#x", data))
 	}
+	if strings.HasSuffix(field, "ifname") {
+		return fmt.Sprintf("%q", strings.TrimRight(string(data), "\x00")) + map[bool]string{true: "*"}[len(data) < unix.IFNAMSIZ]
+	}
+	if field == "mark" {
+		return fmt.Sprint(binary.NativeEndian.Uint32(data))
+	}
 	if field == "labels" {
-		labels := map[string]string{string(flows.LabelCalled.Bytes()): "called", string(flows.LabelServed.Bytes()): "served", string(flows.LabelWorkload.Bytes()): "workload"}
+		labels := map[string]string{string(flows.LabelCalled.Bytes()): "called", string(flows.LabelServed.Bytes()): "served", string(flows.LabelWorkload.Bytes()): "workload", string(flows.LabelUnranged.Bytes()): "unranged"}
 		return cmp.Or(labels[string(data)], "0")
 	}
 	if address, ok := netip.AddrFromSlice(data); ok {
@@ -209,7 +215,7 @@ func ruleText(exprs []expr.Any) string {
 	for _, e := range exprs {
 		switch e := e.(type) {
 		case *expr.Meta:
-			names := map[expr.MetaKey]string{expr.MetaKeyNFPROTO: "family", expr.MetaKeyL4PROTO: "protocol", expr.MetaKeyPKTTYPE: "pkttype", expr.MetaKeyIIF: "iif", expr.MetaKeyOIF: "oif"}
+			names := map[expr.MetaKey]string{expr.MetaKeyNFPROTO: "family", expr.MetaKeyL4PROTO: "protocol", expr.MetaKeyPKTTYPE: "pkttype", expr.MetaKeyIIF: "iif", expr.MetaKeyOIF: "oif", expr.MetaKeyIIFNAME: "iifname", expr.MetaKeyOIFNAME: "oifname"}
 			load(e.Register, register{field: names[e.Key]})
 		case *expr.Fib:
 			load(e.Register, register{field: map[bool]string{true: "saddr", false: "daddr"}[e.FlagSADDR] + " type"})

@@ -17,6 +17,8 @@ type plan struct {
 	// ranges change, so that claims which come and go change only elements.
 	entries map[entrySet]bool
 	access  map[firewall.AccessClass]bool
+	// own are the guards of the ports with their own sources. Their chains and sets go with their last port.
+	own []*firewall.Guard
 
 	host addresses.Host
 	// ephemeral are the ports from which the host's programs call.
@@ -38,13 +40,20 @@ func (p *plan) take(rules *firewall.Rules) {
 	}
 }
 
-// useEntries reports whether the entries need a set that was not in use.
+// useEntries reports whether the entries need a set that was not in use, or the rules other chains for ports' own sources.
 func (p *plan) useEntries(entries []firewall.Entry) bool {
 	before := len(p.entries)
 	for _, e := range entries {
 		p.entries[setOf(e)] = true
 	}
-	return len(p.entries) > before
+	had := p.own
+	if p.own = p.rules.OwnGuards(); slices.Equal(had, p.own) {
+		return len(p.entries) > before
+	}
+	maps.DeleteFunc(p.entries, func(s entrySet, _ bool) bool {
+		return s.rangeName != firewall.RangeOfKey(s.rangeName) && !slices.Contains(p.own, p.rules.GuardNamed(s.rangeName))
+	})
+	return true
 }
 
 // useClass passes over the bans of a range that the node does not have.
@@ -89,11 +98,15 @@ type builder struct {
 	*plan
 	layout
 	grants, bans map[string][]firewall.AccessClass
-	private      []firewall.GuardedSpan
+	private      []api.Span
+	// shutsOut is set if there is any ban or deny.
+	shutsOut bool
+	declared map[string]bool
 }
 
 func (p *plan) build() layout {
-	b := &builder{plan: p, grants: p.classesByRange(true), bans: p.classesByRange(false), private: privateSpans(p.rules)}
+	b := &builder{plan: p, grants: p.classesByRange(true), bans: p.classesByRange(false), private: privateSpans(p.rules), declared: map[string]bool{}}
+	b.shutsOut = len(b.bans) > 0 || slices.ContainsFunc(p.rules.Guards(), func(g firewall.Guard) bool { return !g.Deny.IsZero() })
 	b.arriving()
 	b.ranges()
 	b.refusals()
@@ -106,22 +119,36 @@ func (p *plan) build() layout {
 	for _, class := range p.classes() {
 		b.set(accessDeclaration(class))
 	}
+	b.namedSources()
+	b.describe()
 	return b.layout
 }
 
-// privateSpans returns the spans at which some source can be refused before connection tracking.
-func privateSpans(r *firewall.Rules) []firewall.GuardedSpan {
-	return slices.DeleteFunc(slices.Clone(r.Spans()), func(s firewall.GuardedSpan) bool {
-		return s.Guard.ModeOf(s.First) == firewall.ModeHeldBack || s.Guard.Network.IsValid() || allowsAnyone(s.Guard)
-	})
+// first reports whether a chain or set of this name has yet to be declared.
+func (b *builder) first(name string) bool {
+	defer func() { b.declared[name] = true }()
+	return !b.declared[name]
+}
+
+// isPrivate reports whether some source can be refused before connection tracking.
+func isPrivate(g *firewall.Guard, mode firewall.Mode) bool {
+	return mode != firewall.ModeHeldBack && !g.Network.IsValid() && !g.Allowed().Anyone() && !g.Permit.Anyone()
+}
+
+// privateSpans returns the numbers at which that is so, in order.
+func privateSpans(r *firewall.Rules) (spans []api.Span) {
+	for _, cell := range r.Cells() {
+		if slices.ContainsFunc(cell.Guards, func(g *firewall.Guard) bool { return isPrivate(g, g.ModeOf(cell.First)) }) {
+			spans = append(spans, cell.Span)
+		}
+	}
+	return spans
 }
 
 // boundsOf returns the least span that holds some, which are in order.
-func boundsOf(spans []firewall.GuardedSpan) api.Span {
+func boundsOf(spans []api.Span) api.Span {
 	return api.Span{First: spans[0].First, Last: spans[len(spans)-1].Last}
 }
-
-func allowsAnyone(g *firewall.Guard) bool { return g.AllowsAll(true) && g.AllowsAll(false) }
 
 // each returns a rule for each set: that it holds the packet, and then the steps.
 func each(sets []entrySet, then ...step) (rules []step) {

@@ -44,13 +44,16 @@ func (b *builder) ranges() {
 		if len(shut) > 0 {
 			b.chain("shut_"+g.Name, atHost.refusal(firewall.DropShut, g.Name)...)
 		}
-		sources := b.sourcesRules(atHost, g)
+		sources := append(b.toOwnSources(g), b.sourcesRules(atHost, g)...)
 		b.chain("open_"+g.Name, slices.Concat(
 			when(len(sources) > 0, jump(sourcesChain(g.Name))),
-			b.limitRules(g),
+			b.unlessExempt("limits_"+g.Name, g, source, b.limitRules(g)),
 			[]step{rule(isOriginal(), accept()), goTo(admitChain)},
 		)...)
 		b.chain(sourcesChain(g.Name), sources...)
+	}
+	for _, own := range b.own {
+		b.chain(sourcesChain(own.Key()), b.sourcesRules(atHost, *own)...)
 	}
 	// Only replies and untracked packets come here.
 	b.chain(admitChain, slices.Concat(
@@ -60,17 +63,8 @@ func (b *builder) ranges() {
 	)...)
 }
 
-// outsideNetwork returns for a packet whose host address is not in the range's network.
-func outsideNetwork(g firewall.Guard, host end) []step {
-	if !g.Network.IsValid() {
-		return nil
-	}
-	f := familyOf(g.Network.Addr())
-	return []step{rule(pick(f, ip6, ip4).only(), leave()), rule(f.only(), f.address(host).outside(g.Network), leave())}
-}
-
 func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []entrySet) []step {
-	rules := append(outsideNetwork(g, destination), each(shut, goTo("shut_"+g.Name))...)
+	rules := each(shut, goTo("shut_"+g.Name))
 	opened := goTo("open_" + g.Name)
 	if mode == firewall.ModeAlways {
 		return append(rules, opened)
@@ -87,29 +81,79 @@ func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []
 	return slices.Concat(rules, []step{jump(sourcesChain(g.Name))}, atHost.refusal(firewall.DropUnclaimed, g.Name))
 }
 
-// sourcesRules return for the callers that a range or a grant allows and no ban has, and refuse the rest.
-func (b *builder) sourcesRules(s side, g firewall.Guard) []step {
-	if allowsAnyone(&g) {
-		return b.banRules(s, g)
+// toOwnSources sends a packet for a port with its own sources to their chain.
+func (b *builder) toOwnSources(g firewall.Guard) (rules []step) {
+	if slices.ContainsFunc(b.own, func(own *firewall.Guard) bool { return own.Name == g.Name }) {
+		for _, s := range b.setsOf(firewall.KindOwn) {
+			rules = append(rules, rule(s.family.only(), dispatch(s.name(), s.key()...)))
+		}
 	}
-	return slices.Concat(b.banRules(s, g), b.allowRules(s, g), s.refusal(firewall.DropSource, g.Name))
+	return rules
 }
 
+// sourcesRules return for the callers that a range, a port or a grant allows and no ban has, and refuse the rest.
+func (b *builder) sourcesRules(s side, g firewall.Guard) []step {
+	refusal := s.refusal(firewall.DropSource, g.Name)
+	switch {
+	case g.Own != nil:
+		permitted := leave()
+		if name := string(s) + "permit_" + g.Name; !g.Permitted().Anyone() {
+			if permitted = goTo(name); b.first(name) {
+				b.chain(name, append(b.ifAmong("permit_"+g.Name, g.Permitted(), source, leave()), refusal...)...)
+			}
+		}
+		return slices.Concat(b.banRules(s, g), b.grantRules(s, g), b.ifAmong(g.Key(), *g.Own, source, permitted), refusal)
+	case g.Allowed().Anyone():
+		return b.banRules(s, g)
+	}
+	return slices.Concat(b.banRules(s, g), b.allowRules(s, g), refusal)
+}
+
+// banRules drop what a ban or the range's deny has.
 func (b *builder) banRules(s side, g firewall.Guard) []step {
-	return append(when(len(b.bans[""]) > 0, jump(s.bansChain())), s.dropBanned(b.bans[g.Name])...)
+	banned := string(s) + "banned"
+	return b.unlessExempt(string(s)+"bans_"+g.Name, g, source, slices.Concat(
+		when(len(b.bans[""]) > 0, jump(s.bansChain())),
+		b.ifBanned(b.bans[g.Name], source, banned),
+		b.ifAmong("deny_"+g.Name, g.Deny, source, goTo(banned)),
+	))
+}
+
+// ifBanned sends a packet whose peer is in a class of bans to a chain.
+func (b *builder) ifBanned(classes []firewall.AccessClass, peer end, to string) (rules []step) {
+	for _, class := range classes {
+		f, next := accessFamily(class), goTo(to)
+		if name := to + "_if_" + shortened(class.List); class.List != "" {
+			if next = jump(name); b.first(name) {
+				b.chain(name, b.ifAmong("", firewall.Callers{Names: []string{class.List}}, peer, goTo(to))...)
+			}
+		}
+		rules = append(rules, rule(f.only(), in(accessSet(class), f.network(peer, int(class.Bits))), next))
+	}
+	return rules
+}
+
+// unlessExempt applies rules only to the peers that the range does not exempt, through a chain of this name.
+func (b *builder) unlessExempt(name string, g firewall.Guard, peer end, rules []step) []step {
+	if g.Exempt.IsZero() || len(rules) == 0 {
+		return rules
+	}
+	if b.first(name) {
+		b.chain(name, append(b.ifAmong("exempt_"+g.Name, g.Exempt, peer, leave()), rules...)...)
+	}
+	return []step{jump(name)}
 }
 
 // allowRules return for a range's sources and grants.
 func (b *builder) allowRules(s side, g firewall.Guard) (rules []step) {
-	const few = 8 // are quicker to compare than to look up
-	if len(g.Sources) > few {
-		rules = perFamily(func(f family) step { return rule(in(allowSet(f, g.Name), f.saddr()), leave()) })
-	} else {
-		for _, p := range g.Sources {
-			f := familyOf(p.Addr())
-			rules = append(rules, rule(f.only(), f.saddr().within(p), leave()))
-		}
+	allowed := g.Allowed()
+	if len(allowed.Networks) > fewNetworks {
+		rules, allowed.Networks = perFamily(func(f family) step { return rule(in(allowSet(f, g.Name), f.saddr()), leave()) }), nil
 	}
+	return slices.Concat(rules, b.ifAmong("", allowed, source, leave()), b.grantRules(s, g))
+}
+
+func (b *builder) grantRules(s side, g firewall.Guard) (rules []step) {
 	for _, class := range b.grants[g.Name] {
 		// A grant at every address of the host is none for another claim's target on the same number.
 		if s == atHost || class.At {

@@ -39,13 +39,6 @@ func (s side) sourcesChain(rangeName string) string {
 	return string(s) + "sources_" + rangeName
 }
 
-func (s side) dropBanned(classes []firewall.AccessClass) (rules []step) {
-	for _, class := range classes {
-		rules = append(rules, rule(accessHolds(class), goTo(string(s)+"banned")))
-	}
-	return rules
-}
-
 // refusal drops a packet that has no excuse, and counts it for a range.
 func (s side) refusal(cause firewall.DropCause, rangeName string) []step {
 	var count step
@@ -59,8 +52,8 @@ func (s side) refusal(cause firewall.DropCause, rangeName string) []step {
 func (b *builder) refusalsAt(s side) {
 	b.chain(s.excuseChain(), jump(s.spareChain()), rule(isReply(), labelled(flows.LabelCalled), unlabelled(flows.LabelServed), accept()))
 	b.chain(s.sourcesChain(""), s.refusal(firewall.DropShut, "")...)
-	if len(b.bans) > 0 {
-		b.chain(s.bansChain(), s.dropBanned(b.bans[""])...)
+	if b.shutsOut {
+		b.chain(s.bansChain(), b.ifBanned(b.bans[""], source, string(s)+"banned")...)
 		// A ban holds also where the workload has sent first.
 		b.chain(string(s)+"banned", jump(s.spareChain()), goTo(dropChain(firewall.DropBanned)))
 	}

@@ -36,7 +36,7 @@ func kindNames() []string {
 	return []string{
 		firewall.KindOpen: "open", firewall.KindShut: "shut", firewall.KindTwin: "twins", firewall.KindForward: "forward", firewall.KindForwarded: "forwarded",
 		firewall.KindLoopback: "from_loopback", firewall.KindTarget: "targets", firewall.KindObservedTarget: "observed", firewall.KindGuardedTarget: "guarded",
-		firewall.KindSender: "senders", firewall.KindLocalOnly: "local_only",
+		firewall.KindSender: "senders", firewall.KindLocalOnly: "local_only", firewall.KindOwn: "own_sources", firewall.KindOther: "published",
 	}
 }
 
@@ -142,7 +142,7 @@ const (
 func (s entrySet) value() value {
 	hasAddress := s.kind == firewall.KindForward || s.kind == firewall.KindSender && s.at
 	switch {
-	case s.kind == firewall.KindTwin:
+	case s.kind == firewall.KindTwin, s.kind == firewall.KindOwn:
 		return valueVerdict
 	case hasAddress && s.width == 0:
 		return valueEndpoint

@@ -2,7 +2,6 @@ package nft
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -74,43 +73,6 @@ func (l *link) list() (firewall.Listing, error) {
 	return firewall.Listing{Installed: true, Ranges: ranges, Ports: ports, Access: access, Opened: l.portsIn(setOpened)}, err
 }
 
-func (l *link) listRanges() ([]firewall.ListedRange, error) {
-	els, err := l.elements(setRanges)
-	if err != nil {
-		return nil, Explain(err)
-	}
-	drops, _, err := l.counters()
-	if err != nil {
-		return nil, err
-	}
-	ranges := []firewall.ListedRange{}
-	for _, span := range intervalsOf(els) {
-		comment, limits, _ := strings.Cut(span.Comment, limitsComment)
-		comment, targets, hasTargets := strings.Cut(comment, targetsComment)
-		name, rest, _ := strings.Cut(comment, " ")
-		mode, network, _ := strings.Cut(rest, " ")
-		i := slices.IndexFunc(ranges, func(r firewall.ListedRange) bool { return r.Name == name && r.Mode == firewall.Mode(mode) })
-		if i < 0 {
-			g := firewall.Guard{Name: name, Mode: firewall.Mode(mode)}
-			if hasTargets {
-				g.GuardTarget = new(targets == "true")
-			}
-			g.Network, _ = netip.ParsePrefix(network)                                             // most have none
-			_, _ = fmt.Sscanf(limits, "%d/%d", &g.PerSource.Flows, &g.PerSource.PacketsPerSecond) // nor these
-			if g.Sources, err = l.listSources(name); err != nil {
-				return nil, err
-			}
-			i, ranges = len(ranges), append(ranges, firewall.ListedRange{Guard: g, Drops: drops[name]})
-		}
-		ports := api.Span{First: api.HostPort(binary.BigEndian.Uint16(span.Key)), Last: api.MaxPort}
-		if span.after != nil {
-			ports.Last = api.HostPort(binary.BigEndian.Uint16(span.after)) - 1
-		}
-		ranges[i].Ports = append(ranges[i].Ports, ports)
-	}
-	return ranges, nil
-}
-
 func (l *link) listSources(name string) ([]netip.Prefix, error) {
 	sources := []netip.Prefix{}
 	for _, f := range families() {
@@ -126,12 +88,13 @@ func (l *link) listSources(name string) ([]netip.Prefix, error) {
 }
 
 func (l *link) listPorts(ranges []firewall.ListedRange) ([]firewall.ListedPort, error) {
-	actions := map[firewall.Kind]string{firewall.KindOpen: firewall.ActionOpen, firewall.KindShut: firewall.ActionShut, firewall.KindTwin: firewall.ActionTwin, firewall.KindForward: firewall.ActionForward, firewall.KindGuardedTarget: firewall.ActionGuardTarget}
+	actions := map[firewall.Kind]string{firewall.KindOpen: firewall.ActionOpen, firewall.KindShut: firewall.ActionShut, firewall.KindTwin: firewall.ActionTwin, firewall.KindForward: firewall.ActionForward, firewall.KindGuardedTarget: firewall.ActionGuardTarget, firewall.KindOwn: firewall.ActionOwn}
 	present, err := l.conn.GetSets(table())
 	if err != nil {
 		return nil, Explain(err)
 	}
 	var ports []firewall.ListedPort
+	lists := l.describedLists()
 	for _, declared := range present {
 		set, ok := parseEntrySet(declared.Name)
 		if !ok || actions[set.kind] == "" {
@@ -143,6 +106,9 @@ func (l *link) listPorts(ranges []firewall.ListedRange) ([]firewall.ListedPort, 
 		}
 		for _, el := range els {
 			p := listedPort(set, el, ranges)
+			if name := firewall.RangeOfKey(p.Range); name != p.Range {
+				p.Range, p.Allow = name, strings.Trim(fmt.Sprint(firewall.CallersOf(lists[p.Range+" allow"]).List()), "[]")
+			}
 			p.Action = actions[set.kind]
 			ports = append(ports, p)
 		}
@@ -171,8 +137,11 @@ func listedPort(set entrySet, el nftables.SetElement, ranges []firewall.ListedRa
 		target, _ := netip.AddrFromSlice(el.Val)
 		p.To = netip.AddrPortFrom(target, number)
 	}
-	if i := slices.IndexFunc(ranges, func(r firewall.ListedRange) bool { return r.Ports.Contains(span.First) }); i >= 0 {
-		p.Range = ranges[i].Name
+	for _, r := range ranges {
+		in := api.Range{Ports: r.Ports, Protocol: r.Protocol, Network: r.Network}
+		if in.Ports.Contains(span.First) && in.Holds(protocol, address) || in.IsOther() && p.Range == "" {
+			p.Range = r.Name
+		}
 	}
 	return p
 }
@@ -180,7 +149,7 @@ func listedPort(set entrySet, el nftables.SetElement, ranges []firewall.ListedRa
 // condense joins tiles into runs, and the two families into one row.
 func condense(ports []firewall.ListedPort) []firewall.ListedPort {
 	byKind := func(a, b firewall.ListedPort) int {
-		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), -cmp.Compare(a.Action, b.Action), cmp.Compare(a.Range, b.Range))
+		return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), -cmp.Compare(a.Action, b.Action), cmp.Compare(a.Range, b.Range), cmp.Compare(a.Allow, b.Allow))
 	}
 	byNumber := func(a, b firewall.ListedPort) int { return cmp.Compare(a.Ports[0].First, b.Ports[0].First) }
 	slices.SortFunc(ports, func(a, b firewall.ListedPort) int {

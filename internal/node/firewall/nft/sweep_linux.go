@@ -1,7 +1,11 @@
 package nft
 
 import (
+	"cmp"
+	"maps"
+	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/google/nftables"
 
@@ -72,7 +76,19 @@ func (k swept) Host() flows.Host {
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return flows.Host{Host: k.host, Former: k.former, Ephemeral: k.ephemeral, Opened: opened, LinkTo: linkTo}
+	host := flows.Host{Host: k.host, Former: k.former, Ephemeral: k.ephemeral, Opened: opened, LinkTo: linkTo}
+	if slices.ContainsFunc(slices.Collect(maps.Values(k.rules.Sources)), func(s api.NamedSource) bool { return s.Interface != "" }) {
+		names := map[int]string{}
+		host.InterfaceTo = func(a netip.Addr) string {
+			index := linkTo(a)
+			if _, known := names[index]; !known {
+				link, _ := net.InterfaceByIndex(index) // none leads there
+				names[index] = cmp.Or(link, &net.Interface{}).Name
+			}
+			return names[index]
+		}
+	}
+	return host
 }
 
 // Calling turns early refusals on: the rules note the ports of later calls themselves.

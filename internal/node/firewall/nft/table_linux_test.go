@@ -67,6 +67,7 @@ func box() api.Claim {
 func draw(t *testing.T, to *picture, p *plan) string {
 	tx, d := &transaction{conn: to}, layout{}.diff(p.build())
 	tx.replaceTable(d, p.rules)
+	tx.addNetworks(diffLists(nil, p.rules.Sources))
 	tx.addAccess(p, p.withNewClasses(nil, nil))
 	for _, c := range d.written() {
 		for _, r := range when(c.masquerades, c.rules...) {
@@ -81,6 +82,17 @@ func draw(t *testing.T, to *picture, p *plan) string {
 
 func TestTheTableOfAPublicAndAPrivateRange(t *testing.T) {
 	expectPicture(t, "arena", draw(t, newPicture(), planOf(arenaRanges(), nil, firewall.Access{}, arena())))
+}
+
+func TestTheTableWithNamedAndOwnSources(t *testing.T) {
+	p := planOf([]api.Range{
+		{Name: "game", Ports: span(27015, 27015), Protocol: api.UDP, Allow: []api.Source{"any"}, Deny: []api.Source{"feed"}, Exempt: []api.Source{"vpn"}},
+		{Name: "console", Ports: span(27015, 27015), Protocol: api.TCP, Allow: []api.Source{"vpn"}, Permit: []api.Source{"10.0.0.0/8"}},
+		{Name: "rest", Ports: api.OtherPorts(), Permit: []api.Source{"any"}},
+	}, nil, firewall.Access{Bans: []api.Ban{{Name: "listed", Range: "rest", Source: "feed"}}},
+		api.Claim{Name: "server", ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 27015, Allow: []api.Source{"10.1.0.7"}}, {HostPort: 8080}}})
+	p.rules.Sources = api.NamedSources{"vpn": {Interface: "wg0"}, "feed": {Networks: api.NewNetworkSet(netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/32"))}}
+	expectPicture(t, "sources", draw(t, newPicture(), p))
 }
 
 func TestTheTableWithEveryFeature(t *testing.T) {
@@ -143,7 +155,7 @@ func TestThousandsOfSpansMakeAShallowTreeThatHasEachOnce(t *testing.T) {
 		routes = append(routes, route{api.Span{First: port, Last: port}, fmt.Sprint(port)})
 	}
 	b := &builder{}
-	chains := map[string][]step{"": b.byPort("ports", destination, routes)}
+	chains := map[string][]step{"": b.byPort("ports", destination, routes, nil)}
 	for _, c := range b.chains {
 		chains[c.name] = c.rules
 	}

@@ -23,18 +23,16 @@ func (b *builder) passingThrough() {
 	// Last of all tables, so that a packet which comes here has passed the others.
 	b.hook("through", nftables.ChainTypeFilter, nftables.ChainHookForward, 1000, rules...)
 
-	b.chain("translated", b.notePassed()...)
+	b.chain("translated", append(b.closeUnseenContainers(), b.notePassed()...)...)
 	if len(guarded) > 0 {
 		b.guardTargets(guarded)
 	}
 }
 
 func (b *builder) guardTargets(guarded []entrySet) {
-	built := map[string]bool{"": true}
 	for _, s := range guarded {
-		if !built[s.rangeName] {
-			built[s.rangeName] = true
-			b.chain(atTarget.sourcesChain(s.rangeName), b.sourcesRules(atTarget, *b.rules.GuardNamed(s.rangeName))...)
+		if name := atTarget.sourcesChain(s.rangeName); s.rangeName != "" && b.first(name) {
+			b.chain(name, b.sourcesRules(atTarget, *b.rules.GuardNamed(s.rangeName))...)
 		}
 	}
 	b.refusalsAt(atTarget)

@@ -15,6 +15,7 @@ type update struct {
 	reshapes bool
 	entries  firewall.Change
 	access   firewall.AccessEdits
+	lists    listChange
 }
 
 // write sends a change that the rules' entries already have. The caller holds k.mu, as for all in this file.
@@ -37,7 +38,9 @@ func (k *Kernel) increment(u update) error {
 	err := k.writer.transact(func(tx *transaction) {
 		tx.removeEntries(u.entries.Remove)
 		tx.removeAccess(k.classes, u.access)
+		tx.removeNetworks(u.lists)
 		tx.migrate(d)
+		tx.addNetworks(u.lists)
 		tx.addEntries(u.entries.Add)
 		tx.addAccess(&k.plan, u.access)
 		tx.forgetStopped(&k.plan, u.entries.Remove)
@@ -98,24 +101,28 @@ func (k *Kernel) replaceTable() error {
 	// The sweeper puts back any further cuts, since a repair must not wait for them.
 	cuts := k.cuts.BeginRestore(8 * flows.CutsPerSlice)
 	opened, _ := k.writer.elements(setOpened) // no table, no such ports
-	// Nor must the ranges wait for long lists of bans, unless a whole table still guards them.
+	// Nor must the ranges wait for long lists, unless a whole table still guards them.
 	const fewAccess = 2000
-	access := k.withNewClasses(nil, nil)
-	apart := len(access) > fewAccess && k.writer.checkIntact() != nil
+	access, lists := k.withNewClasses(nil, nil), diffLists(nil, k.rules.Sources)
+	addLists := func(tx *transaction) {
+		tx.addNetworks(lists)
+		tx.addAccess(&k.plan, access)
+	}
+	apart := len(access)+lists.size > fewAccess && k.writer.checkIntact() != nil
 	d := layout{}.diff(k.layout)
 	err := k.writer.transact(func(tx *transaction) {
 		tx.replaceTable(d, k.rules)
 		tx.cut(cuts)
 		tx.reopen(opened)
 		if !apart {
-			tx.addAccess(&k.plan, access)
+			addLists(tx)
 		}
 	})
 	if err == nil {
 		err = k.writer.fillMasqueradeChain(d)
 	}
 	if err == nil && apart {
-		err = k.writer.transact(func(tx *transaction) { tx.addAccess(&k.plan, access) })
+		err = k.writer.transact(addLists)
 	}
 	return err
 }

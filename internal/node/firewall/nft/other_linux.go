@@ -1,0 +1,37 @@
+package nft
+
+import (
+	"slices"
+
+	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/flows"
+)
+
+// This file has the chains for the range of other ports. It has those that the agent
+// knows containers to publish. The rest are told by where Docker's translation leads them.
+
+// unranged returns what becomes of a packet for a port that no range has by its numbers, or nil if nothing does.
+func (b *builder) unranged() step {
+	other := b.rules.Other()
+	if other == nil {
+		return nil
+	}
+	b.chain("unranged", append(
+		each(b.setsOf(firewall.KindOther), goTo(rangeChain(other.Name, other.Mode))),
+		rule(isFirstPacket(), notIn(setOpened, dport()), setLabel(flows.LabelUnranged)))...)
+	return goTo("unranged")
+}
+
+// closeUnseenContainers drops a translated packet that no range has judged, if it is for a
+// container. That holds from a container's first packet, and while no agent runs.
+func (b *builder) closeUnseenContainers() (rules []step) {
+	other := b.rules.Other()
+	if other == nil {
+		return nil
+	}
+	for _, bridge := range []string{"docker", "br-", "podman"} { // how the engines' bridges are named
+		rules = append(rules, rule(interfaceName(destination).is([]byte(bridge)...), tally(dropsPrefix+other.Name), goTo(dropChain(firewall.DropUnclaimed))))
+	}
+	b.chain("unseen", slices.Concat(ifSameLink(leave()), rules)...)
+	return []step{rule(labelled(flows.LabelUnranged), isOriginal(), jump("unseen"))}
+}
