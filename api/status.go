@@ -51,6 +51,7 @@ const (
 	CauseOpenedByHand   Cause = "opened_by_hand"
 	CauseForwardStopped Cause = "forward_stopped"
 	CauseLimitFull      Cause = "limit_full"
+	CauseTableUnknown   Cause = "table_unknown"
 	CauseKeptSources    Cause = "sources_kept"
 	CauseKernelLacks    Cause = "kernel_lacks_feature"
 )
@@ -168,6 +169,8 @@ func (p Port) Withheld(n Node) string {
 type Wait struct {
 	// Claim waits until the claim is Enforced.
 	Claim string
+	// Port narrows that to one of its ports.
+	Port string
 	// Node waits for one node, as after a release.
 	Node string
 	// Ranges narrows the wait to these ranges. Empty means all.

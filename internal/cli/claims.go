@@ -258,6 +258,7 @@ func claimsRemoveCommand() *cobra.Command {
 		var lagging []error
 		for _, node := range slices.Sorted(maps.Keys(closing)) {
 			ranges := slices.Compact(slices.Sorted(slices.Values(closing[node])))
+			ranges = slices.DeleteFunc(ranges, func(name string) bool { return name == "" }) // of a port in no range
 			lagging = append(lagging, change.until(berth, api.Wait{Node: node, Ranges: ranges}))
 		}
 		if goneAlready {

@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/doctor"
+	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/node/agent"
 	"github.com/berth/berth/internal/node/runner"
 	"github.com/berth/berth/internal/node/up"
@@ -155,6 +156,9 @@ func (d *diagnosis) ofCluster(ctx context.Context, berth *client.Client, local s
 	info, err := berth.Info(ctx)
 	if err != nil {
 		return err
+	}
+	if _, err := berth.Info(client.AsAgent(ctx)); err != nil {
+		d.Findings = append(d.Findings, doctor.Finding{Severity: model.Error, Code: "server_too_old", Message: err.Error(), Fix: "upgrade the servers; until then, doctor cannot see all that is wrong"})
 	}
 	if info.Node != "" { // only the server of a berth up has one
 		findings, skipped = up.Examine(ctx, info.Node)

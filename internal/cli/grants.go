@@ -56,7 +56,7 @@ In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a GameServer.`,
 			change.predict("%s/%s on %s would be open to %s until %s", p.Span(), p.Protocol, claim.Node, someSources(grant.From), api.Until(grant.Expires))
 		}
 		warnIfBanned(cmd, berth, grant, claim)
-		waitErr := change.untilOrWarn(berth, api.Wait{Claim: claim.Name})
+		waitErr := change.untilOrWarn(berth, api.Wait{Claim: claim.Name, Port: port})
 		return cmp.Or(out.print(cmd, grant, func(t *table) { grantTable(t, []api.Grant{grant}) }), waitErr)
 	})
 	return cmd

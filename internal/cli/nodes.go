@@ -140,6 +140,21 @@ func givenUp(n api.Node) (lines string) {
 	return lines
 }
 
+// alsoGivenUp says what else goes when a node is recovered by force.
+func alsoGivenUp(s api.NodeStatus) (lines string) {
+	if s.KeptBans != "" && s.Protocol < api.ProtocolVersion {
+		lines = "\n  keeps its bans, since its agent is older; upgrade that, and run this again: " + s.KeptBans
+	} else if s.KeptBans != "" {
+		lines = "\n  lifts the bans that only it knows: " + s.KeptBans
+	}
+	for _, n := range s.Notices {
+		if n.Cause == api.CauseTableUnknown || n.Cause == api.CauseKeptSources {
+			lines += "\n  gives up what this is about: " + n.Text
+		}
+	}
+	return lines
+}
+
 func nodesDrainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "drain NODE...",
@@ -159,16 +174,22 @@ func nodesRemoveCommand() *cobra.Command {
 		Short: "Remove nodes, and free all their claims",
 		Long: `Remove nodes, and free all their claims. Stop a node's agent first: one that
 still runs closes the freed ports and registers the node again. --wait waits
-for that, so it fails where no agent runs.`,
+for that, if the node has an agent.`,
 		Example: "  berth nodes remove edge-1",
 	}
 	force := cmd.Flags().Bool("force", false, "go ahead even if a node keeps ranges that the servers have lost, which opens their ports")
 	conn, change := addConnection(cmd), addChange(cmd)
-	cmd.PostRunE = conn.withClient(change.untilNodes)
+	var withAgents []string
+	cmd.PostRunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		return change.untilNodes(cmd, berth, withAgents)
+	})
 	return forEachName(cmd, conn, nodeNames(), func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		n, err := berth.Node(ctx, name)
 		if err != nil {
 			return "", err
+		}
+		if n.Status.Agent {
+			withAgents = append(withAgents, name)
 		}
 		claims, err := berth.Claims(ctx, api.ClaimFilter{Node: name})
 		if err != nil {
@@ -206,8 +227,8 @@ those that it had. This ends that wait:
 		}
 		n, err := berth.RecoverNode(ctx, name, *force)
 		lifted := ""
-		if *force && before.Status.KeptBans != "" {
-			lifted = "\n  lifts the bans that only it knows: " + before.Status.KeptBans
+		if *force {
+			lifted = alsoGivenUp(before.Status)
 		}
 		return fmt.Sprintf("node %s %s %s%s%s", name, change.verb("is", "be"), nodeState(n.Status), givenUp(before), lifted), err
 	})

@@ -31,7 +31,7 @@ func Claims(ctx context.Context, berth *client.Client, nodes []api.Node) (findin
 	}
 	services, err := berth.Services(ctx, client.ServiceOptions{OnlyProblems: true})
 	if api.CodeOf(err) == api.CodeUnavailable {
-		findings = append(findings, Finding{Warning, "discovery_unavailable", fmt.Sprintf("proxies get no endpoints: %v", err), "if data was lost, see \"Lost or older data\" in the manual's page on production"})
+		findings = append(findings, Finding{Warning, "discovery_unavailable", fmt.Sprintf("proxies get no endpoints: %v", err), "if data was lost, see \"Lost data\" in docs/failures.md"})
 	} else if err != nil {
 		skipped = append(skipped, fmt.Sprintf("the services: %v", err))
 	}

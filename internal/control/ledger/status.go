@@ -122,6 +122,9 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 
 // effectOf returns the state to which an agent's notice leads, or "" if it has no bearing.
 func (sc scope) effectOf(n api.Notice) api.FirewallState {
+	if n.Cause == api.CauseTableUnknown || n.Cause == api.CauseKeptSources {
+		return api.Enforced // the node may have no range of the servers'
+	}
 	if !n.Ports.Overlaps(sc.ports()) {
 		return ""
 	}

@@ -119,6 +119,11 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 		case w.Claim != "":
 			claim, _ = s.Claim(w.Claim)
 			nodes = []string{claim.Node}
+			if port, found := claim.Port(w.Port); found && w.Port != "" {
+				claim.Ports = []api.Port{port}
+			} else if w.Port != "" {
+				unknown = api.Errorf(api.CodeInvalid, "claim %q has no port %.63q", w.Claim, w.Port).At("port")
+			}
 		case w.Node != "":
 			byName[w.Node], _ = s.Node(w.Node)
 			nodes = []string{w.Node}

@@ -72,6 +72,14 @@ func TestAClaimIsEnforcedOnlyOnTheAgentsWord(t *testing.T) {
 	mustClaim(t, s, api.Claim{Name: "outside", Node: "n1", Ports: []api.Port{{HostPort: 9999}}})
 	confirm(t, s, healthy)
 	wantStatus(t, s, "outside", api.Unguarded, "9999, which no range")
+
+	mustClaim(t, s, api.Claim{Name: "mixed", Node: "n1", Ports: []api.Port{{Name: "inside"}, {Name: "outside", HostPort: 9998}}})
+	confirm(t, s, healthy)
+	for port, lagging := range map[string]int{"": 1, "inside": 0, "outside": 1} {
+		if waited, err := s.Client.Wait(t.Context(), api.Wait{Claim: "mixed", Port: port}); err != nil || len(waited.Lagging) != lagging {
+			t.Errorf("a wait for port %q gave %+v, %v", port, waited, err)
+		}
+	}
 }
 
 func TestTheClaimsOfASilentAgentAreUnknown(t *testing.T) {

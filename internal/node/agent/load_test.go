@@ -133,6 +133,9 @@ func TestATableWithoutAStateIsLeftAloneUntilAnAdminSaysOtherwise(t *testing.T) {
 				r.logs("berth nodes recover n1 --force")
 				awaitConfirmation(t, s)
 				awaitNode(t, s, "the report", keeps("default"))
+				awaitNode(t, s, "the warning", func(n api.Node) bool {
+					return len(n.Status.Notices) == 1 && n.Status.Notices[0].Cause == api.CauseTableUnknown
+				})
 				r.until("the table to be as it was", func() bool { return r.installs == 0 })
 				r = startOn(t, cfg, r.leave()).awaitReady()
 			}

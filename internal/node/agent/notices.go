@@ -36,7 +36,7 @@ func (r *reporter) notices() (all []api.Notice) {
 			all = append(all, api.Notice{Cause: cause, Ports: ports, Text: fmt.Sprintf(format, args...)}.Shortened())
 			err = errors.New(all[len(all)-1].Text)
 		}
-		if cause != api.CauseMachinery && cause != api.CauseCutOff { // which the lock-out guard has logged
+		if cause != api.CauseMachinery && cause != api.CauseCutOff && cause != api.CauseTableUnknown { // which are in the log already
 			r.warn(strings.ReplaceAll(string(cause), "_", " "), err)
 		}
 	}
@@ -56,6 +56,9 @@ func (r *reporter) notices() (all []api.Notice) {
 	}
 	add(api.CauseOpenedByHand, bothProtocols(r.health.Opened), "an operator has opened %s to anyone, with berth firewall open", r.health.Opened)
 	add(api.CauseCutOff, bothProtocols(r.lockout.CutOff), "closing %s cuts the agent off from its servers, so that stays open to anyone", r.lockout.CutOff)
+	if r.known.Inherited {
+		add(api.CauseTableUnknown, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent has no record of the kernel's table, and leaves it alone. Once the node thaws or is recovered, the table's ports close until they are claimed again, and the bans that the agent cannot name are lifted; berth firewall show lists both")
+	}
 	if names := r.known.Frozen.SourceNames(); names != "" {
 		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; define them again with berth apply", names)
 	}

@@ -65,7 +65,8 @@ func (s *State) withoutEnded(frozen map[string]api.Ban, e api.Event) map[string]
 		replaced[b.Name] = e.Type == api.EventChange
 	}
 	for _, b := range e.Removed.Bans {
-		replaced[b.Name] = !ranOut(s.View.Bans[b.Name])
+		had, inForce := s.View.Bans[b.Name] // one that ran out before the snapshot is not in it
+		replaced[b.Name] = inForce && !ranOut(had)
 	}
 	frozen = maps.Clone(frozen)
 	maps.DeleteFunc(frozen, func(_ string, b api.Ban) bool { return ranOut(b) || replaced[b.Name] || replaced[b.List()] })

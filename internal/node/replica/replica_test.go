@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -79,13 +80,15 @@ func TestWhatThawsAFrozenPolicy(t *testing.T) {
 		"another name under a ban":     {ranges(office("a", 100, 109)), "[db web] brief, list, scoped"},
 		"a list that is loaded again":  {change(api.Objects{Bans: []api.Ban{banOf("list", "192.0.2.9")}}, api.Objects{}), "[db web] brief, scoped"},
 		"a list that is removed":       {change(api.Objects{}, api.Objects{Bans: []api.Ban{{Name: "list"}}}), "[db web] brief, scoped"},
-		"another ban":                  {change(api.Objects{Bans: []api.Ban{banOf("wide", "192.0.2.0/24")}}, api.Objects{}), "[db web] brief, list, scoped"},
-		"a ban's end":                  {api.Event{Type: api.EventPing, Revision: 1, Time: brief.Expires}, "[db web] list, scoped"},
-		"a second loss":                {snapshot("third", api.Objects{}), "[db web] brief, list, scoped"},
-		"the node's removal":           {change(api.Objects{}, api.Objects{Nodes: []api.Node{{Name: "n1"}}}), "[] brief, list, scoped"},
-		"an admin":                     {change(api.Objects{Nodes: []api.Node{{Name: "n1", Status: api.NodeStatus{GivenUp: noon}}}}, api.Objects{}), "[] "},
+		// No snapshot has a ban that ran out before it, but the servers remove that one too.
+		"an older ban that has run out": {change(api.Objects{}, api.Objects{Bans: []api.Ban{{Name: "scoped"}}}), "[db web] brief, list, scoped"},
+		"another ban":                   {change(api.Objects{Bans: []api.Ban{banOf("wide", "192.0.2.0/24")}}, api.Objects{}), "[db web] brief, list, scoped"},
+		"a ban's end":                   {api.Event{Type: api.EventPing, Revision: 1, Time: brief.Expires}, "[db web] list, scoped"},
+		"a second loss":                 {snapshot("third", api.Objects{}), "[db web] brief, list, scoped"},
+		"the node's removal":            {change(api.Objects{}, api.Objects{Nodes: []api.Node{{Name: "n1"}}}), "[] brief, list, scoped"},
+		"an admin":                      {change(api.Objects{Nodes: []api.Node{{Name: "n1", Status: api.NodeStatus{GivenUp: noon}}}}, api.Objects{}), "[] "},
 	} {
-		s := afterLoss(had, api.Objects{})
+		s := afterLoss(had, api.Objects{Bans: []api.Ban{banOf("list", "203.0.113.1")}})
 		before := frozen(s)
 		if got := s.Apply(c.event); frozen(s) != c.want || frozen(s) != before && !got.Anew {
 			t.Errorf("after %s the node has frozen %q, want %q; the change is %+v", name, frozen(s), c.want, got)
@@ -177,5 +180,40 @@ func TestANewLabelRemakesTheRules(t *testing.T) {
 	s.Apply(snapshot("first", api.Objects{Ranges: []api.Range{r}}))
 	if got := s.Apply(change(api.Objects{Nodes: labelled}, api.Objects{})); !got.Anew || len(s.Ranges()) != 1 {
 		t.Errorf("the change is %+v, and the node enforces %+v", got, s.Ranges())
+	}
+}
+
+func TestALostSourceKeepsItsValueUntilTheServersHaveANewerOne(t *testing.T) {
+	web := office("web", 443, 443)
+	web.Allow = []api.Source{"cdn"}
+	sourceAt := func(name, network string, refreshed time.Time) api.Objects {
+		return api.Objects{
+			Sources: []api.NamedSource{{Name: name, Status: api.SourceStatus{Refreshed: refreshed}}},
+			Entries: []api.Entries{{Source: name, Networks: []netip.Prefix{netip.MustParsePrefix(network)}}},
+		}
+	}
+	had, older := sourceAt("cdn", "192.0.2.0/24", noon), sourceAt("cdn", "203.0.113.0/24", noon.Add(-time.Hour))
+	had.Append(sourceAt("unused", "10.0.0.0/8", noon))
+	had.Ranges, older.Ranges = []api.Range{web}, []api.Range{web}
+	s := afterLoss(had, older)
+	has := func(address string) bool {
+		return s.Sources().Find([]string{"cdn"}, api.Caller{Address: netip.MustParseAddr(address)}).Found()
+	}
+	failed := api.Objects{Sources: older.Sources}
+	if c := s.Apply(change(failed, api.Objects{})); !c.Empty() || !has("192.0.2.7") || has("203.0.113.7") || s.Frozen.SourceNames() != "cdn" {
+		t.Fatalf("the change is %+v, and the node has frozen %q", c, s.Frozen.SourceNames())
+	}
+	if c := s.Apply(change(sourceAt("cdn", "198.51.100.0/24", noon.Add(time.Minute)), api.Objects{Entries: older.Entries})); !c.Sources || has("192.0.2.7") || !has("198.51.100.7") {
+		t.Errorf("the change is %+v, and the node has frozen %q", c, s.Frozen.SourceNames())
+	}
+}
+
+func TestAllLostBansAreCounted(t *testing.T) {
+	var had api.Objects
+	for i := range 12 {
+		had.Bans = append(had.Bans, banOf(fmt.Sprint("b", i), "192.0.2.1"))
+	}
+	if got := frozen(afterLoss(had, api.Objects{})); !strings.Contains(got, "and 4 more") {
+		t.Errorf("got %q", got)
 	}
 }
