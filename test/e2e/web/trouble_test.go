@@ -152,6 +152,7 @@ func (s *site) keepAlive(nodes int, except ...int) {
 		names = append(names, n.Name)
 	}
 	ctx, at := s.t.Context(), s.position()
+	at.Revision = 0 // the servers have lost nothing, and the kernel has nothing yet
 	go func() {
 		for ticks := time.Tick(time.Second); ctx.Err() == nil; <-ticks {
 			for _, name := range names {
