@@ -54,7 +54,7 @@ func (s listSet) holds(e end) step {
 	return rule(s.family.only(), in(s.name(), s.family.network(e, s.bits)))
 }
 
-// setsOfList returns the sets that a list needs, the fullest first, since a packet is looked up in each until one has it.
+// setsOfList returns the sets that a list needs, first those with the most addresses, since a packet is looked up in each until one has it.
 func setsOfList(name string, networks api.NetworkSet) (sets []listSet) {
 	for _, f := range families() {
 		for length := 8 * int(f.size()); length >= 0; length-- {
@@ -64,7 +64,7 @@ func setsOfList(name string, networks api.NetworkSet) (sets []listSet) {
 		}
 	}
 	// By orders of magnitude, so that a small change seldom rewrites a rule.
-	magnitude := func(s listSet) int { return bits.Len(uint(networks.Count(s.family == ip4, s.bits))) }
+	magnitude := func(s listSet) int { return bits.Len(uint(networks.Count(s.family == ip4, s.bits))) - s.bits }
 	slices.SortStableFunc(sets, func(a, b listSet) int {
 		return cmp.Or(cmp.Compare(a.family, b.family), cmp.Compare(magnitude(b), magnitude(a)))
 	})
