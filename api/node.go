@@ -194,7 +194,8 @@ type PortUse struct {
 }
 
 // Usage says how full a range is. A number counts as used on a node when it
-// is held there in either protocol.
+// is held there in a protocol and at an address of the range. A range with
+// ports: other has no Size, and nothing Free.
 type Usage struct {
 	Range string `json:"range"`
 	// Size is the range's numbers on one node, and Nodes how many nodes have it.

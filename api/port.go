@@ -80,7 +80,8 @@ type Port struct {
 	ServicePort ServicePort `json:"servicePort,omitzero"`
 	// Count is the size of a block. Zero means one port.
 	Count int `json:"count,omitzero"`
-	// HostAddress is where the host port is, if not at the node's address.
+	// HostAddress is where the host port is, if not at the node's address. Berth
+	// sets it for a port that it grants in a range with a network.
 	HostAddress netip.Addr `json:"hostAddress,omitzero"`
 	// Family is set for a port of an observed claim that answers in one IP family
 	// only. It is published at the node's address of that family, or not at all.
@@ -118,6 +119,9 @@ func (p Port) Names() []string { return append([]string{p.Name}, p.Aliases...) }
 // for. The request may be the original one, or an earlier reply.
 func (p Port) Satisfies(want Port) bool {
 	sameNumber := want.HostPort == p.HostPort
+	if want.Range != "" && !want.HostAddress.IsValid() {
+		want.HostAddress = p.HostAddress // a range with a network gives one
+	}
 	switch want.Policy {
 	case PolicyDynamic:
 		sameNumber = p.Policy == PolicyDynamic && want.Range == p.Range && (sameNumber || want.HostPort == 0)

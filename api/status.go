@@ -30,19 +30,20 @@ type Cause string
 
 // The causes.
 const (
-	CauseNoAgent     Cause = "no_agent"
-	CauseFirewallOff Cause = "firewall_off"
-	CauseNoRange     Cause = "port_in_no_range"
-	CauseSilent      Cause = "agent_silent"
-	CauseNotHeardYet Cause = "agent_not_heard_yet"
-	CauseFailing     Cause = "agent_failing"
-	CauseBypass      Cause = "data_path_bypass"
-	CauseHeldBack    Cause = "range_held_back"
-	CauseKept        Cause = "range_kept"
-	CauseUnconfirmed Cause = "unconfirmed"
-	CauseKeptBans    Cause = "bans_kept"
-	CauseOldAgent    Cause = "agent_too_old"
-	CauseDoubt       Cause = "data_path_unknown"
+	CauseNoAgent      Cause = "no_agent"
+	CauseFirewallOff  Cause = "firewall_off"
+	CauseNoRange      Cause = "port_in_no_range"
+	CauseSilent       Cause = "agent_silent"
+	CauseNotHeardYet  Cause = "agent_not_heard_yet"
+	CauseFailing      Cause = "agent_failing"
+	CauseBypass       Cause = "data_path_bypass"
+	CauseHeldBack     Cause = "range_held_back"
+	CauseKept         Cause = "range_kept"
+	CauseUnconfirmed  Cause = "unconfirmed"
+	CauseKeptBans     Cause = "bans_kept"
+	CauseOldAgent     Cause = "agent_too_old"
+	CauseNotPermitted Cause = "sources_not_permitted"
+	CauseDoubt        Cause = "data_path_unknown"
 
 	// These come of an agent's [Notice].
 

@@ -36,6 +36,9 @@ func rangesListCommand() *cobra.Command {
 			used, enforced := "", "see berth nodes"
 			if u, ok := usage[r.Name]; ok {
 				used, enforced = fmt.Sprintf("%d/%d", u.Used, u.Used+u.Free), fmt.Sprintf("on %d of %d nodes", u.Nodes-u.NotEnforced, u.Nodes)
+				if r.IsOther() {
+					used = fmt.Sprint(u.Used)
+				}
 			}
 			t.row(r.Name, r.Ports, r.Audience(), used, r.Cooldown, r.ManagedBy, r.Nodes.Text(), enforced)
 		}

@@ -35,7 +35,7 @@ const (
 // is named local are left to Host, which knows more of them.
 func Cluster(nodes []api.Node, ranges []api.Range, usage []api.Usage, local string) (findings []Finding) {
 	for _, u := range usage {
-		if u.Size == 1 || u.FullestUsed*100 < u.Size*nearlyFull { // a range of one number is meant to be full
+		if u.Size <= 1 || u.FullestUsed*100 < u.Size*nearlyFull { // a range of one number is meant to be full, and ports: other has no size
 			continue
 		}
 		f := Finding{Warning, "range_nearly_full", fmt.Sprintf("range %q has %d of its %d numbers in use on node %s", u.Range, u.FullestUsed, u.Size, u.Fullest),

@@ -7,17 +7,21 @@ import (
 )
 
 // ShareNumber reports whether two ports have a host port and a protocol in
-// common. Berth grants a number at every address of a node, so this is what
-// keeps a granted port from any other.
+// common. Berth grants a number at every address of a node, but for the addresses
+// of two ranges, so this is what keeps a granted port from any other.
 func ShareNumber(a, b api.Port) bool {
-	return a.HostPort != 0 && b.HostPort != 0 && a.Protocol.Overlaps(b.Protocol) && a.Span().Overlaps(b.Span())
+	inTwoRanges := a.Range != "" && b.Range != "" && a.Range != b.Range
+	return a.HostPort != 0 && b.HostPort != 0 && a.Protocol.Overlaps(b.Protocol) && a.Span().Overlaps(b.Span()) && (!inTwoRanges || !atTwoAddresses(a, b))
+}
+
+func atTwoAddresses(a, b api.Port) bool {
+	return a.HostAddress.IsValid() && b.HostAddress.IsValid() && a.HostAddress != b.HostAddress
 }
 
 // Collide reports whether two ports cannot both listen on one node: they share
 // a number, and are not bound to two different addresses.
 func Collide(a, b api.Port) bool {
-	apart := a.HostAddress.IsValid() && b.HostAddress.IsValid() && a.HostAddress != b.HostAddress
-	return !apart && ShareNumber(a, b)
+	return !atTwoAddresses(a, b) && ShareNumber(a, b)
 }
 
 // Takes reports whether c is a container's claim that gets the traffic of port p,

@@ -69,6 +69,8 @@ func Looser(r, than api.Range) bool {
 type effects struct {
 	name string
 	list []api.Effect
+	// protocol is the one being described.
+	protocol api.Protocol
 }
 
 func (e *effects) add(kind api.EffectKind, format string, args ...any) {
@@ -87,27 +89,22 @@ func opensIf(opens bool) api.EffectKind {
 func effectsOf(change api.Change[api.Range], all []api.Change[api.Range]) effects {
 	e := effects{name: change.Name}
 	before, after := *cmp.Or(change.Before, &api.Range{}), *cmp.Or(change.After, &api.Range{})
-	gained, lost := after.Ports.Without(before.Ports), before.Ports.Without(after.Ports)
+	// Givers had something that the range has now, and takers have something that it had.
+	var givers, takers Ranges
 	for _, other := range all {
-		if other.Before != nil && other.Name != change.Name {
-			if moved := gained.Intersect(other.Before.Ports); len(moved) > 0 {
-				e.add(api.EffectNote, "takes %s from range %s", moved, other.Name)
-				e.compare(moved, *other.Before, after)
-				gained = gained.Without(moved)
-			}
+		if other.Name != change.Name && meet(other.Before, after) {
+			givers = append(givers, *other.Before)
 		}
-		if other.After != nil {
-			lost = lost.Without(other.After.Ports)
+		if other.Name != change.Name && meet(other.After, before) {
+			takers = append(takers, *other.After)
 		}
 	}
-	if len(gained) > 0 {
-		e.guard(gained, after)
+	protocols := []api.Protocol{api.TCPUDP}
+	if slices.ContainsFunc(slices.Concat(givers, takers, Ranges{before, after}), func(r api.Range) bool { return r.Protocol != "" }) {
+		protocols = api.TCPUDP.Each()
 	}
-	if len(lost) > 0 {
-		e.add(api.EffectOpens, "opens %s to anyone: no longer filtered", lost)
-	}
-	if kept := before.Ports.Intersect(after.Ports); len(kept) > 0 {
-		e.compare(kept, before, after)
+	for _, e.protocol = range protocols {
+		e.move(before, after, givers, takers)
 	}
 	if change.Before != nil && change.After != nil {
 		e.otherSettings(before, after)
@@ -115,13 +112,63 @@ func effectsOf(change api.Change[api.Range], all []api.Change[api.Range]) effect
 	return e
 }
 
+// meet reports whether two ranges have a number in common, in one protocol and at one address.
+func meet(a *api.Range, b api.Range) bool {
+	return a != nil && !a.Apart(b) && len(a.Ports.Intersect(b.Ports)) > 0
+}
+
+// move describes what becomes of a range's numbers in one protocol.
+func (e *effects) move(before, after api.Range, givers, takers Ranges) {
+	had, has := e.numbersOf(before), e.numbersOf(after)
+	gained, lost := has.Without(had), had.Without(has)
+	for _, giver := range givers {
+		if moved := has.Intersect(e.numbersOf(giver)); len(moved) > 0 {
+			e.add(api.EffectNote, "takes %s from range %s", e.text(moved), giver.Name)
+			e.compare(e.text(moved), giver, after)
+			gained = gained.Without(moved)
+		}
+	}
+	if len(gained) > 0 {
+		e.guard(e.text(gained), after)
+	}
+	if lost = takers.For(e.protocol, netip.Addr{}).Outside(lost); len(lost) > 0 {
+		e.add(api.EffectOpens, "opens %s to anyone: no longer filtered", e.text(lost))
+	}
+	if kept := had.Intersect(has); len(kept) > 0 {
+		e.compare(e.text(kept), before, after)
+	}
+}
+
+func (e *effects) numbersOf(r api.Range) api.Spans {
+	if !r.Protocols().Overlaps(e.protocol) {
+		return nil
+	}
+	return r.Ports
+}
+
+func (e *effects) text(numbers api.Spans) string {
+	switch {
+	case slices.Equal(numbers, api.OtherPorts()):
+		return "all else that containers publish"
+	case e.protocol == api.TCPUDP:
+		return numbers.String()
+	}
+	return fmt.Sprintf("%s/%s", numbers, e.protocol)
+}
+
 // guard describes numbers that were in no range.
-func (e *effects) guard(numbers api.Spans, r api.Range) {
+func (e *effects) guard(numbers string, r api.Range) {
 	open := "claimed"
 	if r.Open == api.OpenAlways {
 		open = "all"
 	}
 	e.add(api.EffectCloses, "guards %s, in no range until now: %s ports are open to %s", numbers, open, r.Audience())
+	if r.Network.IsValid() {
+		e.add(api.EffectNote, "only at %s", addressesOf(r))
+	}
+	if r.IsOther() {
+		return
+	}
 	// Only an agent can know where its lock-out guard makes an exception.
 	exception := "a number on which another program already listens"
 	if r.ManagedBy.Foreign() || r.Open == api.OpenAlways {
@@ -138,13 +185,14 @@ func (e *effects) guardTargets(r api.Range) {
 }
 
 // compare describes numbers that pass from the rules of one range to those of another.
-func (e *effects) compare(numbers api.Spans, before, after api.Range) {
-	if added := uncovered(after, before); added != "" {
+func (e *effects) compare(numbers string, before, after api.Range) {
+	if added := beyond(after.Allow, before.Allow); added != "" {
 		e.add(api.EffectOpens, "opens %s to %s", numbers, added)
 	}
-	if removed := uncovered(before, after); removed != "" {
+	if removed := beyond(before.Allow, after.Allow); removed != "" {
 		e.add(api.EffectCloses, "closes %s to %s; still allowed: %s", numbers, removed, after.Audience())
 	}
+	e.compareExceptions(numbers, before, after)
 	switch was, is := before.Open == api.OpenAlways, after.Open == api.OpenAlways; {
 	case is && !was:
 		e.add(api.EffectOpens, "opens the unclaimed ports of %s to %s", numbers, after.Audience())
@@ -156,7 +204,7 @@ func (e *effects) compare(numbers api.Spans, before, after api.Range) {
 		e.add(opensIf(!after.AppliesTo(before.Nodes)), where, nodesOf(after), nodesOf(before))
 	}
 	if before.Network != after.Network {
-		e.add(opensIf(after.Network.IsValid()), where, addressesOf(after), addressesOf(before))
+		e.add(opensIf(!Encloses(after.Network, before.Network)), where, addressesOf(after), addressesOf(before))
 	}
 	switch {
 	case after.TargetGuard() < before.TargetGuard():
@@ -166,6 +214,23 @@ func (e *effects) compare(numbers api.Spans, before, after api.Range) {
 	}
 	if before.PerSource != after.PerSource {
 		e.add(opensIf(after.PerSource.Looser(before.PerSource)), "perSource: %s (before: %s)", after.PerSource, before.PerSource)
+	}
+}
+
+// compareExceptions describes changes to deny, exempt and permit.
+func (e *effects) compareExceptions(numbers string, before, after api.Range) {
+	note := func(kind api.EffectKind, format string, a, b []api.Source) {
+		if who := beyond(a, b); who != "" {
+			e.add(kind, format, numbers, who)
+		}
+	}
+	note(api.EffectOpens, "no longer denies %s to %s", before.Deny, after.Deny)
+	note(api.EffectCloses, "denies %s to %s", after.Deny, before.Deny)
+	note(api.EffectOpens, "lifts the bans and limits of %s for %s", after.Exempt, before.Exempt)
+	note(api.EffectCloses, "applies the bans and limits of %s to %s", before.Exempt, after.Exempt)
+	if len(before.Permit)+len(after.Permit) > 0 {
+		note(api.EffectOpens, "lets workloads open their ports of %s to %s", after.Permitted(), before.Permitted())
+		note(api.EffectCloses, "no longer lets workloads open their ports of %s to %s", before.Permitted(), after.Permitted())
 	}
 }
 
@@ -184,20 +249,14 @@ func (e *effects) otherSettings(before, after api.Range) {
 	}
 }
 
-// uncovered lists the sources of a that are not wholly among those of b.
-func uncovered(a, b api.Range) string {
-	others := b.Sources()
-	outside := func(p netip.Prefix) bool {
-		return !slices.ContainsFunc(others, func(o netip.Prefix) bool { return o.Bits() <= p.Bits() && o.Contains(p.Addr()) })
-	}
+// beyond lists the sources of a that are not wholly among those of b.
+func beyond(a, b []api.Source) string {
 	var names []string
-	for _, source := range a.Allow {
-		if prefixes, _ := source.Prefixes(); slices.ContainsFunc(prefixes, outside) {
-			if source == api.AnySource {
-				return "anyone"
-			}
-			names = append(names, string(source))
+	for _, source := range uncovered(a, b) {
+		if source == api.AnySource {
+			return "anyone"
 		}
+		names = append(names, string(source))
 	}
 	return strings.Join(names, ", ")
 }

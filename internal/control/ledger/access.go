@@ -193,9 +193,9 @@ func (s *State) permitGrant(caller api.Token, g api.Grant, c api.Claim, now time
 	}
 	for _, p := range g.Ports(c) {
 		// An observed block may reach into several ranges.
-		for _, r := range s.Ranges() {
+		for _, r := range s.rangesAround(s.nodes[c.Node], c.ManagedBy, p) {
 			switch {
-			case !r.Ports.Overlaps(p.Span()):
+			case p.HostPort == 0:
 			case !caller.AllowsRange(r.Name):
 				return forbid(caller, "is limited to the ranges %v, and port %q is in range %q; name another port", caller.Ranges, p.Name, r.Name).At("port")
 			case r.Grantable == 0:

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/ports"
 )
 
 // A ban names a range, but is meant for its numbers. So the transaction that
@@ -45,17 +46,19 @@ func (s *State) moveBans(changes []api.Change[api.Range], now time.Time) *banMov
 	}
 	for _, from := range slices.Sorted(maps.Keys(byRange)) {
 		old, stays := s.ranges[from]
-		lost := s.config.value.Vacated[from]
+		vacated, next := s.config.value.Vacated[from], old
 		if i := slices.IndexFunc(changes, func(c api.Change[api.Range]) bool { return c.Name == from }); i >= 0 {
-			stays = changes[i].After != nil
-			lost = api.MergeSpans(slices.Concat(lost, old.Ports)...).Without(cmp.Or(changes[i].After, &api.Range{}).Ports)
+			stays, next = changes[i].After != nil, *cmp.Or(changes[i].After, &api.Range{})
+			vacated = vacated.Without(next.Ports.Without(old.Ports))
 		}
 		var heirs []string
+		var successors ports.Ranges
 		for _, c := range changes {
-			if c.After != nil && len(lost.Intersect(c.After.Ports)) > 0 {
-				heirs, lost = append(heirs, c.Name), lost.Without(c.After.Ports)
+			if c.After != nil && c.Name != from && inherits(c, old, vacated) {
+				heirs, successors = append(heirs, c.Name), append(successors, *c.After)
 			}
 		}
+		lost := api.MergeSpans(slices.Concat(successors.Outside(vacated), append(successors, next).Unguarded(old))...)
 		m.handOn(byRange[from], heirs, stays)
 		keeper := from
 		if !stays && len(heirs) > 0 {
@@ -66,6 +69,12 @@ func (s *State) moveBans(changes []api.Change[api.Range], now time.Time) *banMov
 		}
 	}
 	return m
+}
+
+// inherits reports whether a change gives a range any of what old has, or of the numbers that it has vacated.
+func inherits(c api.Change[api.Range], old api.Range, vacated api.Spans) bool {
+	gained := ports.Ranges{*cmp.Or(c.Before, &api.Range{})}.Unguarded(*c.After)
+	return len(gained.Intersect(vacated)) > 0 || !old.Apart(*c.After) && len(gained.Intersect(old.Ports)) > 0
 }
 
 // handOn gives one range's bans to each of its heirs. If the range is gone, the

@@ -19,6 +19,8 @@ type chooser struct {
 	taken  *alloc.Space
 	caller api.Token
 	claim  api.Claim
+	// shares is set once a port may have got a number that another has at another address.
+	shares bool
 }
 
 func (c *chooser) choose() error {
@@ -88,7 +90,7 @@ func (c *chooser) takeFixed() error {
 			continue
 		}
 		err := c.notLeaving(i, p)
-		if number, taken := c.busy(make(alloc.Union, 0, 8), p.Protocol).First(c.state.ranges[p.Range].Footprint(p)); taken {
+		if number, taken := c.busy(make(alloc.Union, 0, 8), p, c.claim.Ports[:i]).First(c.state.ranges[p.Range].Footprint(p)); taken {
 			err = c.takenError(i, p, number)
 		}
 		if err != nil {
@@ -100,13 +102,47 @@ func (c *chooser) takeFixed() error {
 	return nil
 }
 
-// busy appends the sets of numbers that cannot be granted in the protocol.
-func (c *chooser) busy(u alloc.Union, protocol api.Protocol) alloc.Union {
-	u = c.taken.AppendTo(c.node.held.AppendTo(u, protocol), protocol)
+// busy appends the sets of numbers that a port cannot be granted. Own are the claim's ports that have theirs.
+func (c *chooser) busy(u alloc.Union, p api.Port, own []api.Port) alloc.Union {
+	if c.mayShare(p) {
+		here, _ := c.neighbours(p, own)
+		u, c.shares = append(u, here), true
+	} else {
+		u = c.taken.AppendTo(c.node.held.AppendTo(u, p.Protocol), p.Protocol)
+	}
 	if len(c.state.reservations) > 0 {
 		u = append(u, &c.state.reserved)
 	}
 	return u
+}
+
+// mayShare reports whether a port could have a number that another has at another address.
+func (c *chooser) mayShare(p api.Port) bool {
+	return p.HostAddress.IsValid() && c.state.sharesNumbers(c.state.ranges[p.Range])
+}
+
+// neighbours returns the numbers of a port's range that others keep from it, and
+// those that they have at the address of another range. The bitmaps know no addresses.
+func (c *chooser) neighbours(p api.Port, own []api.Port) (here *alloc.Set, elsewhere api.Spans) {
+	here = new(alloc.Set)
+	note := func(o api.Port) {
+		if p.HostPort = o.HostPort; ports.ShareNumber(p, o) {
+			here.Add(o.Span())
+		} else if o.Protocol.Overlaps(p.Protocol) {
+			elsewhere = append(elsewhere, o.Span())
+		}
+	}
+	for _, span := range c.state.ranges[p.Range].Ports {
+		for _, o := range c.node.holders(p.Protocol, span) {
+			note(o)
+		}
+	}
+	for _, other := range append(slices.Clip(c.part.granted), api.Claim{Ports: own}) {
+		for o := range numbered(other.Ports) {
+			note(*o)
+		}
+	}
+	return here, api.MergeSpans(elsewhere...)
 }
 
 // dynamicInOrder returns the indices of the dynamic ports, hardest to place first.
@@ -139,7 +175,13 @@ func (c *chooser) usable(p *api.Port) api.Spans {
 	case api.TCP:
 		unmanaged.UDP = nil
 	}
-	for _, cut := range [...]api.Spans{c.state.leaving(r, c.node.Labels), c.claim.Avoid, unmanaged.TCP, unmanaged.UDP} {
+	avoid := c.claim.Avoid
+	if len(avoid) > 0 && c.mayShare(*p) {
+		// The caller has seen a listener on such a number, which is that claim's at its own address.
+		_, elsewhere := c.neighbours(*p, nil)
+		avoid = avoid.Without(elsewhere)
+	}
+	for _, cut := range [...]api.Spans{c.state.leaving(r, c.node.Labels), avoid, unmanaged.TCP, unmanaged.UDP} {
 		if len(cut) > 0 {
 			spans = spans.Without(cut)
 		}
@@ -165,7 +207,7 @@ func (c *chooser) takeBack(dynamic []int, last *release) {
 		if !c.usable(p).Covers(r.Footprint(old)) || ports.CheckBlockEdge(r, old) != nil {
 			continue
 		}
-		if _, taken := c.busy(nil, p.Protocol).First(r.Footprint(old)); !taken {
+		if _, taken := c.busy(nil, *p, c.claim.Ports).First(r.Footprint(old)); !taken {
 			p.HostPort = old.HostPort
 			c.taken.Add(p.Protocol, p.Span())
 		}
@@ -178,7 +220,7 @@ func (c *chooser) takeDynamic(dynamic []int, mindCooldown bool) error {
 		if p.HostPort != 0 {
 			continue
 		}
-		spans, busy := c.usable(p), c.busy(make(alloc.Union, 0, 8), p.Protocol)
+		spans, busy := c.usable(p), c.busy(make(alloc.Union, 0, 8), *p, c.claim.Ports)
 		number, ok := c.pick(p, spans, busy, mindCooldown)
 		if !ok {
 			return c.exhaustedError(i, *p, spans, busy)
@@ -215,6 +257,7 @@ func (c *chooser) undo(dynamic []int) {
 			p.HostPort = 0
 		}
 	}
+	c.retake(c.claim.Ports)
 }
 
 // undoUpTo gives back the numbers of the first ports.
@@ -222,12 +265,24 @@ func (c *chooser) undoUpTo(end int) {
 	for p := range numbered(c.claim.Ports[:end]) {
 		c.taken.Remove(p.Protocol, p.Span())
 	}
+	c.retake(nil)
+}
+
+// retake marks the part's numbers, and those of own, as taken again. A port that
+// gave its number back may have shared it with one of them.
+func (c *chooser) retake(own []api.Port) {
+	if c.shares {
+		c.part.eachGrant(c.taken.Add)
+		for p := range numbered(own) {
+			c.taken.Add(p.Protocol, p.Span())
+		}
+	}
 }
 
 func (c *chooser) takenError(i int, p api.Port, number api.HostPort) error {
 	one := api.Span{First: number, Last: number}
 	clashes := func(o api.Port) bool {
-		return ports.ShareNumber(o, api.Port{Protocol: p.Protocol, HostPort: number})
+		return ports.ShareNumber(o, api.Port{Protocol: p.Protocol, HostPort: number, Range: p.Range, HostAddress: p.HostAddress})
 	}
 	if j := slices.IndexFunc(c.claim.Ports[:i], clashes); j >= 0 {
 		return portError(i, p, api.CodeInvalid, "host port %d is also asked for by port %q of this claim; for a second name on one port, use an alias", number, c.claim.Ports[j].Name)
@@ -239,7 +294,9 @@ func (c *chooser) takenError(i int, p api.Port, number api.HostPort) error {
 		}
 	}
 	for other, port := range c.node.holders(p.Protocol, one) {
-		holder = fmt.Sprintf("claim %q (port %q, %s)", other.Name, port.Name, port.Span())
+		if clashes(port) {
+			holder = fmt.Sprintf("claim %q (port %q, %s)", other.Name, port.Name, port.Span())
+		}
 	}
 	for _, other := range c.part.granted {
 		if slices.ContainsFunc(other.Ports, clashes) {

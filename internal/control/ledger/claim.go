@@ -40,10 +40,10 @@ func (b *Batch) grant(p *part, caller api.Token, c api.Claim, uid string) (api.C
 	if err := b.state.resolveRanges(n, c); err != nil {
 		return api.Claim{}, err
 	}
-	if err := permitOnNode(caller, n, c); err != nil {
+	if err := b.state.permitOnNode(caller, n, c); err != nil {
 		return api.Claim{}, err
 	}
-	if err := cmp.Or(permitTargets(caller, n, p, c), n.checkListeners(caller, c)); err != nil {
+	if err := cmp.Or(b.state.permitTargets(caller, n, p, c), permitLists(caller, n, p, c), n.checkListeners(caller, c)); err != nil {
 		return api.Claim{}, err
 	}
 	numbers := &chooser{state: b.state, node: n, part: p, taken: b.takenIn(p), caller: caller, claim: c}
@@ -96,7 +96,7 @@ func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decis
 	if req.UID != "" && req.UID != c.UID {
 		return Decision{Err: api.Errorf(api.CodeClaimConflict, "claim %q with uid %s has been released, and the name is now another claim's", c.Name, req.UID)}
 	}
-	if what := difference(c, req); what != "" {
+	if what := b.state.difference(c, req); what != "" {
 		return Decision{Err: api.Errorf(api.CodeClaimConflict,
 			"claim %q exists, and %s; only targetAddress, ready and labels can change, so use another name or release it first: berth release %s", c.Name, what, c.Name)}
 	}
@@ -112,7 +112,7 @@ func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decis
 		return Decision{Err: err}
 	}
 	if retarget {
-		if err := cmp.Or(permitOnNode(caller, e.node, c), permitTargets(caller, e.node, p, c)); err != nil {
+		if err := cmp.Or(b.state.permitOnNode(caller, e.node, c), b.state.permitTargets(caller, e.node, p, c)); err != nil {
 			return Decision{Err: err}
 		}
 	}
@@ -139,7 +139,7 @@ func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decis
 
 // difference says how a request departs from a live claim in what cannot
 // change, or returns "".
-func difference(c, req api.Claim) string {
+func (s *State) difference(c, req api.Claim) string {
 	switch {
 	case req.Node != c.Node:
 		return fmt.Sprintf("is on node %s", c.Node)
@@ -159,9 +159,14 @@ func difference(c, req api.Claim) string {
 		return fmt.Sprintf("has %d ports, not %d", len(c.Ports), len(req.Ports))
 	}
 	for _, want := range req.Ports {
-		if have, ok := c.Port(want.Name); !ok || have.Name != want.Name {
+		have, ok := c.Port(want.Name)
+		if !ok || have.Name != want.Name {
 			return fmt.Sprintf("has no port %q", want.Name)
-		} else if !have.Satisfies(want) {
+		}
+		if !want.HostAddress.IsValid() && !c.Observed() && s.ranges[have.Range].Network.IsValid() {
+			want.HostAddress = have.HostAddress // Berth gave it
+		}
+		if !have.Satisfies(want) || have.HostAddress != want.HostAddress {
 			return fmt.Sprintf("its port %q was claimed with other settings", want.Name)
 		}
 	}

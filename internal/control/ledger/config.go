@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"errors"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -35,18 +36,45 @@ type shrink struct {
 	Left map[string]extent `json:"left"`
 }
 
-// extent is where a range is: which numbers, on which nodes.
+// extent is where a range is: which numbers, in which protocol, at which addresses of which nodes.
 type extent struct {
-	Ports api.Spans  `json:"ports"`
-	Nodes api.Labels `json:"nodes,omitempty"`
+	Ports    api.Spans    `json:"ports"`
+	Nodes    api.Labels   `json:"nodes,omitempty"`
+	Protocol api.Protocol `json:"protocol,omitempty"`
+	Network  netip.Prefix `json:"network,omitzero"`
 }
 
-// lost returns the numbers of r that a node with these labels loses.
+// narrows reports whether r loses a protocol or addresses.
+func (e extent) narrows(r api.Range) bool {
+	return e.Protocol != "" && e.Protocol != r.Protocol || !ports.Encloses(e.Network, r.Network)
+}
+
+// lost returns the numbers of r of which a node with these labels loses anything.
 func (e extent) lost(r api.Range, labels api.Labels) api.Spans {
-	if !labels.Matches(e.Nodes) {
+	if !labels.Matches(e.Nodes) || e.narrows(r) {
 		return r.Ports
 	}
 	return r.Ports.Without(e.Ports)
+}
+
+// drops reports whether a port loses any of what it has in r, on a node with these labels.
+func (e extent) drops(r api.Range, labels api.Labels, p api.Port) bool {
+	if !ports.Has(r, p) {
+		return false
+	}
+	r.Ports = r.Ports.Intersect(api.Spans{p.Span()})
+	if p.Protocol != api.TCPUDP {
+		r.Protocol = p.Protocol
+	}
+	if p.HostAddress.IsValid() {
+		r.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
+	}
+	return len(e.lost(r, labels)) > 0
+}
+
+// footing returns a range with only what decides whether another may have its numbers.
+func footing(r api.Range) api.Range {
+	return api.Range{Name: r.Name, Ports: r.Ports, Protocol: r.Protocol, Network: r.Network, ManagedBy: r.ManagedBy}
 }
 
 // leaving returns the numbers of a range that a shrink has marked on a node.
@@ -133,7 +161,7 @@ func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, err
 		}
 		var e extent
 		if change.After != nil {
-			e = extent{Ports: change.After.Ports, Nodes: change.After.Nodes}
+			e = extent{Ports: change.After.Ports, Nodes: change.After.Nodes, Protocol: change.After.Protocol, Network: change.After.Network}
 		}
 		// A node with just the labels that the range asks for loses the most.
 		if len(e.lost(*change.Before, change.Before.Nodes)) == 0 {
@@ -148,8 +176,8 @@ func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, err
 }
 
 // touchedRanges checks the request's ranges, and returns those that it sets or
-// removes, as they are and as they would be. Of the others it reads only the
-// numbers, so their sources cost nothing.
+// removes, as they are and as they would be. Of the others it reads only where
+// they are, so their sources cost nothing.
 func (s *State) touchedRanges(req Reconfigure) (before, after map[string]api.Range, err error) {
 	given, err := api.NormalizeRanges(req.Ranges)
 	if err != nil {
@@ -167,11 +195,11 @@ func (s *State) touchedRanges(req Reconfigure) (before, after map[string]api.Ran
 		if _, set := after[r.Name]; set || req.Prune || slices.Contains(req.Remove, r.Name) {
 			before[r.Name] = r
 		} else {
-			all = append(all, api.Range{Name: r.Name, Ports: r.Ports})
+			all = append(all, footing(r))
 		}
 	}
 	for _, r := range given {
-		all = append(all, api.Range{Name: r.Name, Ports: r.Ports})
+		all = append(all, footing(r))
 	}
 	_, err = api.NormalizeRanges(all)
 	if e, ok := errors.AsType[*api.Error](err); ok {
@@ -205,11 +233,14 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 	verb := "shrink"
 	if len(left.Ports) == 0 {
 		verb = "remove"
+	} else if left.narrows(r) {
+		verb = "change the protocol or network of"
 	} else if len(r.Ports.Without(left.Ports)) == 0 {
 		verb = "narrow the nodes of"
 	}
 	for _, res := range sortedValues(s.reservations) {
-		if r.Ports.Contains(res.HostPort) && !left.Ports.Contains(res.HostPort) {
+		ofAnother := res.Range != r.Name && s.ranges[res.Range].Ports.Contains(res.HostPort)
+		if !ofAnother && r.Ports.Contains(res.HostPort) && (!left.Ports.Contains(res.HostPort) || left.narrows(r)) {
 			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q: reservation %q holds %d; free it first: berth reservations remove %s", verb, r.Name, res.Name, res.HostPort, res.Name)
 		}
 	}
@@ -217,17 +248,19 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 		if !r.AppliesTo(n.Labels) {
 			continue
 		}
-		lost := left.lost(r, n.Labels)
+		lost, dropped := left.lost(r, n.Labels), r
 		if kept := ports.RangesOn(n.Node, nil); len(kept) > 0 {
 			// Numbers that the node keeps may pass to another range, as when one gets its name back.
-			lost = api.MergeSpans(slices.Concat(kept.Outside(lost), next.On(n.Labels).Outside(lost))...)
+			dropped.Ports = lost
+			lost = api.MergeSpans(slices.Concat(kept.Outside(lost), next.On(n.Labels).Unguarded(dropped))...)
 		}
-		if claim, port, held := n.firstHolder(lost); held {
+		if claim, port, held := n.firstHolder(lost, func(p api.Port) bool { return left.drops(r, n.Labels, p) }); held {
 			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q (%s): claim %q holds %d on node %s; release what holds those numbers first: berth claims --range %s",
 				verb, r.Name, r.Ports, claim, port, n.Name, r.Name)
 		}
 		// Numbers that the range keeps, and that this node alone loses, open as a side effect.
-		if live := n.unmanagedAmong(next.On(n.Labels).Outside(lost.Intersect(left.Ports))); n.Status.Firewall && len(live) > 0 {
+		dropped.Ports = lost.Intersect(left.Ports)
+		if live := n.unmanagedAmong(r.Protocols(), next.On(n.Labels).Unguarded(dropped)); n.Status.Firewall && !n.Labels.Matches(left.Nodes) && len(live) > 0 {
 			return api.Errorf(api.CodeRangeInUse, "range %q would no longer be for node %s, which opens the program that listens there on %d to anyone; give the node the labels %s, or stop that program, or remove the range and define it anew",
 				r.Name, n.Name, live[0].First, left.Nodes.Text())
 		}

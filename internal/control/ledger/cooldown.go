@@ -60,8 +60,8 @@ func (s *State) releaseOf(n *node, c api.Claim, at time.Time) (cooling, sticky [
 	record := api.Claim{Name: c.Name, Node: c.Node, Owner: c.Owner, Created: at, Expires: at}
 	kept := record
 	for p := range numbered(c.Ports) {
-		port := api.Port{Name: p.Name, Protocol: p.Protocol, Policy: p.Policy, HostPort: p.HostPort, Count: p.Count}
-		cooldown, into := s.cooldown(n, p.Span()), &record
+		port := api.Port{Name: p.Name, Protocol: p.Protocol, Policy: p.Policy, HostPort: p.HostPort, Count: p.Count, HostAddress: p.HostAddress}
+		cooldown, into := s.cooldown(n, *p), &record
 		if p.Sticky && s.accounts[c.Owner].sticky < maxStickyBytes {
 			port.Sticky, into = true, &kept
 		} else if cooldown == 0 {
@@ -85,14 +85,14 @@ func (s *State) stillKeeps(r *release) bool {
 		return false
 	}
 	return slices.ContainsFunc(r.ports(), func(p api.Port) bool {
-		_, inRange := s.rangeAt(r.node, p.Span())
+		_, inRange := s.rangeAt(r.node, p)
 		_, held := r.node.held.First(p.Protocol, p.Span())
 		return inRange && !held && r.node.lastUsedBy(r, p)
 	})
 }
 
-func (s *State) cooldown(n *node, span api.Span) time.Duration {
-	if r, ok := s.rangeAt(n, span); ok && r.Cooldown != nil {
+func (s *State) cooldown(n *node, p api.Port) time.Duration {
+	if r, ok := s.rangeAt(n, p); ok && r.Cooldown != nil {
 		return time.Duration(*r.Cooldown)
 	}
 	return 0

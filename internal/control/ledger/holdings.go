@@ -134,11 +134,13 @@ func (n *node) holders(protocol api.Protocol, span api.Span) iter.Seq2[api.Claim
 	}
 }
 
-// firstHolder returns a claim that has any number of the spans, in either protocol.
-func (n *node) firstHolder(spans api.Spans) (string, api.HostPort, bool) {
+// firstHolder returns a claim with a port that has any number of the spans, and that counts.
+func (n *node) firstHolder(spans api.Spans, counts func(api.Port) bool) (string, api.HostPort, bool) {
 	for _, span := range spans {
 		for c, p := range n.holders(api.TCPUDP, span) {
-			return c.Name, max(span.First, p.HostPort), true
+			if counts(p) {
+				return c.Name, max(span.First, p.HostPort), true
+			}
 		}
 	}
 	return "", 0, false

@@ -40,7 +40,7 @@ func (s *State) candidates(f api.ClaimFilter) iter.Seq[*entry] {
 		return maps.Keys(nodes[f.Node].claims)
 	case f.Service != "":
 		return maps.Keys(s.services[f.Service])
-	case rangeKnown:
+	case rangeKnown && !r.IsOther():
 		return holdersOn(nodes, r.Ports, func(n *node) entrySet {
 			if len(n.Status.KeptRanges) > 0 {
 				return n.claims // the range may have other numbers there

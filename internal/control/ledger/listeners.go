@@ -39,9 +39,13 @@ func (n *node) unmanaged(protocol api.Protocol) api.Spans {
 	return n.Status.Strangers.TCP
 }
 
-// unmanagedAmong returns those of the numbers on which such programs listen, in either protocol.
-func (n *node) unmanagedAmong(numbers api.Spans) api.Spans {
-	return numbers.Intersect(api.MergeSpans(slices.Concat(n.unmanaged(api.TCP), n.unmanaged(api.UDP))...))
+// unmanagedAmong returns those of the numbers on which such programs listen in the protocol.
+func (n *node) unmanagedAmong(protocol api.Protocol, numbers api.Spans) api.Spans {
+	var taken []api.Span
+	for _, one := range protocol.Each() {
+		taken = append(taken, n.unmanaged(one)...)
+	}
+	return numbers.Intersect(api.MergeSpans(taken...))
 }
 
 // checkFirstTarget is checkListeners for a stored claim that is to become next,

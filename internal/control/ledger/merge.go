@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/ports/alloc"
+	"github.com/berth/berth/internal/ports"
 )
 
 // merge brings a node's stored claims in line with a report, one transaction at a time.
@@ -61,8 +61,8 @@ func (m merge) stored(c api.Claim) *entry {
 // rivals returns the names of the granted claims that have any of c's numbers.
 func (m merge) rivals(c api.Claim) (names []string) {
 	for p := range numbered(c.Ports) {
-		for holder := range m.node.holders(p.Protocol, p.Span()) {
-			if !holder.Observed() && holder.UID != c.UID {
+		for holder, held := range m.node.holders(p.Protocol, p.Span()) {
+			if !holder.Observed() && ports.ShareNumber(*p, held) && holder.UID != c.UID {
 				names = append(names, holder.Name)
 			}
 		}
@@ -103,7 +103,7 @@ func (m merge) dropEnded(step *Step) bool {
 // adopt stores reported claims that the State lacks or has in an older
 // version, and reports whether there were any.
 func (m merge) adopt(step *Step) bool {
-	var granted alloc.Space // by this transaction
+	var granted []api.Port // by this transaction
 	written := map[string]bool{}
 	size := 0
 	for _, reported := range m.Claims {
@@ -129,7 +129,7 @@ func (m merge) adopt(step *Step) bool {
 
 // adopted returns a reported claim as it is to be stored, or false if there is
 // nothing to store. It adds a new claim's numbers to granted.
-func (m merge) adopted(c api.Claim, granted *alloc.Space) (api.Claim, bool) {
+func (m merge) adopted(c api.Claim, granted *[]api.Port) (api.Claim, bool) {
 	if have := m.stored(c); have != nil {
 		next := have.claim()
 		next.TargetAddress, next.TargetAddresses, next.Ready, next.Labels = c.TargetAddress, c.TargetAddresses, c.Ready, c.Labels
@@ -139,12 +139,10 @@ func (m merge) adopted(c api.Claim, granted *alloc.Space) (api.Claim, bool) {
 		return c, false
 	}
 	if !c.Observed() {
-		if len(m.rivals(c)) > 0 || clashes(granted, c) {
+		if len(m.rivals(c)) > 0 || clashes(*granted, c) {
 			return c, false
 		}
-		for p := range numbered(c.Ports) {
-			granted.Add(p.Protocol, p.Span())
-		}
+		*granted = append(*granted, c.Ports...)
 	}
 	if c.TTL != 0 {
 		c.Expires = m.Now.UTC().Add(time.Duration(c.TTL))
@@ -166,9 +164,9 @@ func (m merge) superseded(e *entry, c api.Claim) bool {
 
 func recoveredName(c api.Claim) string { return fmt.Sprintf("%.200s.recovered-%.32s", c.Name, c.UID) }
 
-func clashes(taken *alloc.Space, c api.Claim) bool {
+func clashes(taken []api.Port, c api.Claim) bool {
 	for p := range numbered(c.Ports) {
-		if _, hit := taken.First(p.Protocol, p.Span()); hit {
+		if slices.ContainsFunc(taken, func(o api.Port) bool { return ports.ShareNumber(*p, o) }) {
 			return true
 		}
 	}

@@ -1,7 +1,10 @@
 package ledger
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
+	"net/netip"
 	"reflect"
 	"slices"
 	"testing"
@@ -185,6 +188,98 @@ func TestTheLedgerAgreesWithANaiveModel(t *testing.T) {
 				}
 				if len(claims) != len(m.claims) || !reflect.DeepEqual(w.state.Usage(""), w.reloaded().Usage("")) {
 					t.Fatalf("the ledger has %d claims and usage %v; the model has %d claims", len(claims), w.state.Usage(""), len(m.claims))
+				}
+			},
+		})
+	})
+}
+
+// The ranges site and intranet have the same TCP numbers at two addresses, and game has them in UDP.
+func TestNumbersAtTwoAddressesAgreeWithANaiveModel(t *testing.T) {
+	type spot struct {
+		in     string
+		number api.HostPort
+	}
+	spotsOf := func(p api.Port) (all []spot) {
+		in := []string{p.Range}
+		if p.Protocol == api.TCP && !p.HostAddress.IsValid() {
+			in = []string{"site", "intranet"}
+		}
+		for _, name := range in {
+			for n := p.HostPort; n <= p.Span().Last; n++ {
+				all = append(all, spot{name, n})
+			}
+		}
+		return all
+	}
+	addresses := map[string]netip.Addr{"site": netip.MustParseAddr("10.0.0.1"), "intranet": netip.MustParseAddr("192.0.2.2")}
+	names := rapid.SampledFrom([]string{"a", "b", "c", "d", "e", "f", "g"})
+	kinds := rapid.SampledFrom([]string{
+		"range=site", "range=intranet", "range=site,count=2", "range=intranet,count=3", "range=site,host=101", "range=intranet,host=101",
+		"host=101", "host=102,count=2", "range=game,protocol=udp", "host=101,protocol=udp",
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		w, held := newWorld(t), map[spot]string{}
+		w.define(`{"name":"site","ports":"100-103","protocol":"tcp","network":"10.0.0.0/24"}`, `{"name":"intranet","ports":"100-103","protocol":"tcp","network":"192.0.2.2/32"}`, `{"name":"game","ports":"100-103","protocol":"udp"}`)
+		fits := func(p api.Port) bool {
+			p.HostAddress = addresses[p.Range]
+			if p.Protocol == api.UDP {
+				p.Range = "game"
+			}
+			for n := api.HostPort(100); int(n)+p.Size() <= 104; n++ {
+				try := p
+				try.HostPort = cmp.Or(p.HostPort, n)
+				if !slices.ContainsFunc(spotsOf(try), func(s spot) bool { return held[s] != "" }) {
+					return true
+				}
+			}
+			return false
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"claim": func(t *rapid.T) {
+				b := w.state.NewBatch(w.now)
+				for _, name := range rapid.SliceOfNDistinct(names, 1, 4, rapid.ID).Draw(t, "batch") {
+					var specs []string
+					for i, kind := range rapid.SliceOfN(kinds, 1, 3).Draw(t, "ports") {
+						specs = append(specs, fmt.Sprintf("p%d,%s", i, kind))
+					}
+					req := w.request(name, specs...)
+					if _, live := w.state.Claim(name); live {
+						continue
+					}
+					d := b.Claim(admin(), req, w.uid())
+					if len(specs) == 1 && fits(req.Ports[0]) != (d.Err == nil) {
+						t.Fatalf("%s: the answer is %v, with %v held", specs[0], d.Err, held)
+					}
+					for i, p := range d.Claim.Ports {
+						if p.HostAddress != addresses[req.Ports[i].Range] {
+							t.Fatalf("%s is at %s", specs[i], p.HostAddress)
+						}
+						for _, s := range spotsOf(p) {
+							if held[s] != "" {
+								t.Fatalf("%v was granted twice", s)
+							}
+							held[s] = name
+						}
+					}
+				}
+				w.commit(b.Conditions(), b.Parts()...)
+			},
+			"release": func(t *rapid.T) {
+				name := names.Draw(t, "name")
+				w.release(name)
+				maps.DeleteFunc(held, func(_ spot, holder string) bool { return holder == name })
+			},
+			"restart": func(*rapid.T) { w.state = w.reloaded() },
+			"": func(t *rapid.T) {
+				used := map[string]int{}
+				for s := range held {
+					used[s.in]++
+				}
+				for _, u := range w.state.Usage("n1") {
+					if u.Used != used[u.Range] {
+						t.Fatalf("the ledger has %+v, the model %v", u, held)
+					}
 				}
 			},
 		})

@@ -30,10 +30,11 @@ type node struct {
 	holdings map[uint8][]holding
 	// twinned has the claims with a twin port, which no holding stands for.
 	twinned entrySet
-	// hadOverlap is set once two claims have held one number. Only observed
-	// claims bring that about.
+	// hadOverlap is set once two claims have held one number. Observed claims
+	// bring that about, and so do ranges in two networks.
 	hadOverlap bool
 	targets    targets
+	lists      sourceLists
 
 	cooling                alloc.Space
 	lastTCPUse, lastUDPUse lastUse

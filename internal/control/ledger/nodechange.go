@@ -4,6 +4,7 @@ import (
 	"bytes"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/ports"
 )
 
 // changeNode decides a change to a node's record. Edit gets nil for a node
@@ -59,7 +60,7 @@ func (b *Batch) PutNode(caller api.Token, spec api.Node, force bool) Decision {
 func (s *State) keepsGuarding(n *node, labels api.Labels, ifListening bool) error {
 	for _, r := range sortedValues(s.ranges) {
 		lost := n.Status.Firewall && r.AppliesTo(n.Labels) && !r.AppliesTo(labels)
-		if lost && (!ifListening || len(n.unmanagedAmong(r.Ports)) > 0) {
+		if lost && (!ifListening || len(n.unmanagedAmong(r.Protocols(), r.Ports)) > 0) {
 			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q, which opens %s there to anyone; keep the labels %s, or if that is meant, set the new ones with: berth nodes add %s --force --address %s [--label KEY=VALUE]",
 				n.Name, r.Name, r.Ports, r.Nodes.Text(), n.Name, n.Address).At("labels")
 		}
@@ -77,7 +78,7 @@ func (s *State) keepsRanges(n *node, labels api.Labels) error {
 		if r.AppliesTo(labels) {
 			lost = s.leaving(r, labels).Without(s.leaving(r, n.Labels))
 		}
-		if claim, port, held := n.firstHolder(lost); held {
+		if claim, port, held := n.firstHolder(lost, func(p api.Port) bool { return ports.Has(r, p) }); held {
 			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q (for %s), in which claim %q holds %d; release its claims first: berth claims --range %s --node %s",
 				n.Name, r.Name, r.Nodes.Text(), claim, port, r.Name, n.Name).At("labels")
 		}

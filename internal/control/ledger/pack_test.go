@@ -33,7 +33,7 @@ const storedFormat1 = "820101630a017512016e1a01732a10fd0000000000000000000000000
 func TestEveryFieldSurvivesPacking(t *testing.T) {
 	want := fullClaim()
 	want.TargetAddresses, want.Ports[0].Sticky = []netip.Addr{want.TargetAddress, netip.MustParseAddr("10.0.0.2")}, true
-	want.Ports[0].Family = api.IPv6
+	want.Ports[0].Family, want.Ports[0].Allow = api.IPv6, []api.Source{"office", "10.0.0.0/8"}
 	for _, v := range []reflect.Value{reflect.ValueOf(want), reflect.ValueOf(want.Ports[0]), reflect.ValueOf(*want.Process), reflect.ValueOf(*want.Mesh)} {
 		for field, value := range v.Fields() {
 			if value.IsZero() && field.Name != "Avoid" && field.Name != "Overlaps" && field.Name != "Status" {

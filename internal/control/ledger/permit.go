@@ -43,7 +43,7 @@ func permit(caller api.Token, c api.Claim) error {
 
 // permitOnNode checks the ranges and addresses of a claim whose ports have
 // their ranges resolved.
-func permitOnNode(caller api.Token, n *node, c api.Claim) error {
+func (s *State) permitOnNode(caller api.Token, n *node, c api.Claim) error {
 	for i, p := range c.Ports {
 		if p.Policy == api.PolicyNone {
 			continue
@@ -55,7 +55,7 @@ func permitOnNode(caller api.Token, n *node, c api.Claim) error {
 			return portError(i, p, api.CodeForbidden, "token %q is limited to the ranges %v", caller.Name, caller.Ranges)
 		}
 		// A proxy dials what is published, so this is as good as forwarding there.
-		if a := p.HostAddress; a.IsValid() && !trusted(caller) && !n.isLocal(a, c) && !n.forwardsTo(a) {
+		if a := p.HostAddress; a.IsValid() && !trusted(caller) && !n.isLocal(a, c) && !n.forwardsTo(a) && !s.atRangeAddress(p) {
 			return portError(i, p, api.CodeForbidden, "hostAddress %s is neither an address of node %s nor in its forwardTo networks", a, n.Name)
 		}
 	}
@@ -70,7 +70,7 @@ func permitOnNode(caller api.Token, n *node, c api.Claim) error {
 // permitTargets keeps a workload token's claim from leading to another owner's
 // workload, which would publish that workload's ports to this range's sources.
 // The node's version key makes the check hold against other servers.
-func permitTargets(caller api.Token, n *node, p *part, c api.Claim) error {
+func (s *State) permitTargets(caller api.Token, n *node, p *part, c api.Claim) error {
 	if trusted(caller) {
 		return nil
 	}
@@ -81,6 +81,7 @@ func permitTargets(caller api.Token, n *node, p *part, c api.Claim) error {
 		}
 		switch {
 		case n.isLocal(a, c): // all owners share these
+		case field == "ports" && slices.ContainsFunc(c.Ports, func(p api.Port) bool { return p.HostAddress == a && s.atRangeAddress(p) }):
 		case !caller.AllowsTarget(a):
 			return forbid(caller, "is limited to forwarding into %v; %s is not in there", caller.ForwardTo, a).At(field)
 		case n.targets.usedByAnother(a, caller.Name) || p.targets.usedByAnother(a, caller.Name):

@@ -87,8 +87,7 @@ func (s *State) describe(e *entry) api.Claim {
 	shared := false
 	for p := range numbered(c.Ports) {
 		if p.Policy == api.PolicyFixed {
-			r, _ := s.rangeAt(e.node, p.Span())
-			p.Range = r.Name
+			p.Range = s.rangeOf(e.node, c.ManagedBy, *p).Name
 		}
 		shared = shared || e.node.shared(e.name, p)
 	}
@@ -276,12 +275,20 @@ func (s *State) Usage(nodeName string) []api.Usage {
 	list := []api.Usage{}
 	for _, r := range s.Ranges() {
 		u := api.Usage{Range: r.Name, Size: r.Ports.Size()}
+		if r.IsOther() {
+			u.Size = 0
+		}
 		for _, n := range nodes {
 			if n == nil || !n.registered || !r.AppliesTo(n.Labels) {
 				continue
 			}
-			used := usedOf(r, alloc.Union{&n.held.TCP, &n.held.UDP, &s.reserved})
-			u.Nodes, u.Used, u.Free = u.Nodes+1, u.Used+used, u.Free+u.Size-used
+			var used int
+			if r.IsOther() {
+				used = alloc.Union{s.heldInOther(n)}.Count(allNumbers())
+			} else {
+				used = usedOf(r, s.heldIn(n, r, append(make(alloc.Union, 0, 3), &s.reserved)))
+			}
+			u.Nodes, u.Used, u.Free = u.Nodes+1, u.Used+used, u.Free+max(u.Size-used, 0)
 			if used > u.FullestUsed {
 				u.Fullest, u.FullestUsed = n.Name, used
 			}
@@ -323,7 +330,7 @@ func (s *State) NodePorts(name string, now time.Time) (api.NodePorts, bool) {
 	}
 	for r := range releases {
 		for p := range numbered(r.ports()) {
-			until := time.Unix(0, r.at).Add(s.cooldown(n, p.Span())).UTC()
+			until := time.Unix(0, r.at).Add(s.cooldown(n, *p)).UTC()
 			if spans := n.stillCooling(r, *p); len(spans) > 0 && until.After(now) {
 				ports.Cooling = append(ports.Cooling, api.PortUse{Ports: spans, Protocol: p.Protocol, Claim: r.name, Port: p.Name, Until: until})
 			}

@@ -80,7 +80,9 @@ func (s *State) PickReservation(req api.Reservation, avoid api.Spans) (api.Reser
 			return req, api.Errorf(api.CodePortTaken, "%d is held by reservation %q; choose another number", req.HostPort, other.Name)
 		}
 	}
-	r, _ = s.rangeAt(nil, reservation{Reservation: req}.span())
+	if !known {
+		r, _ = s.rangeAt(nil, api.Port{HostPort: req.HostPort, Protocol: api.TCPUDP})
+	}
 	req.Range = r.Name
 	return req, s.grantedAnywhere(req.HostPort)
 }

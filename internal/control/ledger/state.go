@@ -57,6 +57,8 @@ type versioned[T any] struct {
 type rangeSpan struct {
 	api.Span
 	name string
+	// reach is the highest number of this span and all before it.
+	reach api.HostPort
 }
 
 // entry is a live claim. It never changes; an update makes a new entry.
@@ -214,9 +216,14 @@ func (s *State) applyRange(r Record) error {
 	}
 	s.spans = slices.DeleteFunc(s.spans, func(rs rangeSpan) bool { return rs.name == r.Name })
 	for _, span := range s.ranges[r.Name].Ports {
-		s.spans = append(s.spans, rangeSpan{span, r.Name})
+		s.spans = append(s.spans, rangeSpan{Span: span, name: r.Name})
 	}
 	slices.SortFunc(s.spans, func(a, b rangeSpan) int { return cmp.Compare(a.First, b.First) })
+	var reach api.HostPort
+	for i := range s.spans {
+		reach = max(reach, s.spans[i].Last)
+		s.spans[i].reach = reach
+	}
 	return nil
 }
 
@@ -246,6 +253,7 @@ func (s *State) applyClaim(r Record) error {
 	s.access.claimIsNow(c.Name, c.UID)
 	e.node.hold(e, c.Ports)
 	e.node.targets.count(c, e.account.owner, 1)
+	e.node.lists.count(c, e.account.owner, 1)
 	e.account.claims += cost(data)
 	if c.Service != "" {
 		set := s.services[c.Service]
@@ -265,6 +273,7 @@ func (s *State) unindex(e *entry) {
 	c := e.claim()
 	e.node.free(e, c.Ports)
 	e.node.targets.count(c, e.account.owner, -1)
+	e.node.lists.count(c, e.account.owner, -1)
 	e.account.claims -= cost(e.data)
 	delete(s.expiring, e)
 	if delete(s.services[e.service], e); len(s.services[e.service]) == 0 {
@@ -287,17 +296,6 @@ func (s *State) EpochCondition() Condition { return Condition{EpochKey(), s.epoc
 
 // MetaCondition holds until a record of KindMeta is rewritten.
 func (s *State) MetaCondition(key Key) Condition { return Condition{key, s.meta[key.Name]} }
-
-// rangeAt returns the range on a node that has any number of the span.
-func (s *State) rangeAt(n *node, span api.Span) (api.Range, bool) {
-	i, _ := slices.BinarySearchFunc(s.spans, span.First, func(rs rangeSpan, p api.HostPort) int { return cmp.Compare(rs.Last, p) })
-	for ; i < len(s.spans) && s.spans[i].First <= span.Last; i++ {
-		if r := s.ranges[s.spans[i].name]; n == nil || r.AppliesTo(n.Labels) {
-			return r, true
-		}
-	}
-	return api.Range{}, false
-}
 
 func sortedValues[T any](m map[string]T) []T {
 	values := make([]T, 0, len(m))

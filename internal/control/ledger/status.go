@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -37,6 +38,8 @@ type scope struct {
 	revision int64
 	// exposed says what no range guards, if there is such a thing.
 	exposed string
+	// narrowed says which of a port's own sources its range does not permit.
+	narrowed string
 	// queued is set if the agent is still writing a large change that matters.
 	queued bool
 }
@@ -110,6 +113,9 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 	case c.Agent != AgentID(status) || c.Revision < sc.revision:
 		add(api.Pending, api.CauseUnconfirmed, false, "the agent of node %s has not confirmed the latest change yet", n.Name)
 	}
+	if sc.narrowed != "" {
+		add(api.Enforced, api.CauseNotPermitted, false, "%s", sc.narrowed)
+	}
 	if status.Doubt != "" {
 		add(api.Enforced, api.CauseDoubt, false, "on node %s, %s", n.Name, status.Doubt)
 	}
@@ -143,7 +149,9 @@ func (sc scope) ports() api.PortSet {
 	spans := map[api.Protocol][]api.Span{}
 	if sc.claim == nil {
 		for _, r := range sc.ranges {
-			spans[api.TCP], spans[api.UDP] = append(spans[api.TCP], r.Ports...), append(spans[api.UDP], r.Ports...)
+			for _, protocol := range r.Protocols().Each() {
+				spans[protocol] = append(spans[protocol], r.Ports...)
+			}
 		}
 	} else {
 		for p := range numbered(sc.claim.Ports) {
@@ -169,26 +177,49 @@ func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforc
 	n := e.node
 	sc := scope{claim: &c, revision: max(e.ruled, n.described, n.granted, s.access.bansChanged), queued: slices.Contains(confirmed.Queued, c.Name)}
 	for p := range numbered(c.Ports) {
-		unranged := api.Spans{p.Span()}
-		for len(unranged) > 0 {
-			r, found := s.rangeAt(n, unranged[0])
-			if !found {
-				r, found = ports.RangesOn(n.Node, nil).Overlapping(unranged[0])
-			}
-			if !found {
-				break
-			}
-			unranged = unranged.Without(r.Ports)
-			sc.ranges, sc.revision = append(sc.ranges, r), max(sc.revision, s.rangeRevisions[r.Name])
-			if at := cmp.Or(p.AddressOn(n.Node), n.Address); !at.IsLoopback() && r.Network.IsValid() && !r.Network.Contains(at) {
-				sc.exposed = fmt.Sprintf("port %q is at %s, and range %q is guarded only in %s", p.Name, at, r.Name, r.Network)
-			}
-		}
-		if len(unranged) > 0 && !p.HostAddress.IsLoopback() {
-			sc.exposed = fmt.Sprintf("port %q has %s, which no range of node %s guards", p.Name, unranged[0], n.Name)
-		}
+		s.addPort(&sc, n, *p)
 	}
 	return s.enforcement(n, sc, confirmed)
+}
+
+// addPort adds the ranges of a claim's port to its scope, and what they leave open or cannot honour.
+func (s *State) addPort(sc *scope, n *node, p api.Port) {
+	in := s.rangesAround(n, sc.claim.ManagedBy, p)
+	for _, kept := range ports.RangesOn(n.Node, nil).Around(p) {
+		if len(kept.Ports.Intersect(in.Exposed(p))) > 0 {
+			in = append(in, kept)
+		}
+	}
+	other, hasOther := s.otherRange(n, sc.claim.ManagedBy)
+	for _, r := range in {
+		sc.ranges, sc.revision = append(sc.ranges, r), max(sc.revision, s.rangeRevisions[r.Name])
+	}
+	sc.revision = max(sc.revision, s.rangeRevisions[other.Name])
+	if p.HostAddress.IsLoopback() {
+		return
+	}
+	if err := s.checkAllow(n, sc.claim.ManagedBy, p); err != nil && len(in) > 0 {
+		sc.narrowed = fmt.Sprintf("port %q lets in less than it asks for: %v", p.Name, err)
+	}
+	at := p
+	at.HostAddress = cmp.Or(p.AddressOn(n.Node), n.Address)
+	open := in.Exposed(at)
+	if len(open) == 0 || hasOther {
+		return
+	}
+	for r := range s.rangesOver(n, open[0]) {
+		if r.Holds(p.Protocol, netip.Addr{}) && !r.Holds(p.Protocol, at.HostAddress) {
+			if !at.HostAddress.IsLoopback() {
+				sc.exposed = fmt.Sprintf("port %q is at %s, and range %q is guarded only in %s", p.Name, at.HostAddress, r.Name, r.Network)
+			}
+			return
+		}
+		if r.Protocol != "" {
+			sc.exposed = fmt.Sprintf("port %q is %s, and range %q guards %s only in %s", p.Name, p.Protocol, r.Name, open[0], r.Protocol)
+			return
+		}
+	}
+	sc.exposed = fmt.Sprintf("port %q has %s, which no range of node %s guards", p.Name, open[0], n.Name)
 }
 
 // ClaimStatus returns the status of a claim, as a query returned it.
@@ -251,13 +282,24 @@ func (s *State) HeldNumbers(name string) (inRanges, outside int) {
 	if n == nil || len(n.claims) == 0 {
 		return 0, 0
 	}
-	held := alloc.Union{&n.held.TCP, &n.held.UDP}
+	ranged := s.heldInOther(n)
+	var whole []api.Span // of ranges that take in every held number
 	for _, r := range s.ranges {
-		if r.AppliesTo(n.Labels) {
-			inRanges += held.Count(r.Ports)
+		switch {
+		case !r.AppliesTo(n.Labels) || r.IsOther():
+		case r.Protocol == "":
+			whole = append(whole, r.Ports...)
+		default:
+			for _, span := range r.Ports {
+				for h := range n.holdingsIn(r.Protocol, span) {
+					ranged.Add(api.Span{First: max(span.First, h.span().First), Last: min(span.Last, h.span().Last)})
+				}
+			}
 		}
 	}
-	return inRanges, held.Count(api.Spans{{First: 1, Last: api.MaxPort}}) - inRanges
+	held, inWhole := alloc.Union{&n.held.TCP, &n.held.UDP}, api.MergeSpans(whole...)
+	inRanges = held.Count(inWhole) + alloc.Union{ranged}.Count(allNumbers().Without(inWhole))
+	return inRanges, held.Count(allNumbers()) - inRanges
 }
 
 // RulesChanged reports whether a node's claims changed, at this revision, in a

@@ -77,7 +77,9 @@ func TestWhatKeepsAConfirmedClaimFromBeingEnforced(t *testing.T) {
 		"the range is guarded in another network": {func(w *world, c *Confirmation) {
 			ranges := w.ranges("default=100-109")
 			ranges[0].ManagedBy, ranges[0].Network = "nomad", netip.MustParsePrefix("10.2.0.0/24")
+			w.release("a")
 			w.must(w.apply(api.Apply{Ranges: ranges}))
+			w.claim("100", "a", "x,host=100", `{"managedBy":"nomad"}`)
 			*c = w.confirmation()
 		}, api.Unguarded, api.CauseNoRange},
 	} {

@@ -64,6 +64,18 @@ func (w *world) ranges(specs ...string) (ranges []api.Range) {
 	return ranges
 }
 
+// define sets ranges that are written in JSON.
+func (w *world) define(specs ...string) {
+	w.t.Helper()
+	w.must(w.redefine(specs...))
+}
+
+func (w *world) redefine(specs ...string) error {
+	var ranges []api.Range
+	w.must(json.Unmarshal([]byte("["+strings.Join(specs, ",")+"]"), &ranges))
+	return w.apply(api.Apply{Ranges: ranges})
+}
+
 // commit does what the store does, and reports which parts went in.
 func (w *world) commit(shared []Condition, parts ...Txn) []bool {
 	holds := func(conditions []Condition) bool {

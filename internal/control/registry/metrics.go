@@ -67,8 +67,10 @@ func (r *Registry) collectRanges(ch chan<- prometheus.Metric, usage []api.Usage)
 	unlimited := series(ch, prometheus.CounterValue, "berth_firewall_unlimited_total", "Packets that got past perSource, since a node could count no more callers.", "range")
 	for _, u := range usage {
 		used(float64(u.Used), u.Range)
-		free(float64(u.Free), u.Range)
-		fullest(float64(u.FullestUsed)/float64(u.Size), u.Range)
+		if u.Size > 0 { // ports: other has no size
+			free(float64(u.Free), u.Range)
+			fullest(float64(u.FullestUsed)/float64(u.Size), u.Range)
+		}
 		r.agents.mu.Lock()
 		dropped, passed := r.agents.drops[u.Range], r.agents.unlimited[u.Range]
 		r.agents.mu.Unlock()

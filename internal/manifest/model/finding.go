@@ -101,7 +101,7 @@ func CodeOf(err error) Code {
 	switch ports.ReasonOf(err) {
 	case ports.UnknownRange:
 		return RangeUnknown
-	case ports.OutsideRange, ports.CrossesEdge:
+	case ports.OutsideRange, ports.CrossesEdge, ports.WrongProtocol, ports.OutsideNetwork:
 		return OutsideRange
 	case ports.ForeignRange:
 		return RangeForbidden
