@@ -270,6 +270,10 @@ func (c *realNode) testLostVolume(t *testing.T) {
 	c.upgrade(t, strings.Replace(values, "10.1.0.0/24", "10.2.0.0/24", 1))
 	c.reach(t, c.outsider, "tcp", c.statusPort, true)
 	c.reach(t, c.allowed, "tcp", c.statusPort, false)
+
+	// The next part moves to an empty etcd. An agent that had not seen this change by then would freeze the range.
+	c.upgrade(t, values)
+	c.reach(t, c.allowed, "tcp", c.statusPort, true)
 }
 
 func (c *realNode) testOwnSecrets(t *testing.T) {
@@ -277,6 +281,7 @@ func (c *realNode) testOwnSecrets(t *testing.T) {
 	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tls --from-file=ca.crt=%s/ca.pem --from-file=tls.crt=%[1]s/server.pem --from-file=tls.key=%[1]s/server-key.pem", c.dir))
 	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tokens --from-literal=admin=a%s --from-literal=kube=k%[1]s --from-literal=agent=n%[1]s", rand.Text()+rand.Text()))
 	c.upgrade(t, fmt.Sprintf(chartValues, "10.1.0.0/24")+ownSecretsAndEtcd)
+	c.arenaClaim(t)
 	c.reach(t, c.allowed, "tcp", c.statusPort, true)
 	c.reach(t, c.outsider, "tcp", c.statusPort, false)
 }
