@@ -185,6 +185,15 @@ func (s NamedSource) SameValue(o NamedSource) bool {
 // SameValues reports whether each name has the same callers in both.
 func SameValues(a, b NamedSources) bool { return maps.EqualFunc(a, b, NamedSource.SameValue) }
 
+// SourcesByName indexes a list of sources.
+func SourcesByName(list []NamedSource) NamedSources {
+	all := make(NamedSources, len(list))
+	for _, s := range list {
+		all[s.Name] = s
+	}
+	return all
+}
+
 // Caller is where a packet comes from.
 type Caller struct {
 	Address netip.Addr

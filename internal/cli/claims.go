@@ -77,6 +77,8 @@ func claimNotes(c api.Claim, p api.Port) (notes []string) {
 	note(!c.IsReady(), "not ready")
 	note(c.Observed(), "observed from "+string(c.ManagedBy))
 	note(p.HostPort != 0 && p.Range == "" && (c.Status == nil || c.Status.Cause != api.CauseKept), "in no range, so not filtered")
+	note(p.HostAddress.IsValid(), "at "+p.HostAddress.String())
+	note(len(p.Allow) > 0, "open to "+api.Audience(p.Allow))
 	note(p.Sticky, "sticky")
 	note(c.Shut(p), "behind the sidecar")
 	note(len(c.Overlaps) > 0, "overlaps "+strings.Join(c.Overlaps, ","))
@@ -94,7 +96,8 @@ func claimsAddCommand() *cobra.Command {
 and replaces its target address, readiness and labels.
 
 SPEC is NAME[,key=value...], with the keys range, protocol (tcp, udp, tcp+udp),
-host (a fixed number), target, count (a block), alias, expose and sticky.`,
+host (a fixed number), target, count (a block), alias, allow (the port's own
+sources; repeatable), expose and sticky.`,
 		Example: `  berth claims add arena-1 --port game,range=game,protocol=udp --port debug,range=tools
   berth claims add web-1 --node edge-1 --service web --port http,target=80 --target-address 10.244.0.3`,
 		Args: cobra.ExactArgs(1),
@@ -198,15 +201,15 @@ func predictOpen(ctx context.Context, berth *client.Client, c api.Claim, change 
 	}
 	for _, p := range c.Ports {
 		if p.HostPort != 0 {
-			change.predict("%s/%s on %s would be open to %s", p.Span(), p.Protocol, c.Node, audienceOf(ranges, p.Range))
+			change.predict("%s/%s on %s would be open to %s", p.Span(), p.Protocol, c.Node, audienceOf(ranges, p))
 		}
 	}
 	return nil
 }
 
-func audienceOf(ranges ports.Ranges, name string) string {
-	if r, ok := ranges.Named(name); ok {
-		return r.Audience()
+func audienceOf(ranges ports.Ranges, p api.Port) string {
+	if r, ok := ranges.Named(p.Range); ok {
+		return api.Audience(ports.Admitted(p, r))
 	}
 	return "anyone (in no range, so not filtered)"
 }

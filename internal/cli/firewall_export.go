@@ -9,8 +9,8 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/export"
+	"github.com/berth/berth/internal/ports"
 )
 
 func firewallExportCommand() *cobra.Command {
@@ -21,7 +21,8 @@ func firewallExportCommand() *cobra.Command {
 		Long: `Export writes the ranges of a server, or of a file, as Terraform JSON for an AWS
 security group or for Google Cloud, as a file for nft -f, or as a shell script of
 commands for ufw or firewalld. These know nothing of claims: a range's sources
-may reach all of its ports, by TCP and UDP.`,
+may reach all of its ports. Named sources are written as the networks that they
+have now, less what the range denies. A warning names whatever is left out.`,
 		Example: `  berth firewall export --format aws -f berth.yaml > berth.tf.json
   berth firewall export --format nft --label pool=edge | sudo nft -f -
   berth firewall export --format ufw -f berth.yaml | sudo sh
@@ -44,26 +45,30 @@ may reach all of its ports, by TCP and UDP.`,
 				return usagef("--zone: %v", err)
 			}
 		}
-		ranges, err := rangesFrom(cmd, berth, *file)
+		from, err := readExported(cmd, berth, *file)
 		if err != nil {
 			return err
 		}
-		guards, err := export.Guards(ranges, api.Labels(labels), *all)
+		guards, err := export.Guards(from.ranges, api.Labels(labels), *all)
 		if err != nil {
 			return err
 		}
-		write := map[string]func(io.Writer, []firewall.Guard) ([]string, error){
+		guards, inexact, err := export.Expand(guards, from.sources, export.CapacityOf(format.value))
+		if err != nil {
+			return err
+		}
+		write := map[string]func(io.Writer, []export.Range) ([]string, error){
 			"aws": export.AWS, "gcp": export.GCP, "nft": export.NFT, "ufw": export.UFW,
-			"firewalld": func(w io.Writer, guards []firewall.Guard) ([]string, error) {
+			"firewalld": func(w io.Writer, guards []export.Range) ([]string, error) {
 				return export.Firewalld(w, guards, *zones)
 			},
 		}[format.value]
-		leftOut, err := accessLeftOut(cmd, berth, ranges, *file == "")
+		leftOut, err := accessLeftOut(cmd, berth, from.ranges, *file == "")
 		if err != nil {
 			return err
 		}
 		warnings, err := write(cmd.OutOrStdout(), guards)
-		for _, warning := range append(warnings, leftOut...) {
+		for _, warning := range slices.Concat(warnings, inexact, from.ownSourcesLeftOut(guards), leftOut) {
 			fmt.Fprintln(cmd.ErrOrStderr(), "berth: warning:", warning)
 		}
 		return err
@@ -71,13 +76,55 @@ may reach all of its ports, by TCP and UDP.`,
 	return cmd
 }
 
-// rangesFrom returns the ranges of a file, or without one those of the servers.
-func rangesFrom(cmd *cobra.Command, berth *client.Client, file string) ([]api.Range, error) {
-	if file == "" {
-		return berth.Ranges(cmd.Context())
+// exported is what an export is made from.
+type exported struct {
+	ranges  ports.Ranges
+	sources api.NamedSources
+	// claims stand for the workloads, if these come from a file.
+	claims []api.Claim
+}
+
+// readExported reads a file, or without one asks the servers.
+func readExported(cmd *cobra.Command, berth *client.Client, file string) (e exported, err error) {
+	if file != "" {
+		cfg, err := readConfig(cmd, file)
+		for _, w := range cfg.Workloads {
+			e.claims = append(e.claims, api.Claim{Name: w.Name, Ports: w.Ports})
+		}
+		e.ranges = cfg.Ranges
+		return e, err
 	}
-	cfg, err := readConfig(cmd, file)
-	return cfg.Ranges, err
+	if e.ranges, err = berth.Ranges(cmd.Context()); err != nil {
+		return e, err
+	}
+	if e.claims, err = berth.Claims(cmd.Context(), api.ClaimFilter{}); err != nil && api.CodeOf(err) != api.CodeForbidden {
+		return e, err
+	}
+	var names []string
+	for _, r := range e.ranges {
+		names = append(names, r.SourceNames()...)
+	}
+	e.sources, err = berth.SourcesNamed(cmd.Context(), names)
+	return e, err
+}
+
+// ownSourcesLeftOut names, for each of the ranges, a port in it that has its own sources.
+func (e exported) ownSourcesLeftOut(guards []export.Range) (warnings []string) {
+	example := map[string]string{}
+	for _, c := range e.claims {
+		for _, given := range c.Ports {
+			if p, err := given.Normalize(); err == nil && len(p.Allow) > 0 {
+				r, _ := ports.RangeFor(e.ranges, p) // one that does not fit is in no range here
+				example[r.Name] = fmt.Sprintf("%s:%s, which is for %s", c.Name, p.Name, api.Audience(p.Allow))
+			}
+		}
+	}
+	for _, g := range guards {
+		if port := example[g.Name]; port != "" {
+			warnings = append(warnings, fmt.Sprintf("these rules let all sources of range %q reach the ports that have their own, such as %s; only agents enforce those", g.Name, port))
+		}
+	}
+	return warnings
 }
 
 // accessLeftOut names what only an agent enforces. A file has no grants or bans.

@@ -41,7 +41,7 @@ func (r *upReport) print(claims []api.Claim) {
 func (r *upReport) fillRanges(t *table) {
 	t.row("RANGE", "PORTS", "ALLOWED")
 	for _, each := range r.ranges.On(r.node.Labels) {
-		t.row(each.Name, each.Ports, r.audience(each.Name))
+		t.row(each.Name, each.Ports, r.audience(api.Port{Range: each.Name}))
 	}
 }
 
@@ -49,18 +49,18 @@ func (r *upReport) fillClaims(t *table, claims []api.Claim) {
 	t.row("CLAIM", "PORT", "ADDRESS", "PROTOCOL", "RANGE", "ALLOWED")
 	for _, c := range claims {
 		for _, p := range c.Ports {
-			audience := r.audience(p.Range)
+			audience := r.audience(p)
 			if c.Shut(p) {
 				audience = "its sidecar only"
 			}
-			t.row(c.Name, strings.Join(p.Names(), ","), endpointText(r.node.Address, int(p.HostPort), p.Count), p.Protocol, p.Range, audience)
+			t.row(c.Name, strings.Join(p.Names(), ","), endpointText(p.AddressOn(r.node), int(p.HostPort), p.Count), p.Protocol, p.Range, audience)
 		}
 	}
 }
 
-func (r *upReport) audience(rangeName string) string {
-	audience := audienceOf(r.ranges, rangeName)
-	each, _ := r.ranges.Named(rangeName)
+func (r *upReport) audience(p api.Port) string {
+	audience := audienceOf(r.ranges, p)
+	each, _ := r.ranges.Named(p.Range)
 	if open := each.Ports.Intersect(r.node.Status.HeldBackPorts); len(open) > 0 {
 		return fmt.Sprintf("%s (NOT on %s, which stays open to anyone unless claimed; see the log)", audience, open)
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/platform/docker"
 	"github.com/berth/berth/internal/platform/nomad"
 )
 
@@ -80,6 +81,21 @@ func NomadJobs(ctx context.Context, berth *client.Client) (findings []Finding, s
 	slices.Sort(problems)
 	for _, problem := range slices.Compact(problems) {
 		findings = append(findings, Finding{Warning, "nomad_job", problem, "correct the job if need be, and run it again with NOMAD_ADDR set to berth nomad proxy"})
+	}
+	return findings, nil
+}
+
+// ContainerLabels finds the containers with a label for own sources that cannot be honoured.
+func ContainerLabels(ctx context.Context, berth *client.Client) (findings []Finding, skipped []string) {
+	claims, err := berth.Claims(ctx, api.ClaimFilter{Search: "docker.", ManagedBy: api.ManagedByDocker})
+	if err != nil {
+		return nil, []string{fmt.Sprintf("the containers' labels: %v", err)}
+	}
+	for _, c := range claims {
+		if problem := c.Labels[docker.ProblemLabel]; problem != "" {
+			findings = append(findings, Finding{Error, string(api.CauseNotPermitted), fmt.Sprintf("the container of claim %q: %s", c.Name, problem),
+				"correct its label " + docker.AllowLabel + " and make the container anew, or change the sources or the range in berth.yaml"})
+		}
 	}
 	return findings, nil
 }

@@ -65,7 +65,7 @@ func (h Host) unmanaged() (findings []Finding, err error) {
 	listeners, err := sockets.Listeners()
 	for _, r := range h.Ranges {
 		found := sockets.Ports(slices.DeleteFunc(slices.Clone(listeners), func(l sockets.Listener) bool {
-			return expectsUnmanaged(r) || !r.Ports.Contains(l.Port) || h.claimed(l)
+			return expectsUnmanaged(r) || !r.Ports.Contains(l.Port) || !r.Protocols().Overlaps(l.Protocol) || h.claimed(l)
 		}))
 		if text := found.String(); text != "" {
 			findings = append(findings, Finding{Warning, "stranger",

@@ -17,22 +17,38 @@ func (p *planner) perNode(w *model.Workload, ports []Port) *int {
 		return new(0)
 	}
 	var limits []int
-	pools := map[string]api.Spans{}
+	pools := map[string]Port{}
 	for _, port := range ports {
 		if port.placed.Reserved || port.Policy == api.PolicyFixed && !port.placed.Shared {
 			limits = append(limits, 1)
 		}
 		if port.Policy == api.PolicyDynamic && port.placed.Pool != nil {
-			pools[port.placed.Pool.String()] = port.placed.Pool
+			pools[port.placed.Pool.String()+" "+p.networkOf(port)] = port
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(pools)) {
-		limits = append(limits, p.copiesIn(w, pools[key], ports))
+		limits = append(limits, p.copiesIn(w, pools[key].placed.Pool, p.beside(pools[key], ports)))
 	}
 	if len(limits) == 0 {
 		return nil
 	}
 	return new(slices.Min(limits))
+}
+
+// networkOf returns the network of a port's range, or "".
+func (p *planner) networkOf(port Port) string {
+	if r, _ := p.ranges.Named(port.Range); r.Network.IsValid() {
+		return r.Network.String()
+	}
+	return ""
+}
+
+// beside leaves out the ports that are in another network than this one, and so take no number from it.
+func (p *planner) beside(port Port, ports []Port) []Port {
+	return slices.DeleteFunc(slices.Clone(ports), func(o Port) bool {
+		here, there := p.networkOf(port), p.networkOf(o)
+		return here != "" && there != "" && here != there
+	})
 }
 
 // copiesIn returns how many copies a pool has numbers for.

@@ -65,20 +65,24 @@ func (r Report) Count(severity model.Severity) int {
 
 // NoteBuiltInRanges says, at the first finding that more ranges might end, that no berth.yaml was given.
 func (r *Report) NoteBuiltInRanges() {
-	if i := slices.IndexFunc(r.Findings, func(f model.Finding) bool { return f.Code == model.RangeUnknown || f.Code == model.Unguarded }); i >= 0 {
+	if i := slices.IndexFunc(r.Findings, func(f model.Finding) bool {
+		return f.Code == model.RangeUnknown || f.Code == model.Unguarded || f.Code == model.NotPermitted
+	}); i >= 0 {
 		r.Notes = append(r.Notes, model.BuiltInRanges.At(r.Findings[i].Source, "only the built-in ranges are known; give your own with -f berth.yaml"))
 	}
 }
 
 type planner struct {
 	ranges   ports.Ranges
+	sources  api.NamedSources
 	findings []model.Finding
 	holders  []holder
 }
 
-// Make plans the workloads of set against normalized ranges.
-func Make(ranges []api.Range, set manifest.Set) Report {
-	p := planner{ranges: ranges, findings: slices.Clone(set.Findings)}
+// Make plans the workloads of set against normalized ranges and sources. It looks
+// none of those up: one that is not a list is permitted by name, or not at all.
+func Make(ranges []api.Range, set manifest.Set, sources ...api.NamedSource) Report {
+	p := planner{ranges: ranges, sources: api.SourcesByName(sources), findings: slices.Clone(set.Findings)}
 	report := Report{Workloads: []Workload{}, Findings: []model.Finding{}, Files: set.Files}
 	for i := range set.Workloads {
 		planned := p.workload(&set.Workloads[i])
@@ -121,6 +125,7 @@ func (p *planner) notef(code model.Code, at yamldoc.Source, format string, args 
 // holds on every platform: that they do not collide, and that they fit.
 func (p *planner) workload(w *model.Workload) Workload {
 	placement := w.Place(p.ranges)
+	placement.CheckAllow(p.sources)
 	p.findings = append(p.findings, placement.Findings...)
 	out := Workload{Name: w.Name, Source: w.Source}
 	for _, placed := range placement.Ports {

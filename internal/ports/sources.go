@@ -48,10 +48,16 @@ func (c coverage) has(p netip.Prefix) bool {
 	if p.IsSingleIP() {
 		return false
 	}
-	upper := p.Addr().AsSlice()
-	upper[p.Bits()/8] |= 0x80 >> (p.Bits() % 8)
-	second, _ := netip.AddrFromSlice(upper)
-	return c.has(netip.PrefixFrom(p.Addr(), p.Bits()+1)) && c.has(netip.PrefixFrom(second, p.Bits()+1))
+	lower, upper := Halves(p)
+	return c.has(lower) && c.has(upper)
+}
+
+// Halves divides a network of more than one address.
+func Halves(p netip.Prefix) (lower, upper netip.Prefix) {
+	bytes := p.Addr().AsSlice()
+	bytes[p.Bits()/8] |= 0x80 >> (p.Bits() % 8)
+	middle, _ := netip.AddrFromSlice(bytes)
+	return netip.PrefixFrom(p.Addr(), p.Bits()+1), netip.PrefixFrom(middle, p.Bits()+1)
 }
 
 // uncovered returns the sources of a that are not wholly among those of b. It
@@ -120,7 +126,7 @@ func sideBySide(p api.Port, a, b api.Range) bool {
 func checkPermit(p api.Port, r api.Range, sources api.NamedSources) error {
 	permitted := coverage{api.NewNetworkSet(api.Networks(r.Permitted())...)}
 	for _, name := range api.Names(r.Permitted()) {
-		if isFixed(sources[name]) {
+		if IsFixed(sources[name]) {
 			permitted = append(permitted, sources[name].Networks)
 		}
 	}
@@ -138,7 +144,7 @@ func checkPermit(p api.Port, r api.Range, sources api.NamedSources) error {
 		case !defined || named.OfBan:
 			return fmt.Errorf("there is no source %q; define it under sources in berth.yaml, or give an address or a CIDR", s)
 		case hasName(r.Permitted(), s):
-		case !isFixed(named):
+		case !IsFixed(named):
 			return beyond("source %q has no fixed addresses, so it must be permitted by name", s)
 		case named.Networks.Len() > maxComparedNetworks:
 			return beyond("source %q has more than %d networks, so it must be permitted by name", s, maxComparedNetworks)
@@ -153,7 +159,8 @@ func checkPermit(p api.Port, r api.Range, sources api.NamedSources) error {
 	return nil
 }
 
-func isFixed(s api.NamedSource) bool { return !s.Refreshes() && s.Interface == "" }
+// IsFixed reports whether only an admin changes who a source has.
+func IsFixed(s api.NamedSource) bool { return !s.Refreshes() && s.Interface == "" }
 
 // Admitted returns the sources that a port of the range lets in, if the range permits them.
 func Admitted(p api.Port, r api.Range) []api.Source {

@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/control/explain"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/ports"
 )
 
 // Expectations say what one source should find.
@@ -98,7 +99,8 @@ func Expect(ctx context.Context, berth *client.Client, scope Scope) (Expectation
 	if common.Bans, err = berth.Bans(ctx); err != nil {
 		return e, err
 	}
-	common = common.For(scope.From)
+	common.Sources = api.NamedSources{}
+	common, asked := common.For(scope.From), map[string]bool{}
 	behind := map[netip.Addr][]api.Node{}
 	for _, n := range nodes {
 		behind[n.PublicAddress] = append(behind[n.PublicAddress], n)
@@ -112,9 +114,35 @@ func Expect(ctx context.Context, berth *client.Client, scope Scope) (Expectation
 		if facts.Claims, err = berth.Claims(ctx, api.ClaimFilter{Node: n.Name}); err != nil {
 			return e, err
 		}
+		if err := addSources(ctx, berth, facts, asked); err != nil {
+			return e, err
+		}
 		e.addNode(facts, scope, behind[n.PublicAddress])
 	}
 	return e, nil
+}
+
+// addSources adds to the facts the named sources that they refer to, unless those have been asked for.
+func addSources(ctx context.Context, berth *client.Client, facts explain.Facts, asked map[string]bool) error {
+	var names []string
+	for _, r := range facts.Ranges {
+		names = append(names, r.SourceNames()...)
+	}
+	for _, b := range facts.Bans {
+		names = append(names, b.Source)
+	}
+	for _, c := range facts.Claims {
+		for _, p := range c.Ports {
+			names = append(names, api.Names(p.Allow)...)
+		}
+	}
+	names = slices.DeleteFunc(names, func(name string) bool { return name == "" || asked[name] })
+	for _, name := range names {
+		asked[name] = true
+	}
+	sources, err := berth.SourcesNamed(ctx, names)
+	maps.Copy(facts.Sources, sources)
+	return err
 }
 
 // checkView refuses a view that lacks claims, whose ports would seem wrongly open.
@@ -170,22 +198,26 @@ func (s Scope) addressesOf(n api.Node) []netip.Addr {
 // nodeCase is a node with the numbers that are to be verified on it.
 type nodeCase struct {
 	explain.Facts
-	// ranged has the numbers of all the node's ranges, and chosen those in scope.
+	// ranged has the numbers of all the node's ranges, and chosen those in scope, of TCP.
 	ranged, chosen api.Spans
+	// scope names the ranges to verify. Empty means all.
+	scope []string
 }
 
 // addNode adds a node. Neighbours are all the nodes that have its public address.
 func (e *Expectations) addNode(facts explain.Facts, scope Scope, neighbours []api.Node) {
 	// A range that is held back is open beyond its sources, and that is to be found.
 	facts.Node.Status.HeldBackPorts = nil
-	n := nodeCase{Facts: facts}
+	n := nodeCase{Facts: facts, scope: scope.Ranges}
+	var chosenUDP api.Spans
 	for _, r := range facts.Ranges {
 		if !r.AppliesTo(facts.Node.Labels) {
 			continue
 		}
-		n.ranged = api.MergeSpans(append(n.ranged, r.Ports...)...)
+		tcp, udp := n.numbersOf(r, api.TCP), n.numbersOf(r, api.UDP)
+		n.ranged = api.MergeSpans(slices.Concat(n.ranged, tcp, udp)...)
 		if among(scope.Ranges, r.Name) {
-			n.chosen = api.MergeSpans(append(n.chosen, r.Ports...)...)
+			n.chosen, chosenUDP = api.MergeSpans(append(n.chosen, tcp...)...), api.MergeSpans(append(chosenUDP, udp...)...)
 		}
 	}
 	addresses := scope.addressesOf(n.Node)
@@ -199,8 +231,29 @@ func (e *Expectations) addNode(facts explain.Facts, scope Scope, neighbours []ap
 			e.addTarget(n, address)
 		}
 	}
-	e.skip(n, n.chosen, api.UDP, "UDP gives no answer that tells open from dropped")
+	e.skip(n, chosenUDP, api.UDP, "UDP gives no answer that tells open from dropped")
 	e.skipUndialled(n, addresses, len(scope.Ranges) == 0)
+}
+
+// numbersOf returns those of a range in one protocol. With ports: other, they are what the node's containers have in it.
+func (n nodeCase) numbersOf(r api.Range, protocol api.Protocol) api.Spans {
+	if !r.Protocols().Overlaps(protocol) {
+		return nil
+	}
+	if !r.IsOther() {
+		return r.Ports
+	}
+	var spans []api.Span
+	ranges := ports.Ranges(n.Ranges).On(n.Node.Labels)
+	for _, c := range n.Claims {
+		for _, p := range c.Ports {
+			if c.ManagedBy == api.ManagedByDocker && p.HostPort != 0 && p.Protocol.Overlaps(protocol) && !p.HostAddress.IsLoopback() {
+				p.Protocol = protocol
+				spans = append(spans, ranges.Open(p)...)
+			}
+		}
+	}
+	return api.MergeSpans(spans...)
 }
 
 // withoutShared leaves out the numbers that a neighbour has too, since only the
@@ -208,7 +261,7 @@ func (e *Expectations) addNode(facts explain.Facts, scope Scope, neighbours []ap
 func (e *Expectations) withoutShared(n nodeCase, neighbours []api.Node) nodeCase {
 	for _, other := range neighbours {
 		for _, r := range n.Ranges {
-			if other.Name == n.Node.Name || !r.AppliesTo(other.Labels) {
+			if other.Name == n.Node.Name || !r.AppliesTo(other.Labels) || r.Protocol == api.UDP {
 				continue
 			}
 			e.skip(n, n.chosen.Intersect(r.Ports), api.TCP, fmt.Sprintf("node %s has these numbers at %s too; if they lead to this node, add --address %s=%[2]s", other.Name, other.PublicAddress, n.Node.Name))
@@ -279,6 +332,10 @@ func (e *Expectations) addTarget(n nodeCase, address netip.Addr) {
 		switch {
 		case g.verdict.Reason == firewall.ReasonUnguarded:
 			e.skip(n, ports, api.TCP, fmt.Sprintf("not guarded at %s, which is outside the range's network; give an address in it with --address %s=IP", address, n.Node.Name))
+		case g.verdict.Range != "" && !among(n.scope, g.verdict.Range):
+			e.skip(n, ports, api.TCP, fmt.Sprintf("in range %q at %s; give an address of the chosen range with --address %s=IP", g.verdict.Range, address, n.Node.Name))
+		case g.decidedBy != "":
+			e.skip(n, ports, api.TCP, fmt.Sprintf("the answer depends on whether the connection arrives on interface %s, which cannot be told from here", g.decidedBy))
 		case g.verdict.Reason == firewall.ReasonLocal:
 			e.skip(n, ports, api.TCP, fmt.Sprintf("%s is the node itself, whose own packets are not filtered; run from another machine", e.From))
 		case g.verdict.Allowed:
@@ -297,6 +354,8 @@ func (e *Expectations) addTarget(n nodeCase, address netip.Addr) {
 type likeness struct {
 	verdict   firewall.Verdict
 	unmanaged bool
+	// decidedBy is an interface on which the verdict would be the opposite, if there is one.
+	decidedBy string
 }
 
 type group struct {
@@ -307,10 +366,22 @@ type group struct {
 // judge puts each number to the node's rules, and groups those with one answer.
 func (n nodeCase) judge(from, to netip.Addr) (groups []*group) {
 	rules, byLikeness := n.Rules(), map[likeness]*group{}
+	var links []string
+	for _, name := range slices.Sorted(maps.Keys(n.Sources)) {
+		if link := n.Sources[name].Interface; link != "" {
+			links = append(links, link)
+		}
+	}
 	for port := range each(n.chosen) {
-		verdict := rules.Verdict(n.Packet(api.Question{Port: port, Protocol: api.TCP, From: from, To: to}))
+		packet := n.Packet(api.Question{Port: port, Protocol: api.TCP, From: from, To: to})
+		verdict := rules.Verdict(packet)
 		verdict.Forward = netip.AddrPort{} // it differs for each number of a block
-		key := likeness{verdict, n.Node.Status.Strangers.TCP.Contains(port)}
+		key := likeness{verdict: verdict, unmanaged: n.Node.Status.Strangers.TCP.Contains(port)}
+		for _, packet.Interface = range links {
+			if rules.Verdict(packet).Allowed != verdict.Allowed {
+				key.decidedBy = packet.Interface
+			}
+		}
 		if byLikeness[key] == nil {
 			byLikeness[key] = &group{likeness: key}
 			groups = append(groups, byLikeness[key])

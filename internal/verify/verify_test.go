@@ -232,3 +232,32 @@ func TestADropIsBlamedOnABanThatOnlyTheAgentKeeps(t *testing.T) {
 		t.Errorf("got %v", r)
 	}
 }
+
+func TestExpectationsKnowProtocolsNamesAndAContainersOtherPorts(t *testing.T) {
+	s := servertest.Start(t)
+	one := func(n api.HostPort) api.Spans { return api.Spans{{First: n, Last: n}} }
+	_, err := s.Client.Apply(t.Context(), api.Apply{
+		Sources: []api.NamedSource{{Name: "office", Networks: api.NewNetworkSet(netip.MustParsePrefix("10.1.0.0/24"))}, {Name: "vpn", Interface: "wg0"}},
+		Ranges: []api.Range{
+			{Name: "game", Ports: one(7000), Protocol: api.UDP, Allow: []api.Source{"any"}},
+			{Name: "admin", Ports: one(8000), Protocol: api.TCP, Allow: []api.Source{"vpn"}, Open: api.OpenAlways},
+			{Name: "rest", Ports: api.OtherPorts(), ManagedBy: api.ManagedByDocker, Permit: []api.Source{"any"}},
+		},
+	})
+	must(t, err)
+	s.AddNode(t, "n1", "10.0.0.1")
+	_, err = s.Client.PutClaim(t.Context(), api.Claim{Name: "box", Node: "n1", ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 5432, Allow: []api.Source{"office"}}, {HostPort: 7000}}})
+	must(t, err)
+	e, err := verify.Expect(t.Context(), s.Client, verify.Scope{From: ip("10.1.0.7")})
+	must(t, err)
+	var checks []string
+	for _, c := range e.Targets[0].Checks {
+		checks = append(checks, fmt.Sprint(c.Ports, " ", c.Expect))
+	}
+	if got := strings.Join(checks, ", "); got != "5432 allowed, 7000 dropped" {
+		t.Errorf("expects %s", got)
+	}
+	if got := fmt.Sprint(e.Untested); len(e.Untested) != 2 || !strings.Contains(got, "8000 tcp the answer depends on whether the connection arrives on interface wg0") || !strings.Contains(got, " 7000 udp") {
+		t.Errorf("leaves untested %s", got)
+	}
+}

@@ -8,7 +8,7 @@ import (
 )
 
 func (s *Server) sourceRoutes() []route {
-	readers := append(observers(), api.RoleNode)
+	readers := append(observers(), api.RoleNode, api.RoleWorkload) // see mayReadSources
 	return []route{
 		get(route{path: "/v1/sources", summary: "List the named sources, without their networks", roles: readers, query: paging()}, s.listSources),
 		get(route{path: "/v1/sources/{name}", summary: "Get a named source, with its networks", roles: readers}, s.getSource),
@@ -29,7 +29,18 @@ func (c *call) shown(source api.NamedSource) api.NamedSource {
 	return source
 }
 
+// mayReadSources refuses a workload token, unless it is for a node's containers, whose labels are judged by the sources.
+func (c *call) mayReadSources() error {
+	if c.caller.Role == api.RoleWorkload && c.caller.ManagedBy != api.ManagedByDocker {
+		return api.Errorf(api.CodeForbidden, "token %q has role workload, which reads named sources only with managedBy docker; use a reader token", c.caller.Name)
+	}
+	return nil
+}
+
 func (s *Server) listSources(c *call) (api.List[api.NamedSource], error) {
+	if err := c.mayReadSources(); err != nil {
+		return api.List[api.NamedSource]{}, err
+	}
 	list, err := listing(s, (*ledger.State).SourceList, func(source api.NamedSource) string { return source.Name })(c)
 	for i, source := range list.Items {
 		source.Networks = api.NetworkSet{}
@@ -39,6 +50,9 @@ func (s *Server) listSources(c *call) (api.List[api.NamedSource], error) {
 }
 
 func (s *Server) getSource(c *call) (api.NamedSource, error) {
+	if err := c.mayReadSources(); err != nil {
+		return api.NamedSource{}, err
+	}
 	source, err := lookUp(s, c, "source", (*ledger.State).Source)
 	return c.shown(source), err
 }

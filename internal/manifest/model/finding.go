@@ -33,6 +33,7 @@ const (
 	NeverFits          Code = "never_fits"
 	SelfCollision      Code = "self_collision"
 	ServicePortUnknown Code = "service_port_unknown"
+	NotPermitted       Code = "sources_not_permitted"
 	DuplicateName      Code = "duplicate_name"
 )
 
@@ -42,6 +43,7 @@ const (
 	DuplicatePort           Code = "duplicate_port"
 	CannotShareNode         Code = "cannot_share_node"
 	Unguarded               Code = "unguarded_port"
+	PartlyGuarded           Code = "partly_guarded_port"
 	PlatformRejects         Code = "platform_rejects"
 	MisplacedOption         Code = "misplaced_option"
 	UnsupportedProtocol     Code = "unsupported_protocol"
@@ -74,7 +76,7 @@ type Finding struct {
 func (c Code) At(at yamldoc.Source, format string, args ...any) Finding {
 	severity := Warning
 	switch c {
-	case Unreadable, InvalidPort, RangeUnknown, RangeForbidden, OutsideRange, NeverFits, SelfCollision, ServicePortUnknown, DuplicateName:
+	case Unreadable, InvalidPort, RangeUnknown, RangeForbidden, OutsideRange, NeverFits, SelfCollision, ServicePortUnknown, DuplicateName, NotPermitted:
 		severity = Error
 	case SkippedTemplate, SkippedFile, NoAgonesRange, BuiltInRanges:
 		severity = Note

@@ -121,7 +121,7 @@ func (p *Port) Apply(options api.Port) {
 	p.Protocol = cmp.Or(options.Protocol, p.Protocol, api.TCP)
 	p.HostPort = cmp.Or(options.HostPort, p.HostPort)
 	p.TargetPort = cmp.Or(options.TargetPort, p.TargetPort)
-	p.Count, p.Expose, p.Sticky = options.Count, options.Expose, options.Sticky
+	p.Count, p.Expose, p.Sticky, p.Allow = options.Count, options.Expose, options.Sticky, options.Allow
 	for _, alias := range options.Aliases {
 		p.AddAlias(alias)
 	}

@@ -28,6 +28,8 @@ type Placed struct {
 	Port
 	// Pool is the numbers that a dynamic port is picked from. It is nil if they are not known.
 	Pool api.Spans
+	// In are the ranges that guard it.
+	In ports.Ranges
 	// Audience says in words who may reach the host port.
 	Audience string
 	// Reserved marks a dynamic port that gets the same number on every node.
@@ -57,7 +59,12 @@ func (pl *Placement) Notef(code Code, at yamldoc.Source, format string, args ...
 // no host port, or that no range guards.
 func (pl *Placement) Add(p Port, r api.Range) *Placed {
 	placed := Placed{Port: p, Pool: r.Ports}
-	placed.Range = r.Name
+	if placed.Range = r.Name; r.Name != "" {
+		placed.In = ports.Ranges{r}
+	}
+	if r.IsOther() {
+		placed.Pool = nil
+	}
 	switch {
 	case p.Policy == api.PolicyNone:
 	case p.HostAddress.IsLoopback():
@@ -65,7 +72,7 @@ func (pl *Placement) Add(p Port, r api.Range) *Placed {
 	case r.Name == "":
 		placed.Audience = "anyone (unguarded)"
 	default:
-		placed.Audience = r.Audience()
+		placed.Audience = audience(p.Port, r)
 	}
 	pl.Ports = append(pl.Ports, placed)
 	return &pl.Ports[len(pl.Ports)-1]
@@ -81,15 +88,38 @@ func (pl *Placement) Refuse(p Port, err error) {
 // AddObserved adds a port that another system opens, and Berth at most records.
 // A fixed number belongs to the range that holds it.
 func (pl *Placement) AddObserved(p Port, ranges ports.Ranges) *Placed {
+	return pl.AddOrElse(p, ranges, api.Range{})
+}
+
+// AddOrElse is AddObserved with a range, which may be zero, for whatever the others leave out.
+func (pl *Placement) AddOrElse(p Port, ranges ports.Ranges, rest api.Range) *Placed {
 	r, err := ports.RangeFor(ranges, p.Port)
-	if err != nil {
+	// Another system's port may have both protocols, of which the range guards one.
+	if err != nil && (ports.ReasonOf(err) != ports.WrongProtocol || p.Protocol != api.TCPUDP) && (ports.ReasonOf(err) != ports.CrossesEdge || rest.Name == "") {
 		pl.Refuse(p, explain(p, err, ranges))
 		return &pl.Ports[len(pl.Ports)-1]
 	}
-	if r.Name == "" && p.Policy == api.PolicyFixed && !p.HostAddress.IsLoopback() {
-		pl.Notef(Unguarded, p.Source, "port %q: host port %s is in no range, so Berth leaves it open to anyone; add a range that holds it, or move it into one", p.Name, p.Span())
+	if r.Name == "" && p.Policy != api.PolicyNone {
+		r = rest
 	}
-	return pl.Add(p, r)
+	placed := pl.Add(p, r)
+	if p.Policy != api.PolicyFixed || p.HostAddress.IsLoopback() {
+		return placed
+	}
+	in, open := ranges.Around(p.Port), len(ranges.Open(p.Port)) > 0
+	if open && rest.Name != "" {
+		in, open = append(in, rest), false
+	}
+	switch placed.In = in; {
+	case len(in) == 0:
+		pl.Notef(Unguarded, p.Source, "port %q: host port %s is in no range, so Berth leaves it open to anyone; add a range that holds it, or move it into one", p.Name, p.Span())
+	case open:
+		pl.Notef(PartlyGuarded, p.Source, "port %q: range %q guards host port %s only %s, and Berth leaves the rest open to anyone; publish it only so, or add a range for the rest", p.Name, r.Name, p.Span(), placeOf(r))
+		fallthrough
+	case len(in) > 1:
+		placed.Audience = audienceIn(p.Port, in, open)
+	}
+	return placed
 }
 
 // AddClaimed adds a port that Berth's server is asked to grant.
@@ -110,7 +140,25 @@ func (pl *Placement) AddClaimed(p Port, ranges ports.Ranges) {
 		pl.Refuse(p, explain(p, err, ranges))
 		return
 	}
-	pl.AddObserved(p, ranges)
+	// A number that names no range, and lies in several, stays at every address.
+	if rangeErr == nil && r.Name != "" && (p.Range != "" || len(ranges.Around(normal)) == 1) {
+		pl.AddGranted(p, r)
+	} else if rangeErr != nil {
+		pl.Refuse(p, explain(p, rangeErr, ranges))
+	} else {
+		pl.AddObserved(p, ranges)
+	}
+}
+
+// AddGranted adds a port that Berth grants in a range. One with a network gives it an address there.
+func (pl *Placement) AddGranted(p Port, r api.Range) {
+	if r.Network.IsValid() && !p.HostAddress.IsValid() {
+		p.HostAddress, _ = ports.AddressIn(r, api.Node{}) // any other depends on the node
+		p.HostNetwork = r.Name
+	}
+	if placed := pl.Add(p, r); r.Network.IsValid() {
+		placed.Audience += " at " + r.Network.String()
+	}
 }
 
 // explain names the port in an error of package ports, and adds the advice for an unknown range.

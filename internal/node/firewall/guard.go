@@ -138,17 +138,20 @@ type Callers struct {
 
 // CallersOf sorts sources, and drops the networks that lie inside another.
 func CallersOf(sources []api.Source) Callers {
-	networks := api.Networks(sources)
+	return Callers{Disjoint(api.Networks(sources)), api.Names(sources)}
+}
+
+// Disjoint sorts networks, and returns those that lie inside no other.
+func Disjoint(networks []netip.Prefix) (outer []netip.Prefix) {
 	slices.SortFunc(networks, func(a, b netip.Prefix) int {
 		return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()))
 	})
-	c := Callers{Names: api.Names(sources)}
 	for _, p := range networks {
-		if n := len(c.Networks); n == 0 || !c.Networks[n-1].Contains(p.Addr()) {
-			c.Networks = append(c.Networks, p)
+		if n := len(outer); n == 0 || !outer[n-1].Contains(p.Addr()) {
+			outer = append(outer, p)
 		}
 	}
-	return c
+	return outer
 }
 
 // IsZero reports whether the list has nobody.

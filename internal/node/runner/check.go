@@ -119,8 +119,8 @@ func (in *instance) watchChecks(ctx context.Context) {
 func (in *instance) probeAddress(port string) netip.AddrPort {
 	p, _ := in.granted.Port(port)
 	address := netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	if p.HostPort != 0 && !in.granted.Shut(p) && isLocal(in.node.Address) {
-		address = in.node.Address
+	if at := p.AddressOn(in.node); p.HostPort != 0 && !in.granted.Shut(p) && isLocal(at) {
+		address = at
 	}
 	return netip.AddrPortFrom(address, uint16(p.Target()))
 }

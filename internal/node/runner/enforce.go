@@ -100,8 +100,14 @@ func (r *Runner) enforcement(ctx context.Context, w api.Wait, deadline time.Time
 func privateRanges(c api.Claim, ranges ports.Ranges) (names []string) {
 	for _, p := range c.Ports {
 		r, _ := ports.RangeFor(ranges, p) // one that is unknown allows nobody
-		if name := cmp.Or(p.Range, r.Name); name != "" && (c.Shut(p) || !slices.Contains(r.Allow, api.AnySource)) {
+		if name := cmp.Or(p.Range, r.Name); name != "" && (c.Shut(p) || !ports.Public(p, r)) {
 			names = append(names, name)
+		}
+		// A port at every address may lie in a further range.
+		for _, also := range ranges.Around(p) {
+			if also.Name != r.Name && !ports.Public(p, also) {
+				names = append(names, also.Name)
+			}
 		}
 	}
 	return names

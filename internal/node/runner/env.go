@@ -1,6 +1,7 @@
 package runner
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -13,7 +14,7 @@ import (
 // inherited returns an environment without Berth's token, and without the
 // ports of an enclosing workload.
 func inherited(environ []string) []string {
-	withheld := []string{"BERTH_TOKEN=", "BERTH_TOKEN_FILE=", "BERTH_PORT_", "BERTH_ADDR_", "BERTH_PUBLIC_ADDR_", "BERTH_COUNT_", "BERTH_LAST_PORT_", "BERTH_UPSTREAM_"}
+	withheld := []string{"BERTH_TOKEN=", "BERTH_TOKEN_FILE=", "BERTH_PORT_", "BERTH_ADDR_", "BERTH_IP_", "BERTH_PUBLIC_ADDR_", "BERTH_COUNT_", "BERTH_LAST_PORT_", "BERTH_UPSTREAM_"}
 	return slices.DeleteFunc(slices.Clone(environ), func(variable string) bool {
 		return slices.ContainsFunc(withheld, func(prefix string) bool { return strings.HasPrefix(variable, prefix) })
 	})
@@ -42,7 +43,10 @@ func portEnv(c api.Claim, node api.Node) []string {
 				set("LAST_PORT", int(p.Target())+p.Count-1)
 			}
 			if p.HostPort != 0 {
-				set("ADDR", netip.AddrPortFrom(node.Address, uint16(p.HostPort)))
+				set("ADDR", netip.AddrPortFrom(cmp.Or(p.HostAddress, node.Address), uint16(p.HostPort)))
+			}
+			if p.HostAddress.IsValid() {
+				set("IP", p.HostAddress)
 			}
 			if p.HostPort != 0 && node.PublicAddress.IsValid() {
 				set("PUBLIC_ADDR", netip.AddrPortFrom(node.PublicAddress, uint16(p.HostPort)))

@@ -129,8 +129,8 @@ func nomadEnv(c api.Claim, node api.Node) (env []string) {
 			set("ALLOC_PORT", name, p.Target())
 			set("HOST_PORT", name, p.HostPort)
 			for _, prefix := range []string{"", "HOST_"} {
-				set(prefix+"IP", name, node.Address)
-				set(prefix+"ADDR", name, netip.AddrPortFrom(node.Address, uint16(p.HostPort)))
+				set(prefix+"IP", name, p.AddressOn(node))
+				set(prefix+"ADDR", name, netip.AddrPortFrom(p.AddressOn(node), uint16(p.HostPort)))
 			}
 		}
 	}

@@ -51,19 +51,51 @@ func (c Container) ServiceName() string {
 // OnHost reports whether the container uses the host's network.
 func (c Container) OnHost() bool { return Service{NetworkMode: c.NetworkMode}.onHost() }
 
+// Problems says what is wrong with a container's ports.
+type Problems struct {
+	// Labels are about those that give own sources, and cannot be honoured.
+	Labels []string
+	Others []string
+}
+
 // HostPorts returns the ports of the container's claim, and what is wrong with
 // them. They come of the rules that a Compose service is planned with. Own is the
 // family of the node's address: only a port that does not answer there names its own.
-func (c Container) HostPorts(ranges ports.Ranges, own api.Family) (claimed []api.Port, problems []string) {
-	s := Service{Name: c.Name, NetworkMode: c.NetworkMode, Replicas: 1}
-	s.Ports = named(joinBlocks(s.onHostPorts(c.Ports, own), ranges))
+func (c Container) HostPorts(ranges ports.Ranges, sources api.NamedSources, own api.Family) (claimed []api.Port, problems Problems) {
+	s := c.service(ranges, own)
 	w := s.Workload()
 	placement := w.Place(ranges)
+	placement.CheckAllow(sources)
 	for _, f := range slices.Concat(w.Findings, placement.Findings) {
-		if f.Code != model.Unguarded && f.Code != model.NotRead {
-			problems = append(problems, f.Message)
+		if f.Code == model.NotPermitted && len(s.Ports) > 0 {
+			problems.Labels = append(problems.Labels, f.Message)
+		} else if !slices.Contains([]model.Code{model.NotPermitted, model.Unguarded, model.NotRead}, f.Code) {
+			problems.Others = append(problems.Others, f.Message)
 		}
 	}
+	claimed = s.claimed(placement)
+	if unguarded := Unguarded(claimed, ranges); len(unguarded) > 0 {
+		problems.Others = append(problems.Others, fmt.Sprintf("host port %[1]s is in no range, so it is unguarded; add the range {name: %.63[2]s, ports: '%[1]s', allow: [SOURCES], managedBy: docker}, or one with ports: other",
+			unguarded, c.ServiceName()))
+	}
+	return claimed, problems
+}
+
+// AskedPorts is HostPorts where the ranges are not known. The ports have the own sources that their labels ask for.
+func (c Container) AskedPorts() []api.Port {
+	s := c.service(nil, api.IPv4)
+	return s.claimed(s.Workload().Place(nil))
+}
+
+func (c Container) service(ranges ports.Ranges, own api.Family) Service {
+	s := Service{Name: c.Name, NetworkMode: c.NetworkMode, Replicas: 1, Labels: c.Labels}
+	s.Ports = joinBlocks(s.onHostPorts(c.Ports, own), ranges)
+	s.Ports = named(s.allowances().split(s.Ports))
+	return s
+}
+
+// claimed returns the service's placed ports as a claim has them.
+func (s Service) claimed(placement model.Placement) (claimed []api.Port) {
 	families := map[string]api.Family{}
 	for _, p := range s.Ports {
 		if p.HostIP.IsUnspecified() {
@@ -75,22 +107,21 @@ func (c Container) HostPorts(ranges ports.Ranges, own api.Family) (claimed []api
 		p.Family = families[p.Name]
 		claimed = append(claimed, p.Port.Port)
 	}
-	if unguarded := Unguarded(claimed, ranges); len(unguarded) > 0 {
-		problems = append(problems, fmt.Sprintf("host port %[1]s is in no range, so it is unguarded; add the range {name: %.63[2]s, ports: '%[1]s', allow: [SOURCES], managedBy: docker}",
-			unguarded, c.ServiceName()))
-	}
-	return claimed, problems
+	return claimed
 }
 
 // Unguarded returns the numbers of a container's ports that are neither in a range nor on loopback.
 func Unguarded(claimed []api.Port, ranges ports.Ranges) api.Spans {
+	if _, closesAll := ranges.Other(); closesAll {
+		return nil
+	}
 	var exposed []api.Span
 	for _, p := range claimed {
 		if !p.HostAddress.IsLoopback() {
-			exposed = append(exposed, p.Span())
+			exposed = append(exposed, ranges.Exposed(p)...)
 		}
 	}
-	return ranges.Outside(api.MergeSpans(exposed...))
+	return api.MergeSpans(exposed...)
 }
 
 // onHostPorts returns the ports that have a number on the host, in order and once
@@ -129,7 +160,7 @@ func (s Service) onHostPorts(all []Port, own api.Family) []Port {
 // Docker lists a span number by number.
 func joinBlocks(list []Port, ranges ports.Ranges) (joined []Port) {
 	rangeOf := func(p Port) string {
-		r, _ := ranges.Holding(p.Host.First)
+		r, _ := ranges.At(api.Port{HostPort: p.Host.First, Protocol: api.Protocol(p.Protocol), HostAddress: p.address()})
 		return r.Name
 	}
 	for len(list) > 0 {

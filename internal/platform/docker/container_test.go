@@ -42,7 +42,8 @@ func TestAContainersHostPorts(t *testing.T) {
 		for _, list := range c.ports {
 			container.Ports = append(container.Ports, list...)
 		}
-		claimed, problems := container.HostPorts(ranges, api.IPv4)
+		claimed, found := container.HostPorts(ranges, nil, api.IPv4)
+		problems := found.Others
 		var got []string
 		for _, p := range claimed {
 			got = append(got, fmt.Sprintf("%s=%s%s", p.Name, p.Span(), p.Family))
@@ -61,6 +62,47 @@ func TestAContainersService(t *testing.T) {
 	} {
 		if got := (Container{Name: "c", Labels: labels}).ServiceName(); got != want {
 			t.Errorf("%v: got %q, want %q", labels, got, want)
+		}
+	}
+}
+
+func TestLabelsGivePortsTheirOwnSources(t *testing.T) {
+	tools := api.Range{Name: "tools", Ports: api.Spans{{First: 7000, Last: 7999}}, Allow: []api.Source{"10.0.0.0/8"}}
+	rest := api.Range{Name: "rest", Ports: api.OtherPorts(), Permit: []api.Source{"any"}}
+	sources := api.NamedSources{"office": {Networks: api.NewNetworkSet(netip.MustParsePrefix("10.1.0.0/24"))}}
+	two := append(published("0.0.0.0", 7000, 80, "tcp", 1), published("0.0.0.0", 7001, 5432, "tcp", 1)...)
+	outside := published("0.0.0.0", 9000, 80, "tcp", 1)
+	for _, c := range []struct {
+		labels        api.Labels
+		ports         []Port
+		ranges        ports.Ranges
+		want, problem string
+	}{
+		{api.Labels{"berth.allow": "Office, 10.2.0.1"}, two, nil, "7000[office 10.2.0.1] 7001[office 10.2.0.1]", ""},
+		{api.Labels{"berth.allow.5432": "office"}, two, nil, "7000[] 7001[office]", ""},
+		{api.Labels{"berth.allow": "office", "berth.allow.80": "none"}, two, nil, "7000[none] 7001[office]", ""},
+		{api.Labels{"berth.allow.85": "office"}, published("0.0.0.0", 7000, 80, "udp", 20), nil, "7000-7004[] 7005[office] 7006-7019[]", ""},
+		{api.Labels{"berth.allow.80": "10.1.0.5/8"}, two, nil, "7000[none] 7001[]", "host bits"},
+		{api.Labels{"berth.allow.80": ""}, two, nil, "7000[none] 7001[]", "not an address"},
+		{api.Labels{"berth.allow.80": "ofice"}, two, nil, "7000[none] 7001[]", `no source "ofice"`},
+		{api.Labels{"berth.allow.80": "any"}, two, nil, "7000[none] 7001[]", "too wide"},
+		{api.Labels{"berth.allow.7001": "office", "berth.allow.80": "office"}, two, nil, "7000[office] 7001[none]", "not the host's"},
+		{api.Labels{"berth.allowed": "office"}, two, nil, "7000[none] 7001[none]", "names no published port"},
+		{api.Labels{"berth.allow": "office"}, outside, nil, "9000[none]", "in no range"},
+		{api.Labels{"berth.allow": "any"}, outside, ports.Ranges{rest}, "9000[any]", ""},
+		{api.Labels{"berth.allow": "any"}, outside, ports.Ranges{rest, {Name: "vpn", Ports: api.Spans{{First: 9000, Last: 9000}}, Network: netip.MustParsePrefix("100.64.0.0/10"), Permit: rest.Permit}}, "9000[none]", "give it an address"},
+	} {
+		claimed, problems := Container{Name: "c", Labels: c.labels, Ports: c.ports}.HostPorts(append(c.ranges, tools), sources, api.IPv4)
+		var got []string
+		for _, p := range claimed {
+			got = append(got, fmt.Sprint(p.Span(), p.Allow))
+		}
+		said := strings.Join(problems.Labels, "\n")
+		if strings.ReplaceAll(strings.Join(got, " "), " [", "[") != c.want || (c.problem == "") != (said == "") || !strings.Contains(said, c.problem) {
+			t.Errorf("%v: got %q with %q", c.labels, got, said)
+		}
+		if len(c.ranges) > 0 && len(problems.Others) > 0 {
+			t.Errorf("%v: with ports: other, got the warnings %q", c.labels, problems.Others)
 		}
 	}
 }

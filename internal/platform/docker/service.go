@@ -20,6 +20,8 @@ type Service struct {
 	// NetworkMode is empty for a container with a network of its own.
 	NetworkMode string
 	Replicas    int
+	// Labels need have only those that begin with [AllowLabel].
+	Labels api.Labels
 	// Ports are the published ones, and then those that are only exposed.
 	Ports []Port
 }
@@ -57,6 +59,11 @@ func (p *Port) Extend(next Port) bool {
 // Workload returns the service as a workload.
 func (s Service) Workload() model.Workload {
 	w := model.Workload{Name: s.Name, Source: s.Source, Platform: model.Docker, Service: s.Name, Copies: s.Replicas}
+	allowed := s.allowances()
+	for _, problem := range allowed.problems {
+		w.Notef(model.NotPermitted, s.Source, "%s", problem)
+	}
+	s.Ports = allowed.split(s.Ports)
 	for i, p := range s.Ports {
 		if strings.EqualFold(p.Protocol, "sctp") {
 			w.Notef(model.UnsupportedProtocol, p.Source, "%s", model.NoSCTP)
@@ -66,6 +73,9 @@ func (s Service) Workload() model.Workload {
 		if err != nil {
 			w.Notef(model.InvalidPort, p.Source, "%v", err)
 			continue
+		}
+		if port.Policy != api.PolicyNone {
+			port.Allow = allowed.of(p)
 		}
 		s.checkNetworkMode(&w, p)
 		if slices.ContainsFunc(s.Ports[:i], p.sameInOtherFamily) {
@@ -144,36 +154,37 @@ type rules []model.Port
 // Place implements [model.Rules].
 func (r rules) Place(ranges ports.Ranges) model.Placement {
 	var pl model.Placement
+	other, _ := ranges.Other()
 	for _, p := range r {
 		var placed *model.Placed
 		if p.Policy == api.PolicyDynamic && p.Within.First == 0 {
-			placed = placeEphemeral(&pl, p)
+			placed = placeEphemeral(&pl, p, other)
 		} else {
-			placed = placeByNumber(&pl, p, ranges)
+			placed = placeByNumber(&pl, p, ranges, other)
 		}
 		// Only --docker makes a claim, and such a range drops what has none.
-		if in, _ := ranges.Named(placed.Range); in.Open == api.OpenClaimed && len(in.Allow) > 0 && !p.HostAddress.IsLoopback() {
+		if in, _ := ranges.Named(placed.Range); in.Open == api.OpenClaimed && len(ports.Admitted(p.Port, in)) > 0 && !ports.Closed(p.Port) && !p.HostAddress.IsLoopback() && !strings.HasSuffix(placed.Audience, "(unguarded)") {
 			placed.Audience += " (once claimed)"
 		}
 	}
 	return pl
 }
 
-func placeEphemeral(pl *model.Placement, p model.Port) *model.Placed {
-	if !p.HostAddress.IsLoopback() {
+func placeEphemeral(pl *model.Placement, p model.Port, other api.Range) *model.Placed {
+	if !p.HostAddress.IsLoopback() && other.Name == "" {
 		pl.Notef(model.Unguarded, p.Source, "port %q: Docker picks an ephemeral host port, which Berth leaves open to anyone; publish it on a number or a span of a range", p.Name)
 	}
-	return pl.Add(p, api.Range{})
+	return pl.Add(p, other)
 }
 
 // placeByNumber places a span that Docker picks from as if all of it were taken.
-func placeByNumber(pl *model.Placement, p model.Port, ranges ports.Ranges) *model.Placed {
+func placeByNumber(pl *model.Placement, p model.Port, ranges ports.Ranges, other api.Range) *model.Placed {
 	if p.Policy != api.PolicyDynamic {
-		return pl.AddObserved(p, ranges)
+		return pl.AddOrElse(p, ranges, other)
 	}
 	whole := p
 	whole.Policy, whole.HostPort, whole.Count = api.PolicyFixed, p.Within.First, p.Within.Size()
-	placed := pl.AddObserved(whole, ranges)
+	placed := pl.AddOrElse(whole, ranges, other)
 	placed.Policy, placed.HostPort, placed.Count, placed.Pool = p.Policy, 0, p.Count, api.Spans{p.Within}
 	return placed
 }

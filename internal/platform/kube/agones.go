@@ -73,16 +73,17 @@ func (gs GameServer) Check(ranges ports.Ranges, namespace string) (warning strin
 func (p GameServerPort) rangeIn(ranges ports.Ranges, namespace string) (api.Range, error) {
 	// Agones fills the name "default" in, and always has such a range.
 	name := cmp.Or(p.Range, api.DefaultRange)
-	r, err := ports.RangeFor(ranges, api.Port{Policy: api.PolicyDynamic, Range: name})
+	protocol, _ := p.Transport() // Agones refuses a wrong one
+	r, err := ports.RangeFor(ranges, api.Port{Policy: api.PolicyDynamic, Range: name, Protocol: protocol})
 	switch {
-	case err != nil && name != api.DefaultRange:
+	case ports.ReasonOf(err) == ports.UnknownRange && name != api.DefaultRange:
 		return api.Range{}, fmt.Errorf("%w; %s", err, choices(ranges, namespace, api.ManagedByAgones))
 	case p.policy() == policyNone:
 		return api.Range{}, nil
 	case p.policy() == policyStatic:
-		return api.Range{}, checkHostPort(ranges, p.HostPort, namespace)
+		return api.Range{}, checkHostPort(ranges, api.Port{HostPort: p.HostPort, Protocol: protocol}, namespace)
 	case r.ManagedBy == api.ManagedByAgones:
-		return r, checkNamespace(r, namespace)
+		return r, cmp.Or(err, checkNamespace(r, namespace))
 	case name == api.DefaultRange:
 		return api.Range{}, nil
 	}

@@ -59,6 +59,10 @@ func AssignRanges(ranges ports.Ranges, requested []api.Port, namespace string) (
 	requested = slices.Clone(requested)
 	for i, p := range requested {
 		r, err := requestedRange(ranges, p, namespace)
+		// Only the servers know the named sources, and refuse the claim.
+		if err == nil && len(ports.NamesToCheck(p.Allow, ports.Ranges{r})) == 0 {
+			err = ports.CheckAllow(p, ports.Ranges{r}, nil)
+		}
 		if err != nil {
 			return nil, requestError(p.Name, err)
 		}
@@ -90,10 +94,11 @@ func requestedRange(ranges ports.Ranges, p api.Port, namespace string) (api.Rang
 }
 
 // checkHostPort refuses a number in a range that is not for the namespace.
-func checkHostPort(ranges ports.Ranges, number api.HostPort, namespace string) error {
-	r, _ := ranges.Holding(number) // any namespace may use a number in no range
-	if err := checkNamespace(r, namespace); err != nil {
-		return fmt.Errorf("hostPort %d: %w", number, err)
+func checkHostPort(ranges ports.Ranges, p api.Port, namespace string) error {
+	for _, r := range ranges.Around(p) { // any namespace may use a number in no range
+		if err := checkNamespace(r, namespace); err != nil {
+			return fmt.Errorf("hostPort %d: %w", p.HostPort, err)
+		}
 	}
 	return nil
 }
@@ -104,7 +109,7 @@ func checkHostPort(ranges ports.Ranges, number api.HostPort, namespace string) e
 func Observe(ranges ports.Ranges, chosen []api.Port, namespace string) (observed []api.Port, forbidden error) {
 	observed = slices.Clone(chosen)
 	for i, p := range observed {
-		if err := checkHostPort(ranges, p.HostPort, namespace); err != nil {
+		if err := checkHostPort(ranges, p, namespace); err != nil {
 			observed[i].HostAddress = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 			forbidden = err
 		}
@@ -115,7 +120,6 @@ func Observe(ranges ports.Ranges, chosen []api.Port, namespace string) (observed
 // InGrantableRanges returns the ports whose numbers Berth might give to a claim.
 func InGrantableRanges(ranges ports.Ranges, all []api.Port) []api.Port {
 	return slices.DeleteFunc(slices.Clone(all), func(p api.Port) bool {
-		r, found := ranges.Holding(p.HostPort)
-		return !found || ports.CheckGrantable(r) != nil
+		return !slices.ContainsFunc(ranges.Around(p), func(r api.Range) bool { return ports.CheckGrantable(r) == nil })
 	})
 }

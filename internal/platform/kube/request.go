@@ -192,13 +192,13 @@ func (pp PodPorts) place(pl *model.Placement, ranges ports.Ranges) {
 			pl.Refuse(port, requestError(port.Name, err))
 			continue
 		}
-		pl.Add(port, r)
+		pl.AddGranted(port, r)
 	}
 }
 
 // placeHostPort adds a port that Berth does not grant, and which may have no host port at all.
 func placeHostPort(pl *model.Placement, p model.Port, ranges ports.Ranges, namespace string) {
-	if err := checkHostPort(ranges, p.HostPort, namespace); err != nil {
+	if err := checkHostPort(ranges, p.Port, namespace); err != nil {
 		pl.Refuse(p, err)
 		return
 	}

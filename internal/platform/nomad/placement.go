@@ -1,6 +1,8 @@
 package nomad
 
 import (
+	"cmp"
+
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/ports"
@@ -39,6 +41,14 @@ func (p *PortPlan) place(pl *model.Placement, port model.Port, ranges ports.Rang
 	if port.HostNetwork == HostNetworkOf(p.Range) {
 		port.HostNetwork = ""
 	}
+	if p.Method == ByForwarding {
+		port.Protocol = cmp.Or(p.Protocol(), port.Protocol)
+		pl.AddGranted(port, p.Range)
+		return
+	}
+	if p.Range.Protocol != "" && port.Protocol == api.TCPUDP {
+		pl.Notef(model.PartlyGuarded, port.Source, "port %q: range %q is for %s only, and Nomad's port has both protocols; if it uses no other, say protocol=%[3]s in %s%[1]s", p.Have.Label, p.Range.Name, p.Range.Protocol, MetaPrefix)
+	}
 	pl.Add(port, p.Range).Reserved = p.Method == ByReservation
 }
 
@@ -52,7 +62,7 @@ func (p *PortPlan) placeUnmoved(pl *model.Placement, port model.Port, ranges por
 		}
 		return
 	}
-	r, _ := ranges.Holding(port.HostPort) // a zero range has no network
+	r, _ := ranges.At(port.Port) // a zero range has no network
 	if r.Network.IsValid() && p.Have.HostNetwork != HostNetworkOf(r) {
 		pl.Add(port, api.Range{})
 		pl.Notef(model.Unguarded, port.Source, "port %q: range %q is guarded only in %s, where this port is not, so it is open to anyone; put it on host_network %q",

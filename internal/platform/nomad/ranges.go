@@ -113,6 +113,8 @@ func (p *PortPlan) decide(ranges ports.Ranges, isolated bool) error {
 		return err
 	}
 	switch {
+	case p.Range.Name == "" && len(p.Options.Allow) > 0:
+		return model.NotPermitted.Errorf("it is in no range, so Berth cannot keep it to its own sources; name a range in %s%s", MetaPrefix, p.Have.Label)
 	case p.Range.Name == "":
 		if number != 0 && p.NeedsRange() {
 			p.Warning = fmt.Sprintf("%d is in no range, so Berth leaves it open to anyone", number)
@@ -121,6 +123,8 @@ func (p *PortPlan) decide(ranges ports.Ranges, isolated bool) error {
 		return p.moveToAddress()
 	case p.Range.ManagedBy.Foreign():
 		return p.checkForeign(ranges)
+	case p.Range.Network.IsValid() && (number != 0 || p.Sidecar != nil):
+		return p.giveUp(model.RangeForbidden.Errorf("Berth puts the ports of range %q at an address in %s, where Nomad would not put this one; leave its number to Berth, or use a range with managedBy: nomad", p.Range.Name, p.Range.Network))
 	case number != 0 && p.NeedsRange(), p.Sidecar != nil:
 		p.Method = ByReservation
 	case number != 0:
@@ -135,7 +139,15 @@ func (p *PortPlan) decide(ranges ports.Ranges, isolated bool) error {
 
 // NeedsRange reports whether the port asks for its range, which is then more than a default.
 func (p *PortPlan) NeedsRange() bool {
-	return p.Sidecar != nil || p.Options.Range != "" || p.Options.HostPort != 0
+	return p.Sidecar != nil || p.Options.Range != "" || p.Options.HostPort != 0 || len(p.Options.Allow) > 0
+}
+
+// Protocol returns the one that the port is claimed with, or "" for both. A forwarded port that gives none takes its range's.
+func (p *PortPlan) Protocol() api.Protocol {
+	if p.Method == ByForwarding {
+		return cmp.Or(p.Options.Protocol, p.Range.Protocol)
+	}
+	return p.Options.Protocol
 }
 
 // giveUp refuses a port that needs its range, and leaves any other to Nomad.
@@ -156,8 +168,13 @@ func (p *PortPlan) findRange(ranges ports.Ranges, number api.HostPort) (api.Rang
 	if err != nil {
 		return api.Range{}, err
 	}
+	if p.Sidecar == nil {
+		normal.Protocol = cmp.Or(p.Options.Protocol, api.TCPUDP)
+	}
 	r, err := ports.RangeFor(ranges, normal)
 	switch {
+	case ports.ReasonOf(err) == ports.WrongProtocol && p.Sidecar == nil && p.Options.Protocol == "":
+		return r, nil // a Nomad port has no protocol unless its options give one
 	case ports.ReasonOf(err) != ports.UnknownRange:
 		return r, err
 	case asked.Range == "" && p.Sidecar == nil:

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
 )
 
 // awsDefaultQuota is how many inbound rules of each family a security group takes by default.
@@ -25,7 +24,7 @@ type awsRule struct {
 
 // AWS writes Terraform JSON with the ingress rules of a security group. Each
 // is named after what it allows, so that a change leaves the others in place.
-func AWS(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
+func AWS(w io.Writer, guards []Range) (warnings []string, err error) {
 	rules := map[string]awsRule{}
 	for _, f := range families() {
 		before := len(rules)
@@ -47,9 +46,9 @@ func AWS(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
 	return warnings, writeModule(w, variables, "aws_vpc_security_group_ingress_rule", rules)
 }
 
-func addAWSRules(rules map[string]awsRule, g firewall.Guard, f family, source string) {
+func addAWSRules(rules map[string]awsRule, g Range, f family, source string) {
 	for _, span := range g.Ports {
-		for _, protocol := range api.TCPUDP.Each() {
+		for _, protocol := range g.protocols() {
 			rule := awsRule{Group: "${var.berth_security_group_id}", Description: "Berth range " + g.Name, Protocol: protocol, From: span.First, To: span.Last, IPv6: source}
 			if f.is4 {
 				rule.IPv4, rule.IPv6 = source, ""

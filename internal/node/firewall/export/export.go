@@ -3,6 +3,7 @@
 package export
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"hash/fnv"
@@ -18,8 +19,9 @@ import (
 
 // Guards returns the ranges of a node with these labels. Without any it
 // refuses ranges that are on some nodes only, unless all is set: rules for
-// those would open ports on nodes where Berth does not guard them.
-func Guards(ranges []api.Range, labels api.Labels, all bool) ([]firewall.Guard, error) {
+// those would open ports on nodes where Berth does not guard them. They
+// have only the sources that are no names, until [Expand] has seen them.
+func Guards(ranges []api.Range, labels api.Labels, all bool) ([]Range, error) {
 	ranges = slices.Clone(ranges)
 	for i, r := range ranges {
 		if all {
@@ -28,12 +30,17 @@ func Guards(ranges []api.Range, labels api.Labels, all bool) ([]firewall.Guard, 
 			return nil, fmt.Errorf("range %q is only on some nodes; say which nodes the rules are for with --label KEY=VALUE, or take every range with --all", r.Name)
 		}
 	}
-	guards := firewall.NewRules(api.Node{Labels: labels}, ranges, nil).Guards()
+	var guards []Range
+	for _, g := range firewall.NewRules(api.Node{Labels: labels}, ranges, nil).Guards() {
+		guards = append(guards, Range{Guard: g})
+	}
 	if len(guards) == 0 {
 		return nil, fmt.Errorf("there is no range to export")
 	}
 	return guards, nil
 }
+
+func (r Range) protocols() []api.Protocol { return cmp.Or(r.Protocol, api.TCPUDP).Each() }
 
 // family is one version of IP.
 type family struct {
@@ -45,7 +52,7 @@ func families() []family { return []family{{"ipv4", "ip", true}, {"ipv6", "ip6",
 
 // sources returns the guard's sources of this family, or none if it is
 // guarded at addresses of the other only.
-func (f family) sources(g firewall.Guard) (texts []string) {
+func (f family) sources(g Range) (texts []string) {
 	has := func(p netip.Prefix) bool { return p.Addr().Is4() == f.is4 }
 	for _, p := range g.Sources {
 		if has(p) && (!g.Network.IsValid() || has(g.Network)) {

@@ -14,10 +14,9 @@ import (
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
 )
 
-func guards(t *testing.T, ranges ...api.Range) []firewall.Guard {
+func guards(t *testing.T, ranges ...api.Range) []Range {
 	all, err := Guards(append([]api.Range{
 		{Name: "game", Ports: api.Spans{{First: 7000, Last: 7099}}, Allow: []api.Source{"any"}},
 		{Name: "Tools.x", Ports: api.Spans{{First: 7100, Last: 7199}, {First: 7300, Last: 7300}}, Allow: []api.Source{"10.1.0.0/24", "10.1.0.7"}},

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/node/firewall"
 )
 
 // gcpRule is a google_compute_firewall.
@@ -29,14 +28,17 @@ type gcpAllow struct {
 // GCP writes Terraform JSON with a firewall rule for each range and family,
 // since one rule cannot mix IPv4 and IPv6. A range without sources gets none:
 // Google reads an empty list as everybody.
-func GCP(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
+func GCP(w io.Writer, guards []Range) (warnings []string, err error) {
 	rules := map[string]gcpRule{}
 	for _, g := range guards {
 		ports := strings.Split(g.Ports.String(), ",")
 		for _, f := range families() {
 			rule := gcpRule{
 				Name: fmt.Sprintf("berth-%s-%s", slug(g.Name), f.name), Network: "${var.berth_network}", Description: "Berth range " + g.Name,
-				Direction: "INGRESS", Sources: f.sources(g), TargetTags: "${var.berth_target_tags}", Allow: []gcpAllow{{api.TCP, ports}, {api.UDP, ports}},
+				Direction: "INGRESS", Sources: f.sources(g), TargetTags: "${var.berth_target_tags}",
+			}
+			for _, protocol := range g.protocols() {
+				rule.Allow = append(rule.Allow, gcpAllow{protocol, ports})
 			}
 			if g.Network.IsValid() {
 				rule.Destinations = []string{g.Network.String()}

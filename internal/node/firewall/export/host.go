@@ -19,7 +19,7 @@ type opening struct {
 }
 
 // openings returns the rules that let a range's sources reach its ports.
-func openings(g firewall.Guard) (all []opening) {
+func openings(g Range) (all []opening) {
 	var sources []netip.Prefix
 	for _, p := range g.Sources {
 		if !g.Network.IsValid() || g.Network.Addr().Is4() == p.Addr().Is4() {
@@ -31,7 +31,7 @@ func openings(g firewall.Guard) (all []opening) {
 	}
 	for _, from := range sources {
 		for _, span := range g.Ports {
-			for _, protocol := range api.TCPUDP.Each() {
+			for _, protocol := range g.protocols() {
 				all = append(all, opening{from, g.Network, span, protocol})
 			}
 		}
@@ -40,9 +40,18 @@ func openings(g firewall.Guard) (all []opening) {
 }
 
 // UFWCommands returns the commands that let a range's sources through ufw.
-func UFWCommands(g firewall.Guard) (commands []string) {
+func UFWCommands(g firewall.Guard) []string { return ufwCommands(Range{Guard: g}) }
+
+func ufwCommands(g Range) (commands []string) {
 	for _, o := range openings(g) {
 		commands = append(commands, "ufw allow "+o.ufw(g.Name))
+	}
+	for _, link := range g.Interfaces {
+		for _, span := range g.Ports {
+			for _, protocol := range g.protocols() {
+				commands = append(commands, fmt.Sprintf("ufw allow in on %s %s", link, opening{to: g.Network, ports: span, protocol: protocol}.ufw(g.Name)))
+			}
+		}
 	}
 	return commands
 }
@@ -51,7 +60,7 @@ func UFWCommands(g firewall.Guard) (commands []string) {
 // Ufw sees a forwarded packet after its translation, so the host port is of no use.
 func UFWRouteCommands(g firewall.Guard, target netip.Addr, ports api.Span, protocol api.Protocol) (commands []string) {
 	g.Network, g.Ports = netip.PrefixFrom(target, target.BitLen()), api.Spans{ports}
-	for _, o := range openings(g) {
+	for _, o := range openings(Range{Guard: g}) {
 		if o.protocol.Overlaps(protocol) {
 			commands = append(commands, "ufw route allow "+o.ufw(g.Name))
 		}
@@ -76,7 +85,7 @@ func FirewalldCommands(g firewall.Guard, zone string) (commands []string) {
 	if zone != "" {
 		program += " --zone=" + zone
 	}
-	for _, o := range openings(g) {
+	for _, o := range openings(Range{Guard: g}) {
 		if !o.from.IsValid() {
 			commands = append(commands, fmt.Sprintf("%s --add-port=%s/%s", program, o.ports, o.protocol))
 			continue
@@ -97,20 +106,20 @@ func FirewalldCommands(g firewall.Guard, zone string) (commands []string) {
 const FirewalldReload = "firewall-cmd --reload"
 
 // UFW writes a shell script of ufw's commands.
-func UFW(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
-	return nil, writeScript(w, guards, UFWCommands, "")
+func UFW(w io.Writer, guards []Range) (warnings []string, err error) {
+	return nil, writeScript(w, guards, ufwCommands, "")
 }
 
 // Firewalld writes a shell script of firewalld's commands for these zones, or
 // without any for the default one. Their names must have passed [CheckZone].
-func Firewalld(w io.Writer, guards []firewall.Guard, zones []string) (warnings []string, err error) {
+func Firewalld(w io.Writer, guards []Range, zones []string) (warnings []string, err error) {
 	if len(zones) == 0 {
 		zones = []string{""}
 		warnings = []string{"this opens only firewalld's default zone; if firewall-cmd --get-active-zones has the callers' interface or source in another, give --zone"}
 	}
-	inEachZone := func(g firewall.Guard) (commands []string) {
+	inEachZone := func(g Range) (commands []string) {
 		for _, zone := range zones {
-			commands = append(commands, FirewalldCommands(g, zone)...)
+			commands = append(commands, FirewalldCommands(g.Guard, zone)...)
 		}
 		return commands
 	}
@@ -125,7 +134,7 @@ func CheckZone(name string) error {
 	return nil
 }
 
-func writeScript(w io.Writer, guards []firewall.Guard, commands func(firewall.Guard) []string, end string) error {
+func writeScript(w io.Writer, guards []Range, commands func(Range) []string, end string) error {
 	var script strings.Builder
 	script.WriteString("#!/bin/sh\n# " + header + "\n# It adds rules, and removes none.\nset -e\n")
 	for _, g := range guards {

@@ -1,12 +1,11 @@
 package export
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
-
-	"github.com/berth/berth/internal/node/firewall"
 )
 
 // nftHead replaces the table in one transaction: declaring it first makes the
@@ -27,11 +26,11 @@ table inet berth_ranges {
 `
 
 // NFT writes a file for nft -f, for hosts that run no agent.
-func NFT(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
+func NFT(w io.Writer, guards []Range) (warnings []string, err error) {
 	var file strings.Builder
 	file.WriteString(nftHead)
 	for _, g := range guards {
-		match := fmt.Sprintf("meta l4proto { tcp, udp } th dport { %s }", strings.ReplaceAll(g.Ports.String(), ",", ", "))
+		match := fmt.Sprintf("meta l4proto %s th dport { %s }", cmp.Or(g.Protocol, "{ tcp, udp }"), strings.ReplaceAll(g.Ports.String(), ",", ", "))
 		fmt.Fprintf(&file, "\n\t\t# %s\n", g.Name)
 		for _, f := range families() {
 			if g.Network.IsValid() && g.Network.Addr().Is4() == f.is4 {
@@ -46,6 +45,9 @@ func NFT(w io.Writer, guards []firewall.Guard) (warnings []string, err error) {
 				}
 				fmt.Fprintf(&file, "\t\t%s %s saddr { %s } accept\n", match, f.nft, strings.Join(lines, ",\n\t\t\t"))
 			}
+		}
+		for _, link := range g.Interfaces {
+			fmt.Fprintf(&file, "\t\t%s iifname %q accept\n", match, link)
 		}
 		fmt.Fprintf(&file, "\t\t%s counter drop\n", match)
 	}

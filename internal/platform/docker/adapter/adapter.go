@@ -46,12 +46,18 @@ type Adapter struct {
 	afterEvent bool
 	published  atomic.Pointer[api.PortSet]
 	problem    atomic.Pointer[string]
+	// sources are those of the last pass that needed any.
+	sources api.NamedSources
+	// closed is what the last pass has closed, and judged tells WatchTargets of it.
+	closed atomic.Pointer[closedPorts]
+	judged chan struct{}
 }
 
 // New returns an adapter that does nothing until it is run.
 func New(cfg Config) *Adapter {
 	cfg.Poll = cmp.Or(cfg.Poll, DefaultPoll)
-	a := &Adapter{Config: cfg}
+	a := &Adapter{Config: cfg, judged: make(chan struct{}, 1)}
+	a.closed.Store(&closedPorts{})
 	a.published.Store(&api.PortSet{})
 	a.note(nil)
 	return a
@@ -142,9 +148,13 @@ func (a *Adapter) Sync(ctx context.Context) (settled bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if p.sources, err = a.readSources(ctx, containers, p.ranges); err != nil {
+		return false, err
+	}
 	for _, c := range containers {
 		p.add(c)
 	}
+	a.noteClosed(p.want)
 	if err := p.apply(ctx); err != nil {
 		return false, err
 	}

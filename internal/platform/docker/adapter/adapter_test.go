@@ -10,9 +10,11 @@ import (
 	"time"
 
 	"github.com/moby/moby/api/types/container"
+	"github.com/moby/moby/api/types/network"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/platform/docker"
 	"github.com/berth/berth/internal/testkit/dockertest"
 	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
@@ -287,5 +289,29 @@ func TestAContainerThatReplacesAnotherOfItsNameGetsAClaimOfItsOwn(t *testing.T) 
 	}
 	if first, same, next := uidWith("a"), uidWith("a"), uidWith("b"); first != same || next == first {
 		t.Errorf("the uids are %s and %s for one container, and %s for the next", first, same, next)
+	}
+}
+
+func TestALabelIsJudgedByTheServersSourcesAlsoAtTheContainersAddress(t *testing.T) {
+	w := newWorld(t)
+	_, err := w.server.Client.Apply(t.Context(), api.Apply{Ranges: []api.Range{{Name: "rest", Ports: api.OtherPorts(), ManagedBy: api.ManagedByDocker, Permit: []api.Source{"10.0.0.0/8"}}}})
+	must(t, err)
+	db, address := dockertest.Container("db", 5432), netip.MustParseAddr("172.17.0.2")
+	db.Labels = map[string]string{docker.AllowLabel: "office"}
+	db.NetworkSettings = &container.NetworkSettingsSummary{Networks: map[string]*network.EndpointSettings{"bridge": {IPAddress: address}}}
+	for _, step := range []struct{ office, want, problem string }{{"", "[none]", "no source"}, {"10.1.0.0/24", "[office]", ""}, {"192.0.2.0/24", "[none]", "too wide"}} {
+		if step.office != "" {
+			_, err := w.server.Client.PutSource(t.Context(), api.NamedSource{Name: "office", Networks: api.NewNetworkSet(netip.MustParsePrefix(step.office))})
+			must(t, err)
+		}
+		w.expect(`docker.db.n1 "db" 5432 ready=true`, db)
+		c, err := w.server.Client.Claim(t.Context(), "docker.db.n1")
+		must(t, err)
+		targets, err := w.Engine.targets(t.Context(), *w.closed.Load())
+		must(t, err)
+		if problem := c.Labels[docker.ProblemLabel]; fmt.Sprint(c.Ports[0].Allow) != step.want || c.Ports[0].Range != "rest" || (problem == "") != (step.problem == "") ||
+			!strings.Contains(problem, step.problem) || !strings.Contains(w.log.String(), step.problem) || fmt.Sprint(targets[address][0].Allow) != step.want {
+			t.Errorf("with office %q, got %+v and the targets %+v", step.office, c, targets)
+		}
 	}
 }

@@ -23,7 +23,8 @@ const idLabel = "berth.docker.id"
 // pass is one comparison of Docker's containers with the node's claims.
 type pass struct {
 	*Adapter
-	ranges ports.Ranges
+	ranges  ports.Ranges
+	sources api.NamedSources
 	// family is that of the node's address.
 	family api.Family
 	claims *reconcile.Claims
@@ -60,19 +61,25 @@ func claimName(node, container string) string {
 	return name
 }
 
-// add works out a container's claim. A wrong label costs it its place in
+// add works out a container's claim. A wrong label for proxies costs it its place in
 // discovery, and never its ports.
 func (p *pass) add(container running) {
-	claimed, problems := container.HostPorts(p.ranges, p.family)
-	for _, text := range problems {
+	claimed, problems := container.HostPorts(p.ranges, p.sources, p.family)
+	for _, text := range problems.Others {
 		p.problems.Addf(container.Name, "%s", text)
+	}
+	labels := api.Labels{containerLabel: container.Name, idLabel: container.id}
+	for _, text := range problems.Labels {
+		// No event tells of a source or a range that would mend it.
+		p.problems.Retryf(container.Name, "%s", text)
+		labels[docker.ProblemLabel] = fmt.Sprintf("%.1000s", problems.Labels[0])
 	}
 	if len(claimed) == 0 {
 		return
 	}
 	bare, err := api.Claim{
 		Name: claimName(p.Node, container.Name), Node: p.Node, ManagedBy: api.ManagedByDocker,
-		Labels: api.Labels{containerLabel: container.Name, idLabel: container.id}, Ports: claimed, Ready: &container.ready,
+		Labels: labels, Ports: claimed, Ready: &container.ready,
 	}.Normalize()
 	if err != nil {
 		p.problems.Addf(container.Name, "it gets no claim: %v", err)

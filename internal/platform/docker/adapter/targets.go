@@ -32,10 +32,11 @@ func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr]
 		case <-heard:
 			again = time.After(lookAgainAfter)
 		case <-again:
+		case <-a.judged:
 		case <-ctx.Done():
 			return
 		}
-		if targets, err := a.Engine.targets(ctx); err == nil {
+		if targets, err := a.Engine.targets(ctx, *a.closed.Load()); err == nil {
 			changed(targets)
 		} else {
 			again = time.After(a.Poll)
@@ -43,13 +44,14 @@ func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr]
 	}
 }
 
-func (e *Engine) targets(ctx context.Context) (map[netip.Addr][]api.Port, error) {
+func (e *Engine) targets(ctx context.Context, closed closedPorts) (map[netip.Addr][]api.Port, error) {
 	ctx, cancel := context.WithTimeout(ctx, answerWithin)
 	defer cancel()
 	list, err := e.client.ContainerList(ctx, moby.ContainerListOptions{})
 	targets := map[netip.Addr][]api.Port{}
 	for _, s := range list.Items {
-		published, _ := docker.Container{Name: nameOf(s), Ports: listedPorts(s)}.HostPorts(nil, api.IPv4) // the claims' pass tells of problems
+		published := docker.Container{Name: nameOf(s), Labels: s.Labels, Ports: listedPorts(s)}.AskedPorts()
+		closed.apply(s.ID, published)
 		if len(published) == 0 || s.NetworkSettings == nil {
 			continue
 		}

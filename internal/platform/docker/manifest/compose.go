@@ -100,7 +100,7 @@ func load(file string, e *excerpt) (project *types.Project, err error) {
 // service turns a loaded service into the rules' input, with the lines that the excerpt has noted.
 func (e *excerpt) service(name string, loaded types.ServiceConfig) (docker.Service, error) {
 	places := cmp.Or(e.places[name], &servicePlaces{source: e.otherFile})
-	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale()}
+	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale(), Labels: api.Labels(loaded.Labels)}
 	if len(name) > api.MaxName {
 		return s, s.Source.Errorf("the service's name is longer than the limit of %d characters", api.MaxName)
 	}

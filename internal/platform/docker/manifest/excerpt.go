@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/berth/berth/internal/manifest/model"
+	"github.com/berth/berth/internal/platform/docker"
 	"github.com/berth/berth/internal/yamldoc"
 )
 
@@ -138,6 +139,7 @@ func (e *excerpt) copyService(s yamldoc.Node) *yaml.Node {
 			e.warnings = append(e.warnings, model.NotRead.At(field.Source(), "Compose has no key %q, so this is not read; write ports", key))
 		}
 	}
+	put(out, "labels", e.copyLabels(s.Get("labels")))
 	put(out, "ports", e.copyPorts(s.Get("ports"), places, true))
 	put(out, "expose", e.copyPorts(s.Get("expose"), places, false))
 	switch extends := s.Get("extends"); {
@@ -147,6 +149,26 @@ func (e *excerpt) copyService(s yamldoc.Node) *yaml.Node {
 		e.otherFile = cmp.Or(e.otherFile, extends.Source())
 		e.extends[s.Key()] = serviceKey{e.pathOf(extends.Get("file")), extends.Get("service").Text()}
 		put(out, "extends", e.copyAll(extends))
+	}
+	return out
+}
+
+// copyLabels copies those that give ports their own sources, from a map or a list of KEY=VALUE.
+func (e *excerpt) copyLabels(labels yamldoc.Node) *yaml.Node {
+	out := newMap()
+	for _, n := range labels.Children() {
+		if labels.IsMap() && docker.IsAllowLabel(n.Key()) {
+			if !n.Exists() {
+				put(out, n.Key(), newText(""))
+			}
+			put(out, n.Key(), e.copyValue(n))
+		} else if labels.IsList() && n.IsScalar() && docker.IsAllowLabel(n.Text()) && e.copyValue(n) != nil {
+			key, value, _ := strings.Cut(n.Text(), "=")
+			put(out, key, newText(value))
+		}
+	}
+	if len(out.Content) == 0 {
+		return nil
 	}
 	return out
 }

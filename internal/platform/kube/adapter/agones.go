@@ -94,7 +94,7 @@ func (a *Adapter) gameServerClaim(gs *gameServer) (api.Claim, error) {
 	claim.Ready = new(problem == nil && gs.DeletionTimestamp == nil && slices.Contains([]string{"Ready", "Reserved", "Allocated"}, gs.Status.State))
 	claim = a.withTargets(claim, gs.pod())
 	for _, p := range ports {
-		if _, guarded := rs.Holding(p.HostPort); !guarded && p.HostPort != 0 {
+		if p.HostPort != 0 && len(rs.Exposed(p)) > 0 {
 			problem = errors.Join(problem, fmt.Errorf("port %q: %d is in none of Berth's ranges on node %s, so it is not filtered; give Berth the same ranges as Agones", p.Name, p.HostPort, claim.Node))
 		}
 	}

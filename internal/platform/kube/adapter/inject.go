@@ -111,7 +111,7 @@ func grantAnnotations(c api.Claim, node api.Node) map[string]string {
 		if p.Count > 1 {
 			annotations[lastPortPrefix+p.Name] = strconv.Itoa(int(p.Span().Last))
 		}
-		annotations[addressPrefix+p.Name] = netip.AddrPortFrom(node.Address, uint16(p.HostPort)).String()
+		annotations[addressPrefix+p.Name] = netip.AddrPortFrom(p.AddressOn(node), uint16(p.HostPort)).String()
 		if node.PublicAddress.IsValid() {
 			annotations[publicAddressPrefix+p.Name] = netip.AddrPortFrom(node.PublicAddress, uint16(p.HostPort)).String()
 		}

@@ -48,21 +48,40 @@ spec:
                   maxLength: 63
                   pattern: ^[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?$
                 ports:
-                  description: A number, or spans such as "7000-7099,7200-7299". Both ends are included.
+                  description: A number, or spans such as "7000-7099,7200-7299". Both ends are included. "other" is all else that containers publish.
                   x-kubernetes-int-or-string: true
                   minimum: 1
                   maximum: 65535
-                  pattern: ^ *[0-9]{1,5}( *- *[0-9]{1,5})?( *, *[0-9]{1,5}( *- *[0-9]{1,5})?)* *$
+                  pattern: ^(other| *[0-9]{1,5}( *- *[0-9]{1,5})?( *, *[0-9]{1,5}( *- *[0-9]{1,5})?)* *)$
+                protocol:
+                  description: Left out, the range is for both. Two ranges may share numbers if their protocols or their networks are disjoint.
+                  type: string
+                  enum: [tcp, udp]
                 allow:
-                  description: Addresses, CIDRs or "any". Without any, only the node itself gets in.
+                  description: Addresses, CIDRs, "any", or names of sources. Without any, only the node itself gets in.
                   type: array
                   maxItems: 4096
-                  items:
+                  items: &source
                     type: string
-                    maxLength: 49
+                    maxLength: 63
                     x-kubernetes-validations:
-                      - rule: self.matches('^(any|[0-9]{1,3}([.][0-9]{1,3}){3}(/([12]?[0-9]|3[0-2]))?|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+(/[0-9]{1,3})?)$')
-                        message: write an address, a CIDR or "any"; names of sources work only in the chart's values
+                      - rule: self.matches('^([A-Za-z][A-Za-z0-9_-]*|[0-9]{1,3}([.][0-9]{1,3}){3}(/([12]?[0-9]|3[0-2]))?|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+(/[0-9]{1,3})?)$')
+                        message: write an address, a CIDR, "any", or the name of a source; define a host name or a URL under sources in the chart's values
+                deny:
+                  description: Sources that are shut out, as by a ban.
+                  type: array
+                  maxItems: 4096
+                  items: *source
+                exempt:
+                  description: Sources that no ban, deny or perSource touches. It allows nobody by itself.
+                  type: array
+                  maxItems: 4096
+                  items: *source
+                permit:
+                  description: The most that a port's own sources may let in. The default is allow.
+                  type: array
+                  maxItems: 4096
+                  items: *source
                 cooldown:
                   description: How long a released number is avoided. The default is 1m.
                   type: string

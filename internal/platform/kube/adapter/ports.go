@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -133,7 +134,7 @@ func boundPorts(pod *corev1.Pod, ports []api.Port) ([]api.Port, bool) {
 // sameNumbers reports whether granted ports are the wanted ones, whichever range holds them now.
 func sameNumbers(granted, wanted []api.Port) bool {
 	return slices.EqualFunc(granted, wanted, func(have, want api.Port) bool {
-		want.Range = ""
+		want.Range, want.HostAddress = "", cmp.Or(want.HostAddress, have.HostAddress) // a range with a network gives one
 		return have.Satisfies(want)
 	})
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/reconcile"
+	"github.com/berth/berth/internal/ports"
 )
 
 // rangePass brings Berth's ranges in line with the PortRanges, once.
@@ -146,7 +147,7 @@ func (p *rangePass) consider(ctx context.Context, object *portRange) (*rangeChan
 func (p *rangePass) mayDefine(ctx context.Context, object *portRange, want api.Range) error {
 	have, exists := p.have[want.Name]
 	if object.owns() {
-		if len(have.Ports.Without(want.Ports)) > 0 || !have.Nodes.Matches(want.Nodes) {
+		if len(ports.Ranges{want}.Unguarded(have)) > 0 || !have.Nodes.Matches(want.Nodes) {
 			return p.checkUnused(ctx, have, want)
 		}
 		return nil

@@ -32,9 +32,8 @@ func (k *keeper) checkUnused(ctx context.Context, have, want api.Range) error {
 	// A fixed order keeps the status from changing at every pass.
 	slices.SortFunc(pods, func(a, b *corev1.Pod) int { return cmp.Compare(a.UID, b.UID) })
 	for _, pod := range pods {
-		lost := k.lostOn(pod.Spec.NodeName, have, want)
 		for _, p := range k.heldIn(ctx, pod, have) {
-			if !lost.Overlaps(p.Span()) {
+			if !ports.Has(have, p) || !k.lostOn(pod.Spec.NodeName, have, want, p.Protocol).Overlaps(p.Span()) {
 				continue
 			}
 			verb := "shrink"
@@ -47,9 +46,9 @@ func (k *keeper) checkUnused(ctx context.Context, have, want api.Range) error {
 	return nil
 }
 
-// lostOn returns the numbers that a change takes from a range on a node. One
+// lostOn returns the numbers that a change takes from a range, in a protocol on a node. One
 // that Berth does not know may have any labels.
-func (a *Adapter) lostOn(name string, have, want api.Range) api.Spans {
+func (a *Adapter) lostOn(name string, have, want api.Range, protocol api.Protocol) api.Spans {
 	node, known := a.mirror.node(name)
 	switch {
 	case !known:
@@ -60,7 +59,10 @@ func (a *Adapter) lostOn(name string, have, want api.Range) api.Spans {
 	if !want.AppliesTo(node.Labels) {
 		return have.Ports
 	}
-	return have.Ports.Without(want.Ports)
+	if protocol != api.TCPUDP {
+		have.Protocol = cmp.Or(protocol, api.TCP)
+	}
+	return ports.Ranges{want}.Unguarded(have)
 }
 
 // heldIn returns the ports of a Pod that would have a claim, if they lie in a range.

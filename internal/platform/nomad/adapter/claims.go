@@ -205,7 +205,7 @@ func (c *claimer) addRefusedPort(label string, m nomadapi.PortMapping, ranges []
 	out := c.observe("", label, m)
 	i := slices.IndexFunc(ranges, func(r api.Range) bool {
 		atItsAddress := !r.Network.IsValid() || r.Network.Contains(cmp.Or(out.HostAddress, c.node.Address))
-		return r.Ports.Contains(out.HostPort) && r.AppliesTo(c.node.Labels) && atItsAddress && r.Open != api.OpenAlways
+		return r.Ports.Contains(out.HostPort) && r.AppliesTo(c.node.Labels) && atItsAddress && r.Protocol == "" && r.Open != api.OpenAlways
 	})
 	switch {
 	case i >= 0:
@@ -223,7 +223,7 @@ func (c *claimer) addRefusedPort(label string, m nomadapi.PortMapping, ranges []
 
 func (c *claimer) addPort(p *nomad.PortPlan, m nomadapi.PortMapping) {
 	out := c.observe("", p.Have.Label, m)
-	out.Aliases, out.Protocol = p.Options.Aliases, cmp.Or(p.Options.Protocol, out.Protocol)
+	out.Aliases, out.Allow, out.Protocol = p.Options.Aliases, p.Options.Allow, cmp.Or(p.Protocol(), out.Protocol)
 	// Nomad's scheduler knows nothing of a range's nodes.
 	if p.Range.Name != "" && p.NeedsRange() && p.Method != nomad.ByForwarding && !p.Range.AppliesTo(c.node.Labels) {
 		state := "is open to anyone"
@@ -240,6 +240,9 @@ func (c *claimer) addPort(p *nomad.PortPlan, m nomadapi.PortMapping) {
 	case p.NeedsRange() || c.node.Status.Firewall && p.Range.AppliesTo(c.node.Labels):
 		out.TargetPort, out.TwinPort = cmp.Or(p.Options.TargetPort, out.Target()), out.HostPort
 		out.Policy, out.Range, out.HostPort = api.PolicyDynamic, p.Range.Name, 0
+		if !p.Range.Holds(out.Protocol, out.HostAddress) {
+			out.HostAddress = netip.Addr{} // the range's network gives one
+		}
 		if !c.node.Status.Firewall {
 			c.addProblem("port %q is neither forwarded nor guarded: node %s has no `berth agent` with a firewall", m.Label, c.node.Name)
 		}
