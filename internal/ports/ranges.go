@@ -124,6 +124,21 @@ func (rs Ranges) Open(p api.Port) api.Spans {
 	return rs.Unguarded(place)
 }
 
+// Drops reports whether a port loses any of what it has in a range, if that becomes next.
+func Drops(r, next api.Range, p api.Port) bool {
+	if !Has(r, p) {
+		return false
+	}
+	r.Ports = r.Ports.Intersect(api.Spans{p.Span()})
+	if p.Protocol != api.TCPUDP {
+		r.Protocol = cmp.Or(p.Protocol, api.TCP)
+	}
+	if p.HostAddress.IsValid() {
+		r.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
+	}
+	return len(Ranges{next}.Unguarded(r)) > 0
+}
+
 // Encloses reports whether one range's network has all of another's. No network stands for every address.
 func Encloses(outer, inner netip.Prefix) bool {
 	return !outer.IsValid() || inner.IsValid() && outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())

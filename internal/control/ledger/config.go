@@ -59,17 +59,10 @@ func (e extent) lost(r api.Range, labels api.Labels) api.Spans {
 
 // drops reports whether a port loses any of what it has in r, on a node with these labels.
 func (e extent) drops(r api.Range, labels api.Labels, p api.Port) bool {
-	if !ports.Has(r, p) {
-		return false
+	if !labels.Matches(e.Nodes) {
+		return ports.Has(r, p)
 	}
-	r.Ports = r.Ports.Intersect(api.Spans{p.Span()})
-	if p.Protocol != api.TCPUDP {
-		r.Protocol = p.Protocol
-	}
-	if p.HostAddress.IsValid() {
-		r.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
-	}
-	return len(e.lost(r, labels)) > 0
+	return ports.Drops(r, api.Range{Ports: e.Ports, Protocol: e.Protocol, Network: e.Network}, p)
 }
 
 // footing returns a range with only what decides whether another may have its numbers.

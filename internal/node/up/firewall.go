@@ -41,7 +41,7 @@ func (h Host) checkTakeover(ctx context.Context, earlier firewall.Listing) error
 	}
 	known := ports.Ranges(slices.Concat(stored, h.Plan.File.Ranges))
 	for _, old := range earlier.Ranges {
-		dropped := known.Outside(old.Ports)
+		dropped := known.Unguarded(old.Range())
 		if len(dropped) == 0 {
 			continue
 		}
@@ -74,7 +74,7 @@ func inUse(table firewall.Listing) (api.Spans, error) {
 // It goes by the kernel, since a new data directory knows nothing of that run.
 func unfiltered(earlier firewall.Listing, ranges ports.Ranges) (warnings []string) {
 	for _, old := range earlier.Ranges {
-		if open := ranges.Outside(old.Ports); len(open) > 0 {
+		if open := ranges.Unguarded(old.Range()); len(open) > 0 {
 			warnings = append(warnings, fmt.Sprintf("%s is no longer filtered: an earlier run had it in range %s, and the file has it in none. To guard it, add it to a range, and run berth reload", open, old.Name))
 		}
 	}

@@ -44,33 +44,32 @@ type Kept struct {
 // the file has no use for. Meanwhile it is opened no wider.
 func (s stored) replaceRanges(file config.File, staying []api.Claim) (change api.Apply, differences []Kept) {
 	next := slices.Clone(file.Ranges)
-	var inFile []api.Span
-	for _, r := range file.Ranges {
-		inFile = append(inFile, r.Ports...)
-	}
 	for _, old := range s.ranges {
 		written, listed := ports.Ranges(file.Ranges).Named(old.Name)
-		lost := old.Ports.Without(written.Ports)
-		held, holder := s.heldAmong(lost, staying)
+		lost := ports.Ranges{written}.Unguarded(old)
+		held, holder := s.heldAmong(lost, old, written, staying)
 		if len(held) == 0 {
 			continue
 		}
-		kept := api.MergeSpans(slices.Concat(held, lost.Without(api.MergeSpans(inFile...)))...)
+		rivals := slices.DeleteFunc(slices.Clone(file.Ranges), old.Apart)
+		kept := api.MergeSpans(slices.Concat(held, ports.Ranges(rivals).Outside(lost))...)
 		settings, heldBack := old, false
 		if listed {
 			settings, heldBack = noWider(written, old)
 		} else {
 			next = append(next, api.Range{Name: old.Name})
 		}
+		own := slices.IndexFunc(next, func(r api.Range) bool { return r.Name == old.Name })
+		settings.Ports = api.MergeSpans(slices.Concat(next[own].Ports, kept)...)
 		for i, r := range next {
-			if next[i].Ports = r.Ports.Without(held); r.Name == old.Name {
-				next[i] = settings
-				next[i].Ports = api.MergeSpans(slices.Concat(r.Ports, kept)...)
+			if !r.Apart(settings) {
+				next[i].Ports = r.Ports.Without(settings.Ports)
 			}
 		}
+		next[own] = settings
 		k := Kept{fmt.Sprintf("range %s keeps %s, which the file takes from it, and stays guarded, open to %s", old.Name, kept, settings.Audience()), heldBack}
-		if i := slices.IndexFunc(file.Ranges, func(r api.Range) bool { return len(r.Ports.Intersect(held)) > 0 }); i >= 0 {
-			to := file.Ranges[i]
+		if i := slices.IndexFunc(rivals, func(r api.Range) bool { return r.Name != old.Name && len(r.Ports.Intersect(held)) > 0 }); i >= 0 {
+			to := rivals[i]
 			k = Kept{fmt.Sprintf("%s stays in range %s, open to %s, though the file has it in range %s", to.Ports.Intersect(held), old.Name, settings.Audience(), to.Name), true}
 		}
 		if heldBack {
@@ -95,18 +94,19 @@ func noWider(written, old api.Range) (r api.Range, heldBack bool) {
 
 func (k Kept) String() string { return k.Message + ". Then run berth reload" }
 
-// heldAmong returns those of the numbers that are held, and says how to free one.
-func (s stored) heldAmong(numbers api.Spans, claims []api.Claim) (held api.Spans, holder string) {
+// heldAmong returns those of the numbers that are held in a range which is to become next, and says how to free one.
+func (s stored) heldAmong(numbers api.Spans, old, next api.Range, claims []api.Claim) (held api.Spans, holder string) {
 	var spans []api.Span
 	for _, r := range s.reservations {
-		if numbers.Contains(r.HostPort) {
+		in, _ := ports.Ranges(s.ranges).Named(r.Range)
+		if numbers.Contains(r.HostPort) && (r.Range == old.Name || !in.Ports.Contains(r.HostPort)) {
 			spans = append(spans, api.Span{First: r.HostPort, Last: r.HostPort})
 			holder = fmt.Sprintf("reservation %s holds %d; free it with berth reservations remove %[1]s", r.Name, r.HostPort)
 		}
 	}
 	for _, c := range claims {
 		for _, p := range c.Ports {
-			if p.HostPort == 0 || !numbers.Overlaps(p.Span()) {
+			if !ports.Drops(old, next, p) {
 				continue
 			}
 			spans = append(spans, p.Span())
@@ -119,10 +119,11 @@ func (s stored) heldAmong(numbers api.Spans, claims []api.Claim) (held api.Spans
 	return numbers.Intersect(api.MergeSpans(spans...)), holder
 }
 
-// displacedBy reports whether a claim has a number that its range is to lose.
-func displacedBy(ranges ports.Ranges, c api.Claim) bool {
+// displacedBy reports whether a claim has something that its range is to lose.
+func (s stored) displacedBy(ranges ports.Ranges, c api.Claim) bool {
 	return slices.ContainsFunc(c.Ports, func(p api.Port) bool {
-		r, _ := ranges.Named(p.Range)
-		return p.Range != "" && p.HostPort != 0 && !r.Ports.Covers(p.Span())
+		old, _ := ports.Ranges(s.ranges).Named(p.Range)
+		next, _ := ranges.Named(p.Range)
+		return ports.Drops(old, next, p)
 	})
 }

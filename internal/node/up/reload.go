@@ -100,7 +100,7 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	var own, others []api.Claim
 	for _, c := range now.claims {
 		if c.Node == node.Name && c.Process != nil && c.Process.PID == os.Getpid() {
-			displaced[c.Name] = displacedBy(file.Ranges, c)
+			displaced[c.Name] = now.displacedBy(file.Ranges, c)
 			own = append(own, c)
 		} else {
 			others = append(others, c)
@@ -143,6 +143,10 @@ func (h Host) checkFree(r reloading, staying []api.Claim) error {
 				return fmt.Errorf("%s: a claim named %s exists already; rename the workload, or run: berth release %[2]s", h.Path, c.Name)
 			}
 			for _, p := range want.Ports {
+				// The server gives a port of a range with a network its address, and judges it then.
+				if in, _ := ports.Ranges(r.change.Ranges).Named(p.Range); in.Network.IsValid() {
+					continue
+				}
 				if c.Node == want.Node && slices.ContainsFunc(c.Ports, func(held api.Port) bool { return ports.ShareNumber(p, held) }) {
 					return fmt.Errorf("%s: %s: claim %s holds host port %s; choose another number, or free that one", h.Path, want.Name, c.Name, p.Span())
 				}

@@ -1,5 +1,6 @@
-// Echo answers on the TCP and UDP port that its argument names. It is all that
-// the tests' container images hold. With "check", it tests that a file exists.
+// Echo answers on the TCP and UDP port, or ADDRESS:PORT, that its argument names.
+// It is all that the tests' container images hold.
+// With "check", it tests that a file exists.
 package main
 
 import (
@@ -7,6 +8,7 @@ import (
 	"log"
 	"net"
 	"os"
+	"strings"
 )
 
 func main() {
@@ -15,9 +17,13 @@ func main() {
 		must(err)
 		return
 	}
-	listener, err := net.Listen("tcp", ":"+os.Args[1])
+	address := os.Args[1]
+	if !strings.Contains(address, ":") {
+		address = ":" + address
+	}
+	listener, err := net.Listen("tcp", address)
 	must(err)
-	packets, err := net.ListenPacket("udp", ":"+os.Args[1])
+	packets, err := net.ListenPacket("udp", address)
 	must(err)
 	go echoPackets(packets)
 	for {
