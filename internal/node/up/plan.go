@@ -84,11 +84,24 @@ func (p Plan) check(r *runner.Runner, path string, node api.Node, ranges []api.R
 		return err
 	}
 	for _, spec := range p.Specs {
+		spec.Claim.Ports = withSampleAddresses(spec.Claim.Ports, node, ranges)
 		if err := r.Check(spec, node); err != nil {
 			return fmt.Errorf("%s: %s: %w", path, spec.Claim.Name, err)
 		}
 	}
 	return nil
+}
+
+// withSampleAddresses gives an address to each port that will get one from its range's network, so that its variables can be checked.
+func withSampleAddresses(given []api.Port, node api.Node, ranges ports.Ranges) []api.Port {
+	sample := slices.Clone(given)
+	for i, p := range sample {
+		normal, _ := p.Normalize() // the plan has refused a wrong one
+		if r, _ := ports.RangeFor(ranges, normal); r.Network.IsValid() {
+			sample[i].HostAddress = node.Address
+		}
+	}
+	return sample
 }
 
 // checkRoom refuses workloads that each fit into a range, but not together.
