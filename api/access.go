@@ -67,7 +67,7 @@ func (g Grant) Normalize() (Grant, error) {
 // Ban shuts sources out of one range or all, whatever else allows them.
 type Ban struct {
 	Name string `json:"name,omitempty"`
-	// From has up to MaxSources.
+	// From has up to MaxNetworks in a request. The server stores more than MaxSources as a Source.
 	From []Source `json:"from" required:"false"`
 	// Source, in place of From, names a [NamedSource] that has them.
 	Source string `json:"source,omitempty"`
@@ -79,6 +79,8 @@ type Ban struct {
 
 	// The server sets the fields below, and ignores them in a request.
 
+	// Size counts the networks of Source. A watch leaves it out.
+	Size    int       `json:"size,omitzero"`
 	Owner   string    `json:"owner,omitempty"`
 	Created time.Time `json:"created,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
@@ -87,9 +89,12 @@ type Ban struct {
 // Normalize checks everything that needs no knowledge of the cluster.
 func (b Ban) Normalize() (Ban, error) {
 	var err error
+	b.Size = 0
 	switch {
+	case b.IsPart():
+		err = invalid("name", "the name %s would be taken for a part of list %s, as earlier releases stored it; give another, and send a long list whole", b.Name, b.List())
 	case b.Source == "":
-		b.From, err = normalizeSources(b.From, MaxSources)
+		b.From, err = normalizeSources(b.From, MaxNetworks)
 	case len(b.From) > 0:
 		err = invalid("source", "give from or source, not both")
 	default:
@@ -101,11 +106,14 @@ func (b Ban) Normalize() (Ban, error) {
 	return b, cmp.Or(atField("name", CheckName("ban", b.Name)), err, checkTerms(b.For, b.Reason))
 }
 
-// partSuffix ends the name of each ban of a long list, after the first.
+// partSuffix ends the name of each part of a long list, after the first, as earlier releases stored it.
 var partSuffix = regexp.MustCompile(`\.part\d+$`)
 
 // List returns the name of the list that the ban is, or is a part of.
 func (b Ban) List() string { return partSuffix.ReplaceAllString(b.Name, "") }
+
+// IsPart reports whether the ban is such a part. The servers merge those.
+func (b Ban) IsPart() bool { return strings.Contains(b.Name, ".part") && b.List() != b.Name }
 
 func normalizeSources(given []Source, limit int) ([]Source, error) {
 	if len(given) == 0 || len(given) > limit {

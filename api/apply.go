@@ -12,6 +12,8 @@ type Apply struct {
 	Remove []string `json:"remove,omitempty"`
 	// Prune removes the ranges, policies and sources that are not listed, but no list of a ban.
 	Prune bool `json:"prune,omitzero"`
+	// KeepUsedSources lets Prune leave a source that a range or a ban still uses, where it would refuse.
+	KeepUsedSources bool `json:"keepUsedSources,omitzero"`
 	// PruneServices removes the policies that are not listed, and no range.
 	PruneServices bool `json:"pruneServices,omitzero"`
 	// Force lets a deny, or a banned source, shut out all of a private range's sources.

@@ -51,6 +51,8 @@ type SourceStatus struct {
 	Refreshed time.Time `json:"refreshed,omitzero"`
 	// Error says why the latest try to refresh it failed. It then keeps its last value.
 	Error string `json:"error,omitempty"`
+	// Failures counts the tries that have failed in a row.
+	Failures int `json:"failures,omitzero"`
 	// Due is when the servers try next.
 	Due time.Time `json:"due,omitzero"`
 }
@@ -63,6 +65,22 @@ type Entries struct {
 
 // Refreshes reports whether the servers keep the source current.
 func (s NamedSource) Refreshes() bool { return s.DNS != "" || s.URL != "" }
+
+// Overdue says so if the servers should long have refreshed the source, and is "" otherwise.
+func (s NamedSource) Overdue(now time.Time) string {
+	if s.Refreshes() && !s.Status.Due.IsZero() && now.Sub(s.Status.Due) > 5*time.Minute {
+		return "no server has tried to refresh it since it fell due"
+	}
+	return ""
+}
+
+// Trouble says why the source is not current, and is "" if it is.
+func (s NamedSource) Trouble(now time.Time) string {
+	if s.Status.Error == "" && s.Status.Refreshed.IsZero() {
+		return "its first value has not come yet"
+	}
+	return cmp.Or(s.Status.Error, s.Overdue(now))
+}
 
 // SameOrigin reports whether two sources get their values from the same place. Admins count as one.
 func (s NamedSource) SameOrigin(o NamedSource) bool {
@@ -84,6 +102,8 @@ func (s NamedSource) Origin() string {
 		return "url " + RedactURL(s.URL)
 	case s.Interface != "":
 		return "interface " + s.Interface
+	case s.OfBan:
+		return "list of a ban"
 	case s.File != "":
 		return "file " + s.File
 	}
@@ -117,9 +137,10 @@ func (s NamedSource) Normalize() (NamedSource, error) {
 	if s.OfBan {
 		return s, cmp.Or(atField("name", CheckName("source", s.Name)), s.validate())
 	}
-	if s.Name = strings.ToLower(s.Name); !Source(s.Name).IsName() {
+	if !Source(s.Name).IsName() {
 		return s, invalid("name", "%.80q cannot name sources; start with a letter, use only letters, digits, _ and -, and not the words any and none", s.Name)
 	}
+	s.Name = strings.ToLower(s.Name)
 	if err := s.validate(); err != nil {
 		return s, within(err, "", fmt.Sprintf("source %q", s.Name))
 	}

@@ -32,6 +32,11 @@ func (c *Client) PutBan(ctx context.Context, b api.Ban) (api.Ban, error) {
 	return named[api.Ban](ctx, c, http.MethodPut, "ban", b.Name, "", b)
 }
 
+// ForcePutBan is [Client.PutBan] for a ban that is meant to shut out all of a private range's sources.
+func (c *Client) ForcePutBan(ctx context.Context, b api.Ban) (api.Ban, error) {
+	return named[api.Ban](ctx, c, http.MethodPut, "ban", b.Name, "?force=true", b)
+}
+
 // RemoveBan ends a ban. One that is absent is no error.
 func (c *Client) RemoveBan(ctx context.Context, name string) error {
 	return c.remove(ctx, "ban", name, "")

@@ -23,6 +23,7 @@ tests:
     input_series:
       - {series: 'berth_ready{instance="a"}', values: 0x30}
       - {series: 'berth_adapters_out_of_step{instance="a"}', values: 1x30}
+      - {series: 'berth_source_stale{source="cdn"}', values: 1x30}
       - {series: 'berth_store_full{instance="a"}', values: 1x30}
       - {series: 'berth_range_fullest_node_ratio{range="game"}', values: 0.9x30}
       - {series: 'berth_refusals_total{code="range_exhausted"}', values: 0+1x30}
@@ -38,4 +39,4 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 30m
-        exp_samples: [{labels: "{}", value: 14}]
+        exp_samples: [{labels: "{}", value: 15}]

@@ -18,15 +18,16 @@ func rangesAddCommand() *cobra.Command {
 	var req api.Apply
 	cmd := &cobra.Command{
 		Use:   "add -f berth.yaml",
-		Short: "Set the ranges and service policies of a file, all or nothing",
-		Long: `Set the ranges and service policies of a file, all or nothing, and say what
-that opens and closes. Those that the file does not list stay, unless --prune
-is given. A file's workloads are for berth up only.`,
+		Short: "Set the sources, ranges and service policies of a file",
+		Long: `Set the sources, ranges and service policies of a file, and say what that opens
+and closes. If any is refused, none is changed. Those that the file does not
+list stay, unless --prune is given. A file's workloads are for berth up only.`,
 		Example: "  berth ranges add -f berth.yaml --dry-run\n  berth ranges add -f berth.yaml --prune",
 		Args:    cobra.NoArgs,
 	}
 	cmd.Flags().StringVarP(&file, "file", "f", "", "berth.yaml `FILE`, or - for standard input")
-	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the ranges and policies that the file does not list")
+	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the sources, ranges and policies that the file does not list")
+	cmd.Flags().BoolVar(&req.Force, "force", false, "even if a deny, or a banned source, shuts out all of a private range's sources")
 	_ = cmd.MarkFlagRequired("file") // the flag exists
 	out, change := addOutput(cmd), addChange(cmd)
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
@@ -40,7 +41,7 @@ is given. A file's workloads are for berth up only.`,
 		if len(cfg.Workloads) > 0 {
 			fmt.Fprintf(cmd.ErrOrStderr(), "berth: the workloads in %s are for berth up; apply does not run them\n", file)
 		}
-		req.Ranges, req.Services = cfg.Ranges, cfg.Services
+		req.Sources, req.Ranges, req.Services = cfg.Sources, cfg.Ranges, cfg.Services
 		return apply(cmd, berth, req, change, out)
 	})
 	return cmd
@@ -77,7 +78,7 @@ func apply(cmd *cobra.Command, berth *client.Client, req api.Apply, change *chan
 	if !change.waits() {
 		warn(cmd, applied.Warnings)
 	}
-	if err != nil || len(req.Ranges)+len(applied.Ranges) == 0 {
+	if err != nil || len(req.Ranges)+len(applied.Ranges)+len(applied.Sources) == 0 {
 		return err
 	}
 	return change.until(berth, req.Concerned(applied))
@@ -91,14 +92,22 @@ func readConfig(cmd *cobra.Command, file string) (config.File, error) {
 	if err != nil {
 		return config.File{}, fmt.Errorf("reading standard input: %w", err)
 	}
-	return config.Parse("standard input", data)
+	return config.ParseIn(".", "standard input", data)
 }
 
 func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
+	for _, change := range applied.Sources {
+		fmt.Fprintf(w, "source %s: %s\n", change.Name, changeVerb(change, dryRun))
+		for _, effect := range applied.Effects {
+			if effect.Source == change.Name {
+				fmt.Fprintf(w, "  %s\n", effect.Text)
+			}
+		}
+	}
 	for _, change := range applied.Ranges {
 		fmt.Fprintf(w, "range %s: %s\n", change.Name, changeVerb(change, dryRun))
 		for _, effect := range applied.Effects {
-			if effect.Range == change.Name {
+			if effect.Range == change.Name && effect.Source == "" {
 				fmt.Fprintf(w, "  %s\n", effect.Text)
 			}
 		}
@@ -117,7 +126,7 @@ func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 		}
 		fmt.Fprintf(w, "service %s: policy %s\n  may be called by %s\n", change.Name, changeVerb(change, dryRun), callers)
 	}
-	if len(applied.Ranges)+len(applied.Services) == 0 {
+	if len(applied.Sources)+len(applied.Ranges)+len(applied.Services) == 0 {
 		fmt.Fprintln(w, "nothing to change")
 	}
 }

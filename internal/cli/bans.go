@@ -5,31 +5,34 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
+	"net/netip"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
-	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/netlist"
 	"github.com/berth/berth/internal/plan"
 )
 
 func bansAddCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "add CIDR... | -f FILE",
+		Use:   "add CIDR... | SOURCE... | -f FILE",
 		Short: "Shut sources out of one range or all",
 		Long: `Shut addresses out on every node, and cut their flows. A ban beats a
 range's allow list and any grant. It never touches a port outside the ranges.
 
-FILE has an address or a CIDR on each line, and comments after # or ;. A bad
-line changes nothing. Loading a list again under its name replaces it.`,
+SOURCE is a named source, such as a feed, and the ban follows its value. FILE
+has an address, a CIDR or a span a-b on each line, and comments after # or ;.
+A bad line changes nothing. Loading a list again under its name replaces it.`,
 		Example: `  berth bans add 203.0.113.0/24 --for 24h --reason "floods the lobby"
-  berth bans add -f blocklist.txt --range game --wait`,
+  berth bans add -f blocklist.txt --range game --wait
+  berth bans add feed`,
 		Args: cobra.ArbitraryArgs,
 	}
 	var request api.Ban
@@ -38,6 +41,7 @@ line changes nothing. Loading a list again under its name replaces it.`,
 	cmd.Flags().TextVar(&request.For, "for", api.Duration(0), "how long the ban lasts, as a `DURATION` such as 24h; left out, until it is removed")
 	cmd.Flags().StringVar(&request.Reason, "reason", "", "why, as `TEXT` for the log and the listings")
 	cmd.Flags().StringVar(&request.Name, "name", "", "the ban's `NAME` (default: made from the source or the file's name, and the range)")
+	force := cmd.Flags().Bool("force", false, "even if the ban shuts out all of a private range's sources")
 	out, conn, change := addOutput(cmd), addConnection(cmd), addChange(cmd)
 	conn.completeFlag(cmd, "range", rangeNames())
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
@@ -59,39 +63,46 @@ line changes nothing. Loading a list again under its name replaces it.`,
 		} else if err != nil {
 			return err
 		}
-		var made []api.Ban
-		err = withProgress(cmd.ErrOrStderr(), "banning", func(tell func(string)) (err error) {
-			made, err = putLists(cmd.Context(), berth, lists, before, tell)
-			return err
-		})
-		if err != nil {
-			return err
+		put := berth.PutBan
+		if *force {
+			put = berth.ForcePutBan
 		}
-		warnOfLoosening(cmd, wholeLists(before), wholeLists(made))
+		made := make([]api.Ban, len(lists))
+		for i, list := range lists {
+			loosens, err := loosening(cmd.Context(), berth, before, list)
+			if err != nil {
+				return err
+			}
+			if made[i], err = put(cmd.Context(), list); err != nil {
+				return fmt.Errorf("ban %s: %w", list.Name, err)
+			}
+			warn(cmd, loosens)
+		}
 		waitErr := change.untilOrWarn(berth, api.Wait{Ranges: slices.DeleteFunc([]string{request.Range}, func(name string) bool { return name == "" })})
 		return cmp.Or(out.print(cmd, api.List[api.Ban]{Items: made}, func(t *table) { banTable(t, made) }), waitErr)
 	})
 	return cmd
 }
 
-// banLists returns checked requests, of which each may have more sources than one ban takes.
+// banLists returns checked requests.
 func banLists(cmd *cobra.Command, request api.Ban, args []string, file string) (lists []api.Ban, err error) {
 	add := func(subject string, sources []api.Source) {
 		list := request
 		list.Name, list.From = cmp.Or(request.Name, banName(subject, request.Range)), sources
+		if len(sources) == 1 && sources[0].IsName() {
+			list.Source, list.From = strings.ToLower(string(sources[0])), nil
+		}
 		lists = append(lists, list)
 	}
 	switch {
 	case file != "":
-		name, data, err := plan.ReadInput(file, cmd.InOrStdin())
-		if err != nil {
-			return nil, err
-		}
-		sources, err := config.ReadSourceList(name, data)
+		name, sources, err := readBanFile(cmd, file)
 		if err != nil {
 			return nil, err
 		}
 		add(filepath.Base(name), sources)
+	case request.Name != "" && len(args) > 1 && len(api.Names(asSources(args))) > 0:
+		return nil, usagef("a named source is a ban by itself; ban it apart from the others")
 	case request.Name != "":
 		add("", asSources(args))
 	default:
@@ -100,16 +111,36 @@ func banLists(cmd *cobra.Command, request api.Ban, args []string, file string) (
 		}
 	}
 	for _, list := range lists {
-		if list.List() != list.Name {
-			return nil, usagef("the name %s would be taken for a part of list %s; give another with --name", list.Name, list.List())
+		if file != "" {
+			list.From = list.From[:1] // the reader has checked them all
 		}
-		for _, part := range partsOf(list, nil) {
-			if _, err := part.Normalize(); err != nil {
-				return nil, usageError{err}
-			}
+		if _, err := list.Normalize(); err != nil {
+			return nil, usageError{err}
 		}
 	}
 	return lists, nil
+}
+
+func readBanFile(cmd *cobra.Command, file string) (name string, sources []api.Source, err error) {
+	var set api.NetworkSet
+	if name = file; file == "-" {
+		name = plan.StdinName
+		set, err = netlist.Read(name, cmd.InOrStdin())
+	} else {
+		set, err = netlist.ReadFile(file)
+	}
+	networks := slices.Collect(set.All())
+	if len(networks) <= api.MaxSources { // a longer list is not shown
+		slices.SortFunc(networks, netip.Prefix.Compare)
+	}
+	for _, p := range networks {
+		if p.IsSingleIP() {
+			sources = append(sources, api.Source(p.Addr().String()))
+		} else {
+			sources = append(sources, api.Source(p.String()))
+		}
+	}
+	return name, sources, err
 }
 
 var notInName = regexp.MustCompile(`[^A-Za-z0-9._-]`)
@@ -118,102 +149,55 @@ func banName(subject, rangeName string) string {
 	return strings.TrimSuffix(notInName.ReplaceAllString(subject, "_")+"-"+rangeName, "-")
 }
 
-// putLists stores the lists, and removes what is left of longer ones of their names.
-func putLists(ctx context.Context, berth *client.Client, lists, before []api.Ban, tell func(string)) (made []api.Ban, err error) {
-	for _, list := range lists {
-		// The first part goes last, since it ends the parts that agents have kept after lost data.
-		parts := partsOf(list, before)
-		for i, part := range slices.Backward(parts) {
-			tell(fmt.Sprintf("part %d of %s", len(parts)-i, list.Name))
-			if parts[i], err = berth.PutBan(ctx, part); err != nil {
-				return nil, fmt.Errorf("ban %s: %w", part.Name, err)
-			}
-		}
-		made = append(made, parts...)
-		for _, old := range before {
-			if old.List() == list.Name && !slices.ContainsFunc(made, func(b api.Ban) bool { return b.Name == old.Name }) {
-				if err := berth.RemoveBan(ctx, old.Name); err != nil {
-					return nil, err
-				}
-			}
-		}
+// bannedBy returns the networks that a ban has now.
+func bannedBy(ctx context.Context, berth *client.Client, b api.Ban) (api.NetworkSet, error) {
+	if b.Source == "" {
+		return api.NewNetworkSet(api.Networks(b.From)...), nil
 	}
-	return made, nil
+	source, err := berth.Source(ctx, b.Source)
+	return source.Networks, err
 }
 
-// partsOf divides a list so that a source stays in the part that has it.
-// Parts are replaced one by one, and one that moved would be let in meanwhile.
-func partsOf(list api.Ban, before []api.Ban) []api.Ban {
-	unplaced := map[api.Source]bool{}
-	for _, source := range list.From {
-		unplaced[source] = true
+// loosening says what a stored ban will no longer do, once b has taken its name.
+func loosening(ctx context.Context, berth *client.Client, stored []api.Ban, b api.Ban) (warnings []string, err error) {
+	i := slices.IndexFunc(stored, func(old api.Ban) bool { return old.Name == b.Name })
+	if i < 0 {
+		return nil, nil
 	}
-	parts := map[string][]api.Source{}
-	for _, old := range before {
-		if old.List() != list.Name {
-			continue
-		}
-		for _, source := range old.From {
-			if unplaced[source] {
-				parts[old.Name], unplaced[source] = append(parts[old.Name], source), false
-			}
-		}
+	old := stored[i]
+	was, err := bannedBy(ctx, berth, old)
+	if err != nil {
+		return nil, err
 	}
-	name, number := list.Name, 1
-	for _, source := range list.From {
-		for unplaced[source] && len(parts[name]) == api.MaxSources {
-			number++
-			name = fmt.Sprintf("%s.part%d", list.Name, number)
-		}
-		if unplaced[source] {
-			parts[name], unplaced[source] = append(parts[name], source), false
-		}
+	is, err := bannedBy(ctx, berth, b)
+	_, lifted := was.Diff(is)
+	sooner := b.For != 0 && (old.Expires.IsZero() || time.Now().Add(time.Duration(b.For)).Before(old.Expires))
+	if len(lifted) > 0 || sooner || old.Range != b.Range {
+		warnings = []string{fmt.Sprintf("this replaces ban %s, which held in %s until %s, and lifts %d of its sources; to keep both, give each a --name",
+			b.Name, cmp.Or(old.Range, "all ranges"), api.Until(old.Expires), len(lifted))}
 	}
-	var bans []api.Ban
-	for _, name := range slices.Sorted(maps.Keys(parts)) {
-		list.Name, list.From = name, parts[name]
-		bans = append(bans, list)
-	}
-	return bans
+	return warnings, err
 }
 
-// warnOfLoosening says what a ban no longer does, now that another has taken its name.
-func warnOfLoosening(cmd *cobra.Command, before, after map[string]api.Ban) {
-	for _, name := range slices.Sorted(maps.Keys(after)) {
-		old, replaced := before[name]
-		b := after[name]
-		kept := slices.Sorted(slices.Values(b.From))
-		lifted := slices.DeleteFunc(old.From, func(s api.Source) bool {
-			_, found := slices.BinarySearch(kept, s)
-			return found
-		})
-		sooner := !b.Expires.IsZero() && (old.Expires.IsZero() || b.Expires.Before(old.Expires))
-		if replaced && (len(lifted) > 0 || sooner || old.Range != b.Range) {
-			cmd.PrintErrf("warning: this replaces ban %s, which held in %s until %s, and lifts %d of its sources; to keep both, give each a --name\n",
-				name, cmp.Or(old.Range, "all ranges"), api.Until(old.Expires), len(lifted))
-		}
+// whoIsBanned says in words who a ban has.
+func whoIsBanned(b api.Ban) string {
+	switch {
+	case b.Source == "":
+		return someSources(b.From)
+	case api.Source(b.Source).IsName():
+		return fmt.Sprintf("source %s (%s)", b.Source, countOf(b.Size, "network"))
 	}
-}
-
-// wholeLists joins the parts of each list.
-func wholeLists(bans []api.Ban) map[string]api.Ban {
-	lists := map[string]api.Ban{}
-	for _, b := range bans {
-		b.From = slices.Concat(lists[b.List()].From, b.From)
-		lists[b.List()] = b
-	}
-	return lists
+	return countOf(b.Size, "network")
 }
 
 func banTable(t *table, bans []api.Ban) {
 	t.row("BAN", "FROM", "RANGE", "UNTIL", "BY", "REASON")
-	lists := wholeLists(bans)
-	for _, name := range slices.Sorted(maps.Keys(lists)) {
-		b, until := lists[name], "no end"
+	for _, b := range bans {
+		until := "no end"
 		if !b.Expires.IsZero() {
 			until = api.Until(b.Expires)
 		}
-		t.row(name, someSources(b.From), cmp.Or(b.Range, "all"), until, b.Owner, b.Reason)
+		t.row(b.Name, whoIsBanned(b), cmp.Or(b.Range, "all"), until, b.Owner, b.Reason)
 	}
 }
 
@@ -232,7 +216,7 @@ func bansRemoveCommand() *cobra.Command {
 		Example: "  berth bans remove 203.0.113.0/24\n  berth bans remove blocklist.txt-game",
 	}
 	conn := addConnection(cmd)
-	cmd.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, api.Ban.List))
+	cmd.ValidArgsFunction = conn.complete(namesOf((*client.Client).Bans, func(b api.Ban) string { return b.Name }))
 	change := addChange(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, names []string) error {
 		bans, err := berth.Bans(cmd.Context())
@@ -240,40 +224,50 @@ func bansRemoveCommand() *cobra.Command {
 			return err
 		}
 		for _, name := range names {
-			meant, err := bansMeant(bans, name)
+			b, err := banMeant(cmd.Context(), berth, bans, name)
 			if err != nil {
 				return err
 			}
-			for _, b := range meant {
-				if err := berth.RemoveBan(cmd.Context(), b.Name); err != nil {
-					return err
-				}
+			if err := berth.RemoveBan(cmd.Context(), b.Name); err != nil {
+				return err
 			}
-			fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "ban", meant[0].List())
-			list := wholeLists(meant)[meant[0].List()]
-			change.predict("  lets %s into %s again, as far as they are allowed there and in no other ban", someSources(list.From), cmp.Or(list.Range, "all ranges"))
+			fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "ban", b.Name)
+			change.predict("  lets %s into %s again, as far as they are allowed there and in no other ban", whoIsBanned(b), cmp.Or(b.Range, "all ranges"))
 		}
 		return change.until(berth, api.Wait{})
 	})
 	return cmd
 }
 
-// bansMeant returns the parts of the list with a name, or else the one ban that has only that source.
-func bansMeant(bans []api.Ban, text string) ([]api.Ban, error) {
-	where := func(is func(api.Ban) bool) []api.Ban {
-		return slices.DeleteFunc(slices.Clone(bans), func(b api.Ban) bool { return !is(b) })
+// banMeant returns the ban with a name, or else the one ban that has only that source.
+func banMeant(ctx context.Context, berth *client.Client, bans []api.Ban, text string) (none api.Ban, err error) {
+	if i := slices.IndexFunc(bans, func(b api.Ban) bool { return b.Name == text }); i >= 0 {
+		return bans[i], nil
 	}
-	if named := where(func(b api.Ban) bool { return b.Name == text || b.List() == text }); len(named) > 0 {
-		return named, nil
+	source := api.Source(strings.ToLower(text))
+	networks := api.Networks([]api.Source{source})
+	var holders []api.Ban
+	for _, b := range bans {
+		holds := b.Source == string(source) && text != ""
+		if len(networks) > 0 {
+			banned, err := bannedBy(ctx, berth, b)
+			if err != nil {
+				return none, err
+			}
+			entry, _ := banned.Covering(networks[0])
+			holds = entry == networks[0]
+		}
+		if holds {
+			holders = append(holders, b)
+		}
 	}
-	switch holders := where(func(b api.Ban) bool { return slices.Contains(b.From, api.Source(strings.ToLower(text))) }); {
+	switch {
 	case len(holders) == 0:
-		return nil, fmt.Errorf("no ban has the name or the source %q; list them with: berth bans. One that only agents keep must be made again first", text)
+		return none, fmt.Errorf("no ban has the name or the source %q; list them with: berth bans. One that only agents keep must be made again first", text)
 	case len(holders) > 1:
-		return nil, fmt.Errorf("%s is in the bans %s and %s; name one", text, holders[0].List(), holders[1].List())
-	case len(holders[0].From) > 1 || len(where(func(b api.Ban) bool { return b.List() == holders[0].List() })) > 1:
-		return nil, fmt.Errorf("%s is one of several sources of ban %s; make that again without it", text, holders[0].List())
-	default:
-		return holders, nil
+		return none, fmt.Errorf("%s is in the bans %s and %s; name one", text, holders[0].Name, holders[1].Name)
+	case len(holders[0].From) != 1 && holders[0].Source != string(source):
+		return none, fmt.Errorf("%s is one of several sources of ban %s; make that again without it, or spare it with exempt: in a range", text, holders[0].Name)
 	}
+	return holders[0], nil
 }

@@ -40,7 +40,27 @@ func rangesListCommand() *cobra.Command {
 					used = fmt.Sprint(u.Used)
 				}
 			}
-			t.row(r.Name, r.Ports, r.Audience(), used, r.Cooldown, r.ManagedBy, r.Nodes.Text(), enforced)
+			t.row(r.Name, portsOfRange(r), audienceOfRange(r), used, r.Cooldown, r.ManagedBy, r.Nodes.Text(), enforced)
 		}
 	})
+}
+
+func portsOfRange(r api.Range) string {
+	if r.Protocol != "" {
+		return fmt.Sprintf("%s/%s", r.Ports, r.Protocol)
+	}
+	return r.Ports.String()
+}
+
+func audienceOfRange(r api.Range) string {
+	text := r.Audience()
+	for _, list := range []struct {
+		key     string
+		sources []api.Source
+	}{{"deny", r.Deny}, {"exempt", r.Exempt}, {"permit", r.Permit}} {
+		if len(list.sources) > 0 {
+			text += fmt.Sprintf("; %s %s", list.key, api.Audience(list.sources))
+		}
+	}
+	return text
 }

@@ -69,7 +69,7 @@ func printReloaded(w io.Writer, done up.Reloaded, dryRun bool) {
 		}
 	}
 	switch {
-	case len(done.Applied.Ranges)+len(done.Applied.Services) > 0:
+	case len(done.Applied.Sources)+len(done.Applied.Ranges)+len(done.Applied.Services) > 0:
 		printApplied(w, done.Applied, dryRun)
 	case done.Error != "":
 	case len(done.Steps) == 0 && len(done.Kept) > 0:

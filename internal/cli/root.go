@@ -57,7 +57,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 	}{
 		{"Workloads", []*cobra.Command{upCommand(), reloadCommand(), runCommand(), planCommand(), foldCommand()}},
 		{"List, add and remove", []*cobra.Command{
-			rangesCommand(), claimsCommand(), grantsCommand(), bansCommand(), nodesCommand(),
+			rangesCommand(), sourcesCommand(), claimsCommand(), grantsCommand(), bansCommand(), nodesCommand(),
 			servicesCommand(), reservationsCommand(), tokensCommand(), adaptersCommand(),
 		}},
 		{"Short forms", []*cobra.Command{

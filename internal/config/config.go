@@ -3,6 +3,7 @@
 package config
 
 import (
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -12,7 +13,8 @@ import (
 
 // File is a checked berth.yaml.
 type File struct {
-	// Ranges are normalized.
+	// Sources and Ranges are normalized. A source has its networks, unless the servers refresh it.
+	Sources   []api.NamedSource
 	Ranges    []api.Range
 	Services  []api.ServicePolicy
 	Workloads []Workload
@@ -24,11 +26,14 @@ func Load(path string) (File, error) {
 	if err != nil {
 		return File{}, err
 	}
-	return Parse(path, data)
+	return ParseIn(filepath.Dir(path), path, data)
 }
 
-// Parse reads a berth.yaml. Errors start with name and the line.
-func Parse(name string, data []byte) (File, error) {
+// Parse reads a berth.yaml that has no files beside it. Errors start with name and the line.
+func Parse(name string, data []byte) (File, error) { return ParseIn("", name, data) }
+
+// ParseIn is [Parse] for a berth.yaml whose lists are in dir.
+func ParseIn(dir, name string, data []byte) (File, error) {
 	var file File
 	documents := 0
 	err := yamldoc.Each(name, data, func(doc yamldoc.Node) {
@@ -36,7 +41,7 @@ func Parse(name string, data []byte) (File, error) {
 			doc.Failf("a second document starts here, but berth.yaml is one; merge them")
 			return
 		}
-		file = readFile(doc)
+		file = readFile(doc, dir)
 	})
 	if err != nil {
 		return File{}, err
@@ -48,7 +53,7 @@ func Parse(name string, data []byte) (File, error) {
 	return file, nil
 }
 
-func readFile(doc yamldoc.Node) File {
+func readFile(doc yamldoc.Node, dir string) File {
 	keys := []string{"sources", "ranges", "services", "workloads"}
 	for _, entry := range doc.Entries() {
 		// Keys that start with x- are a home for anchors, as in Compose files.
@@ -57,23 +62,32 @@ func readFile(doc yamldoc.Node) File {
 			break
 		}
 	}
-	sources := readSources(filled(doc.Get("sources")))
+	defined, sources := readSources(filled(doc.Get("sources")), dir)
 	ranges, err := api.NormalizeRanges(each(filled(doc.Get("ranges")), sources.readRange))
 	doc.Check(err)
-	return File{Ranges: ranges, Services: readServices(filled(doc.Get("services"))), Workloads: readWorkloads(doc.Get("workloads"))}
+	file := File{Sources: defined, Ranges: ranges, Services: readServices(filled(doc.Get("services"))), Workloads: readWorkloads(doc.Get("workloads"))}
+	sources.checkPorts(doc.Get("workloads"), file.Workloads)
+	return file
 }
 
 func (sources namedSources) readRange(n yamldoc.Node) api.Range {
-	n.Only("name", "ports", "allow", "cooldown", "nodes", "managedBy", "open", "network", "guardTarget", "grantable", "perSource", "blockSize", "namespaces")
+	n.Only("name", "ports", "protocol", "allow", "deny", "exempt", "permit", "cooldown", "nodes", "managedBy", "open", "network", "guardTarget", "grantable", "perSource", "blockSize", "namespaces")
 	r := api.Range{
 		Name:       n.Get("name").Text(),
 		Ports:      readSpans(n.Get("ports")),
 		Allow:      sources.expand(n.Get("allow")),
+		Protocol:   api.Protocol(filled(n.Get("protocol")).Word()),
+		Deny:       sources.expand(filled(n.Get("deny"))),
+		Exempt:     sources.expand(filled(n.Get("exempt"))),
+		Permit:     sources.expand(filled(n.Get("permit"))),
 		Nodes:      readMap(filled(n.Get("nodes"))),
 		ManagedBy:  api.Manager(filled(n.Get("managedBy")).Word()),
 		Open:       api.Open(filled(n.Get("open")).Word()),
 		BlockSize:  positive(n.Get("blockSize")),
 		Namespaces: each(filled(n.Get("namespaces")), yamldoc.Node.Text),
+	}
+	if permit := n.Get("permit"); permit.IsList() && len(r.Permit) == 0 {
+		permit.Failf("an empty permit would mean the same as allow; remove the key, or write permit: [none]")
 	}
 	if namespaces := n.Get("namespaces"); namespaces.IsList() && len(r.Namespaces) == 0 {
 		namespaces.Failf("an empty namespaces would let every namespace in; name some, or remove the key")
@@ -100,6 +114,9 @@ func readSpans(n yamldoc.Node) api.Spans {
 		text = strings.Join(each(n, yamldoc.Node.Text), ",")
 	} else {
 		text = n.Text()
+	}
+	if strings.EqualFold(strings.TrimSpace(text), "other") {
+		return api.OtherPorts()
 	}
 	spans, err := api.ParseSpans(text)
 	n.Check(err)

@@ -137,7 +137,7 @@ func readPort(n yamldoc.Node) api.Port {
 		n.Check(err)
 		return p
 	}
-	n.Only("name", "range", "protocol", "hostPort", "targetPort", "count", "aliases", "expose", "sticky", "host", "target", "alias")
+	n.Only("name", "range", "protocol", "hostPort", "targetPort", "count", "aliases", "expose", "sticky", "host", "target", "alias", "allow")
 	p := api.Port{
 		Name:       n.Get("name").Text(),
 		Range:      filled(n.Get("range")).Text(),
@@ -147,6 +147,11 @@ func readPort(n yamldoc.Node) api.Port {
 		Count:      positive(n.Get("count")),
 		Expose:     n.Get("expose").Bool(),
 		Sticky:     n.Get("sticky").Bool(),
+	}
+	if allow := filled(n.Get("allow")); allow.IsScalar() {
+		p.Allow = []api.Source{api.Source(allow.Text())}
+	} else if p.Allow = each(allow, func(item yamldoc.Node) api.Source { return api.Source(item.Text()) }); allow.IsList() && len(p.Allow) == 0 {
+		p.Allow = []api.Source{api.NoSource} // as in a range, an empty list is this host only
 	}
 	if aliases := either(n, "aliases", "alias"); aliases.IsScalar() {
 		p.Aliases = []string{aliases.Text()}

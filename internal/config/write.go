@@ -11,7 +11,11 @@ import (
 type writtenRange struct {
 	Name        string        `yaml:"name"`
 	Ports       string        `yaml:"ports"`
+	Protocol    api.Protocol  `yaml:"protocol,omitempty"`
 	Allow       []api.Source  `yaml:"allow,flow"`
+	Deny        []api.Source  `yaml:"deny,omitempty,flow"`
+	Exempt      []api.Source  `yaml:"exempt,omitempty,flow"`
+	Permit      []api.Source  `yaml:"permit,omitempty,flow"`
 	Cooldown    string        `yaml:"cooldown,omitempty"`
 	Nodes       api.Labels    `yaml:"nodes,omitempty,flow"`
 	ManagedBy   api.Manager   `yaml:"managedBy,omitempty"`
@@ -36,6 +40,7 @@ func WriteRanges(w io.Writer, ranges []api.Range) error {
 	}
 	for _, r := range ranges {
 		out := writtenRange{Name: r.Name, Ports: r.Ports.String(), Allow: r.Allow, Nodes: r.Nodes, GuardTarget: r.GuardTarget, BlockSize: r.BlockSize, Namespaces: r.Namespaces}
+		out.Protocol, out.Deny, out.Exempt, out.Permit = r.Protocol, r.Deny, r.Exempt, r.Permit
 		if r.ManagedBy.Foreign() {
 			out.ManagedBy = r.ManagedBy
 		}

@@ -155,3 +155,8 @@ func Nearest(word string, choices []string) string {
 	}
 	return best
 }
+
+// Resembles reports whether word could be a slip for other.
+func Resembles(word, other string) bool {
+	return levenshtein.Distance(word, other, nil) <= max(2, len(word)/3) && levenshtein.Similarity(word, other, nil) > 0.3
+}

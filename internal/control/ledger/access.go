@@ -239,7 +239,7 @@ func (s *State) RemoveGrant(caller api.Token, name string) (step Step) {
 // PutBan decides a request for a normalized ban.
 func (s *State) PutBan(caller api.Token, b api.Ban, now time.Time) (step Step, stored api.Ban) {
 	if _, known := s.ranges[b.Range]; b.Range != "" && !known {
-		return Step{Err: api.Errorf(api.CodeRangeUnknown, "%s", s.noSuchRange(b.Range)).At("range")}, b
+		return Step{Err: s.unknownBanRange(b)}, b
 	}
 	if _, known := s.sources.headers[b.Source]; b.Source != "" && !known {
 		return Step{Err: unknownSource("the ban", b.Source).At("source")}, b
@@ -249,7 +249,9 @@ func (s *State) PutBan(caller api.Token, b api.Ban, now time.Time) (step Step, s
 		b.Expires = b.Created.Add(time.Duration(b.For))
 	}
 	step = s.changeBan(b)
+	s.adoptList(&step.Txn, b.Source)
 	step.put(Key{KindBan, b.Name}, encode(b))
+	s.dropParts(&step.Txn, b.Name)
 	return step, b
 }
 
@@ -277,6 +279,7 @@ func (s *State) RemoveBan(name string) (step Step) {
 		step = s.changeBan(api.Ban{Name: name})
 		step.delete(Key{KindBan, name})
 	}
+	s.dropParts(&step.Txn, name)
 	return step
 }
 

@@ -24,6 +24,8 @@ type SourceWrite struct {
 	api.NamedSource
 	// ID is the same for every step of one request.
 	ID string
+	// Yields is set if the write is only for a source that does not exist yet.
+	Yields bool
 	// Begun is set once a step has been stored.
 	Begun bool
 }
@@ -32,7 +34,7 @@ type SourceWrite struct {
 // that both the old and the new value cover stay covered throughout.
 func (s *State) WriteSource(w SourceWrite, now time.Time) (step Step) {
 	old := s.sources.headers[w.Name]
-	if w.Begun && old.value.Writer != w.ID {
+	if (w.Begun || w.Yields && old.revision != 0) && old.value.Writer != w.ID {
 		return Step{Err: api.Errorf(api.CodeExists, "source %q was changed by somebody else meanwhile; look at it with berth sources, and repeat this if it is still meant", w.Name)}
 	}
 	have := s.sources.values[w.Name]
@@ -157,10 +159,22 @@ func unknownSource(user, name string) *api.Error {
 	return api.Errorf(api.CodeInvalid, "%s names the source %q, which is not defined; define it under sources: in berth.yaml, or list those that are: berth sources", user, name)
 }
 
+func (r sourceRecord) due(now time.Time) bool { return r.Refreshes() && !r.Status.Due.After(now) }
+
+// DueSources returns those that are to be refreshed, without their values.
+func (s *State) DueSources(now time.Time) (due []api.NamedSource) {
+	for _, header := range s.sources.headers {
+		if header.value.due(now) {
+			due = append(due, header.value.NamedSource)
+		}
+	}
+	return due
+}
+
 // BeginRefresh decides whether the write with this ID gets to refresh a source.
 // If it does, no other tries before until.
 func (s *State) BeginRefresh(name, id string, now, until time.Time) (step Step) {
-	if header := s.sources.headers[name]; header.value.Refreshes() && !header.value.Status.Due.After(now) {
+	if header := s.sources.headers[name]; header.value.due(now) {
 		header.value.Writer, header.value.Status.Due = id, until.UTC()
 		step.require(Key{KindSource, name}, header.revision)
 		step.put(Key{KindSource, name}, encode(header.value))
@@ -188,9 +202,12 @@ func (s *State) PlanSources(req api.Apply, now time.Time) (plan SourcePlan, err 
 	}
 	for _, old := range sortedValues(before) {
 		listed := slices.ContainsFunc(req.Sources, func(given api.NamedSource) bool { return given.Name == old.Name })
-		if req.Prune && !listed && !old.OfBan {
+		if !req.Prune || listed || old.OfBan {
+			continue
+		}
+		if inUse := s.checkUnused(old.Name, ranges, now); inUse == nil || !req.KeepUsedSources {
 			delete(after, old.Name)
-			plan.Remove, err = append(plan.Remove, old.Name), cmp.Or(err, s.checkUnused(old.Name, ranges, now))
+			plan.Remove, err = append(plan.Remove, old.Name), cmp.Or(err, inUse)
 			plan.add(before, after, old.Name, nil, nil)
 		}
 	}

@@ -1,7 +1,9 @@
 package registry
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -34,18 +36,35 @@ func (r *Registry) RemoveGrant(ctx context.Context, caller api.Token, name strin
 	return removed, err
 }
 
-// PutBan makes or replaces a ban, and reports whether it is new.
-func (r *Registry) PutBan(ctx context.Context, caller api.Token, b api.Ban) (stored api.Ban, created bool, err error) {
+// PutBan makes or replaces a ban, and reports whether it is new. Without force,
+// it refuses one that shuts out all of a private range's sources.
+func (r *Registry) PutBan(ctx context.Context, caller api.Token, b api.Ban, force bool) (stored api.Ban, created bool, err error) {
 	b, err = b.Normalize()
+	if err != nil {
+		return b, false, err
+	}
+	var list api.NamedSource
+	if len(b.From) > api.MaxSources {
+		list.Networks, b.From = api.NewNetworkSet(api.Networks(b.From)...), nil
+	}
+	err = r.transact(ctx, func(s *ledger.State) (check ledger.Step) {
+		list, check.Err = s.PlanBan(b, list.Networks, force, time.Now())
+		return check
+	})
+	if err == nil && list.Name != "" && !visitOf(ctx).DryRun {
+		b.Source, err = list.Name, r.writeSource(ctx, ledger.SourceWrite{NamedSource: list, ID: rand.Text()})
+	}
 	if err != nil {
 		return b, false, err
 	}
 	err = r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
 		_, exists := s.Ban(b.Name)
 		step, stored = s.PutBan(caller, b, time.Now())
-		created = !exists
+		named, _ := s.Source(b.Source)
+		stored.Source, stored.Size, created = cmp.Or(b.Source, list.Name), cmp.Or(list.Networks.Len(), named.Networks.Len()), !exists
 		return step
 	})
+	_ = r.dropUnusedLists(ctx) // the sweep tries again
 	return stored, created, err
 }
 
@@ -55,7 +74,31 @@ func (r *Registry) RemoveBan(ctx context.Context, name string) (removed api.Ban,
 		removed, _ = s.Ban(name)
 		return s.RemoveBan(name)
 	})
+	_ = r.dropUnusedLists(ctx) // the sweep tries again
 	return removed, err
+}
+
+func (r *Registry) dropUnusedLists(ctx context.Context) error {
+	due := false
+	if r.View(func(s *ledger.State) { due = len(s.DropUnusedList(time.Now()).Writes) > 0 }); !due {
+		return nil
+	}
+	return r.transact(ctx, func(s *ledger.State) ledger.Step { return s.DropUnusedList(time.Now()) })
+}
+
+// mergeBanParts joins the parts of one list that an earlier release stored, if there is one.
+func (r *Registry) mergeBanParts(ctx context.Context) error {
+	var merge ledger.BanMerge
+	due := false
+	if r.View(func(s *ledger.State) { merge, due = s.PlanBanMerge(time.Now()) }); !due {
+		return nil
+	}
+	if merge.List.Name != "" {
+		if err := r.writeSource(ctx, ledger.SourceWrite{NamedSource: merge.List, ID: rand.Text(), Yields: true}); err != nil {
+			return err
+		}
+	}
+	return r.transact(ctx, func(s *ledger.State) ledger.Step { return s.MergeBans(merge) })
 }
 
 // forgetEndedAccess deletes the grants and bans whose time or claim has ended.

@@ -37,10 +37,12 @@ func (r *Registry) Collect(ch chan<- prometheus.Metric) {
 
 	var usage []api.Usage
 	var nodes []api.Node
+	var sources []api.NamedSource
 	var claims, watchers int
 	var stale float64
 	r.View(func(s *ledger.State) {
 		usage, nodes, claims, watchers = s.Usage(""), s.Nodes(), s.ClaimCount(), len(r.watchers.all)
+		sources = s.SourceList()
 		for _, a := range s.Adapters(time.Now()) {
 			stale += count(a.Trouble() != "")
 		}
@@ -56,6 +58,18 @@ func (r *Registry) Collect(ch chan<- prometheus.Metric) {
 		r.collectRanges(ch, usage)
 		r.collectNodes(ch, nodes)
 		r.collectClaims(ch)
+		collectSources(ch, sources)
+	}
+}
+
+func collectSources(ch chan<- prometheus.Metric, sources []api.NamedSource) {
+	size := series(ch, prometheus.GaugeValue, "berth_source_networks", "Networks in a named source.", "source")
+	stale := series(ch, prometheus.GaugeValue, "berth_source_stale", "1 if a named source could not be refreshed, or has no value yet.", "source")
+	refreshed := series(ch, prometheus.GaugeValue, "berth_source_refreshed_timestamp_seconds", "When a named source last got a whole value; 0 if never.", "source")
+	for _, s := range sources {
+		size(float64(s.Networks.Len()), s.Name)
+		stale(count(s.Trouble(time.Now()) != ""), s.Name)
+		refreshed(float64(max(0, s.Status.Refreshed.Unix())), s.Name)
 	}
 }
 

@@ -101,7 +101,7 @@ func racedWrites() map[string]racedWrite {
 		return err
 	}
 	ban := func(ctx context.Context, r *registry.Registry) error {
-		_, _, err := r.PutBan(ctx, admin(), api.Ban{Name: "x", From: []api.Source{"192.0.2.1"}})
+		_, _, err := r.PutBan(ctx, admin(), api.Ban{Name: "x", From: []api.Source{"192.0.2.1"}}, false)
 		return err
 	}
 	removeBan := func(ctx context.Context, r *registry.Registry) error {

@@ -72,6 +72,23 @@ func (r *Registry) writeSource(ctx context.Context, w ledger.SourceWrite) error 
 	return nil
 }
 
+// RefreshSource stores what fetch makes of a source that is due, unless another server
+// is at it. The others leave it alone for a while, and a new definition voids the result.
+func (r *Registry) RefreshSource(ctx context.Context, name string, alone time.Duration, fetch func(api.NamedSource) api.NamedSource) error {
+	w := ledger.SourceWrite{ID: rand.Text()}
+	err := r.transact(ctx, func(s *ledger.State) ledger.Step {
+		step := s.BeginRefresh(name, w.ID, time.Now(), time.Now().Add(alone))
+		w.NamedSource, _ = s.Source(name)
+		w.Begun = len(step.Writes) > 0
+		return step
+	})
+	if err != nil || !w.Begun {
+		return err
+	}
+	w.NamedSource = fetch(w.NamedSource)
+	return r.writeSource(ctx, w)
+}
+
 // RemoveSource removes a source that no range or ban uses, and reports whether there was one.
 func (r *Registry) RemoveSource(ctx context.Context, name string) (existed bool, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {

@@ -24,7 +24,7 @@ func (r *Registry) sweepLoop(ctx context.Context) {
 			r.leases.pause()
 			continue
 		}
-		err = errors.Join(r.markSilent(ctx, since), r.expire(ctx), r.tidy(ctx), r.forgetEndedAccess(ctx))
+		err = errors.Join(r.markSilent(ctx, since), r.expire(ctx), r.tidy(ctx), r.forgetEndedAccess(ctx), r.dropUnusedLists(ctx), r.mergeBanParts(ctx))
 		if err != nil && ctx.Err() == nil {
 			r.cfg.Log.Debug("a sweep was cut short", "error", err)
 		}

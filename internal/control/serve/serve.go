@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/control/gate"
+	"github.com/berth/berth/internal/control/refresh"
 	"github.com/berth/berth/internal/control/registry"
 	"github.com/berth/berth/internal/control/server"
 	"github.com/berth/berth/internal/discovery/dns"
@@ -47,6 +48,8 @@ type Config struct {
 	Name string
 	// AdminSecret and Node are as in [server.Config].
 	AdminSecret, Node string
+	// Resolvers, if set, are asked for named sources in place of the host's.
+	Resolvers []string
 	// Starting, if set, says what the process must still do before a claim can work.
 	Starting func() error
 	Log      *slog.Logger
@@ -97,6 +100,7 @@ func Start(cfg Config) (*Server, error) {
 		func() float64 { return float64(ads.Streams()) }))
 
 	s.spawn(s.Registry.Run)
+	s.spawn(refresh.Refresher{Registry: s.Registry, Resolvers: cfg.Resolvers, Log: cfg.Log}.Run)
 	if cfg.CertificateExpires != nil {
 		metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_certificate_expiry_timestamp_seconds", Help: "When this server's certificate ends."},
 			func() float64 { return float64(cfg.CertificateExpires().Unix()) }))

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -18,8 +19,8 @@ func (s *Server) accessRoutes() []route {
 		remove(route{path: "/v1/grants/{name}", summary: "End a grant", roles: granters, query: withDryRun()}, s.removeGrant),
 
 		get(route{path: "/v1/bans", summary: "List the bans in force", roles: readers, query: paging()},
-			listing(s, func(state *ledger.State) []api.Ban { return state.Bans(time.Now()) }, func(b api.Ban) string { return b.Name })),
-		exchange(route{method: http.MethodPut, path: "/v1/bans/{name}", summary: "Shut sources out of one range or all", query: withDryRun(), creates: true}, s.putBan),
+			listing(s, bansWithSizes, func(b api.Ban) string { return b.Name })),
+		exchange(route{method: http.MethodPut, path: "/v1/bans/{name}", summary: "Shut sources out of one range or all", query: withForce(), creates: true, takesLists: true}, s.putBan),
 		remove(route{path: "/v1/bans/{name}", summary: "End a ban", query: withDryRun()}, s.removeBan),
 	}
 }
@@ -62,11 +63,24 @@ func (s *Server) auditGrant(c *call, what string, g api.Grant, err error) {
 	}
 }
 
+func bansWithSizes(state *ledger.State) []api.Ban {
+	bans := state.Bans(time.Now())
+	for i, b := range bans {
+		source, _ := state.Source(b.Source)
+		bans[i].Size = source.Networks.Len()
+	}
+	return bans
+}
+
 func (s *Server) putBan(c *call, b api.Ban) (api.Ban, error) {
 	if err := c.adoptName(&b.Name); err != nil {
 		return b, err
 	}
-	b, created, err := s.registry.PutBan(c.r.Context(), c.caller, b)
+	force, err := c.flag("force", false)
+	if err != nil {
+		return b, err
+	}
+	b, created, err := s.registry.PutBan(c.r.Context(), c.caller, b, force)
 	c.createdIf(created)
 	s.auditBan(c, "ban made", b, err)
 	return b, err
@@ -81,8 +95,8 @@ func (s *Server) removeBan(c *call, name string) error {
 func (s *Server) auditBan(c *call, what string, b api.Ban, err error) {
 	const shown = 16
 	if doubt, happened := outcome(err); happened && b.Name != "" {
-		sources := fmt.Sprint(b.From[:min(shown, len(b.From))])
-		s.audit(c, what+doubt, "ban", b.Name, "range", b.Range, "sources", sources, "count", len(b.From), "until", api.Until(b.Expires), "reason", b.Reason)
+		sources := cmp.Or(b.Source, fmt.Sprint(b.From[:min(shown, len(b.From))]))
+		s.audit(c, what+doubt, "ban", b.Name, "range", b.Range, "sources", sources, "count", len(b.From)+b.Size, "until", api.Until(b.Expires), "reason", b.Reason)
 	}
 }
 

@@ -32,7 +32,7 @@ func entryLimit(key jsontext.Value) int64 {
 		return api.MaxAliases
 	case `"allow"`, `"forwardTo"`:
 		return api.MaxSources
-	case `"networks"`:
+	case `"networks"`, `"from"`:
 		return api.MaxNetworks
 	case `"claims"`: // a node's report, which only the count of objects bounds
 		return 1 << 31

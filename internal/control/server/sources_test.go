@@ -2,6 +2,8 @@ package server_test
 
 import (
 	"context"
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
 	"strings"
 	"testing"
@@ -143,12 +145,14 @@ func TestSourcesInUseStay(t *testing.T) {
 
 func TestOnlyAdminsSeeTheKeyInAURL(t *testing.T) {
 	s, secrets := cluster(t)
-	succeeds(s.Client.PutSource(t.Context(), api.NamedSource{Name: "feed", URL: "http://me:key@127.0.0.1:1/ips?key=1"}))(t)
+	site := httptest.NewServer(http.NotFoundHandler())
+	defer site.Close()
+	succeeds(s.Client.PutSource(t.Context(), api.NamedSource{Name: "feed", URL: "http://me:key@" + site.Listener.Addr().String() + "/ips?key=1"}))(t)
 	reader := s.ClientFor(t, secrets["reader"])
 	var view api.View
 	follow(t, s.Client, &view)
 	for _, seen := range []api.NamedSource{succeeds(reader.Sources(t.Context()))(t)[0], succeeds(reader.Source(t.Context(), "feed"))(t), view.Sources["feed"]} {
-		if seen.URL != "http://127.0.0.1:1/ips" {
+		if seen.URL != site.URL+"/ips" {
 			t.Errorf("got the URL %s", seen.URL)
 		}
 	}

@@ -50,7 +50,7 @@ func (h Host) reload(ctx context.Context, group *runner.Group, req reloadRequest
 	if !req.DryRun {
 		h.Runner.Log.Info("reloading", "file", h.Path, "steps", len(r.Steps))
 		h.warn(r.Warnings)
-		rest, err = "the rest is done", h.carryOut(ctx, group, r)
+		rest, err = "the rest is done", h.carryOut(ctx, group, &r)
 	}
 	if err == nil && req.Wait > 0 {
 		waited, failed := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(req.Wait)})
@@ -127,7 +127,8 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	}
 	// The server cannot be asked about the whole change while the programs that are about to stop still hold their numbers.
 	r.Applied.Ranges = ports.Ranges(now.ranges).ChangesTo(r.change.Ranges)
-	r.Applied.Effects = ports.Effects(r.Applied.Ranges)
+	ofSources := slices.DeleteFunc(r.Applied.Effects, func(e api.Effect) bool { return e.Source == "" })
+	r.Applied.Effects = slices.Concat(ofSources, ports.Effects(r.Applied.Ranges))
 	return r, nil
 }
 
@@ -167,11 +168,12 @@ func (r reloading) restarts(claim string) bool {
 
 // carryOut narrows sources before it waits for any program, and takes numbers
 // from ranges once the programs that held them have stopped.
-func (h Host) carryOut(ctx context.Context, group *runner.Group, r reloading) error {
+func (h Host) carryOut(ctx context.Context, group *runner.Group, r *reloading) error {
 	berth := h.Runner.Client
 	if _, err := berth.Apply(ctx, r.first); err != nil {
 		return fmt.Errorf("%s: %w; no workload was touched", h.Path, err)
 	}
+	r.Warnings = append(r.Warnings, h.awaitSources(ctx)...)
 	group.Stop(r.Steps)
 	_, rangeErr := berth.Apply(ctx, r.change)
 	if rangeErr == nil {

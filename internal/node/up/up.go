@@ -68,6 +68,7 @@ func (h Host) Run(ctx context.Context) error {
 	if err := h.applyRanges(ctx); err != nil {
 		return err
 	}
+	h.awaitSources(ctx)
 	stopAgent, err := startAgent(ctx, h.Agent)
 	if err != nil {
 		return err

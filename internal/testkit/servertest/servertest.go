@@ -26,6 +26,8 @@ type Options struct {
 	Store registry.Store
 	// Listen is the address to listen on. Empty means a free loopback port.
 	Listen string
+	// Resolver is asked for named sources. Without it every lookup fails, and none reaches the host's.
+	Resolver string
 	// Node is reported as the server's own.
 	Node     string
 	Registry registry.Config
@@ -70,7 +72,7 @@ func StartWith(t testing.TB, opts Options) *Server {
 	}
 	listener, err := net.Listen("tcp", opts.Listen)
 	check(t, err)
-	running, err := serve.Start(serve.Config{Store: opts.Store, Registry: opts.Registry, API: listener, AdminSecret: opts.AdminSecret, Node: opts.Node, Log: opts.Log})
+	running, err := serve.Start(serve.Config{Store: opts.Store, Registry: opts.Registry, API: listener, AdminSecret: opts.AdminSecret, Node: opts.Node, Resolvers: []string{opts.Resolver}, Log: opts.Log})
 	check(t, err)
 	s := &Server{URL: running.URL, Store: opts.Store, Registry: running.Registry, API: running.API, Stop: running.Stop}
 	s.Client = s.ClientFor(t, opts.AdminSecret)

@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: An adapter is silent or cannot follow its system, so its claims and endpoints are stale.
           fix: berth adapters names it. Read its log.
+      - alert: BerthSourceIsStale
+        expr: min by (source) (berth_source_stale) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A named source cannot be refreshed. It keeps its last value, or has nobody if it never had one.
+          fix: berth sources shows the error.
       - alert: BerthRangeIsNearlyFull
         expr: max by (range) (berth_range_fullest_node_ratio) >= 0.9
         for: 15m

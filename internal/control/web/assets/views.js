@@ -1,6 +1,6 @@
 // The views. Each loads what it shows, and draws that.
 
-import { banColumns, grantColumns, grantsOf } from "./access.js";
+import { banColumns, grantColumns, grantsOf, sourceColumns } from "./access.js";
 import { get, orNull } from "./api.js";
 import { badge, facts, h, href, labels, link, muted, number, table } from "./dom.js";
 import { explain, port } from "./explain.js";
@@ -39,6 +39,8 @@ function rangeCaveat(usage) {
   return usage.notEnforced > 0 && notEnforced(usage.reason, ` on ${number(usage.notEnforced)} of ${number(usage.nodes)} nodes`);
 }
 
+const otherSources = (r) => ["deny", "exempt", "permit"].filter((key) => r[key]).map((key) => h("div", { "data-key": key }, muted(`${key} `), sources({ allow: r[key] })));
+
 const ranges = searchable({
   title: "Ranges",
   async load({ params: { search } }) {
@@ -49,8 +51,8 @@ const ranges = searchable({
     trouble(list.overview),
     listed(list, here, {
       Range: (r) => h("a", { href: href("claims", "", { range: r.name }) }, r.name),
-      Ports: (r) => h("code", {}, r.ports),
-      Allows: (r) => [sources(r), rangeCaveat(r.usage)],
+      Ports: (r) => h("code", {}, r.protocol ? `${r.ports}/${r.protocol}` : r.ports),
+      Allows: (r) => [sources(r), otherSources(r), rangeCaveat(r.usage)],
       "In use": ({ name, usage }) => usage && fill(usage.used, usage.used + usage.free, `${name}, all nodes`),
       "Fullest node": ({ name, usage }) => usage?.fullest && [fill(usage.fullestUsed, usage.size, `${name}, fullest node`), " on ", link("nodes", usage.fullest)],
       Notes: (r) => [r.managedBy !== "berth" && badge(`managed by ${r.managedBy}`), r.open === "always" && badge("always open"), r.network && badge(`at ${r.network}`),
@@ -115,6 +117,10 @@ function portSources(c, p) {
   if (!p.hostPort) return null;
   if (p.shut) return ["Behind its sidecar. ", audience({ allow: [] }, c.status.firewall)];
   if (!p.ranges.length) return badge("in no range: not filtered", "warn");
+  if (p.allow) {
+    const within = (range) => h("div", { "data-key": range.name }, muted("as far as its range permits: "), sources({ allow: range.permit ?? range.allow }));
+    return [audience({ allow: p.allow.filter((source) => source !== "none") }, c.status.firewall), p.ranges.map(within)];
+  }
   return p.ranges.map((range) => h("div", { "data-key": range.name }, audience(range, c.status.firewall)));
 }
 
@@ -203,6 +209,7 @@ export const views = {
   services: { all: services, one: service },
   grants: { all: listing("grants", "Grants", grantColumns, "There are no grants. Make one with berth allow.") },
   bans: { all: listing("bans", "Bans", banColumns, "There are no bans.") },
+  sources: { all: listing("sources", "Sources", sourceColumns, "There are no named sources. Define them in berth.yaml.") },
   ports: { all: claims, one: port },
   explain: { all: explain },
   servers: { all: servers },

@@ -1,0 +1,6 @@
+package refresh
+
+var (
+	CheckRedirect = checkRedirect
+	LookUp        = lookUp
+)
