@@ -91,7 +91,7 @@ func readExported(cmd *cobra.Command, berth *client.Client, file string) (e expo
 		for _, w := range cfg.Workloads {
 			e.claims = append(e.claims, api.Claim{Name: w.Name, Ports: w.Ports})
 		}
-		e.ranges = cfg.Ranges
+		e.ranges, e.sources = cfg.Ranges, api.SourcesByName(cfg.Sources)
 		return e, err
 	}
 	if e.ranges, err = berth.Ranges(cmd.Context()); err != nil {

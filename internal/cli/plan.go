@@ -77,7 +77,7 @@ func (f planFlags) run(cmd *cobra.Command, paths []string) error {
 	if len(paths) > 0 {
 		set = plan.Gather(reader, paths, f.exclude, cmd.InOrStdin())
 	}
-	report := plan.Make(file.Ranges, set)
+	report := plan.Make(file.Ranges, set, file.Sources...)
 	if f.file == "" {
 		report.NoteBuiltInRanges()
 	}

@@ -1,7 +1,10 @@
 # Install this chart once in a cluster, in a namespace of its own.
 
-# Names for lists of addresses, to use in a range's allow. For example:
+# Named sources, for ranges and for a port's own allow. For example:
 #   office: [10.1.0.0/24, "fd01::/64"]
+#   home: {dns: home.example.net}
+#   cdn: {url: "https://cdn.example/ips", every: 1h}
+#   vpn: {interface: tailscale0}
 sources: {}
 # Ranges, as in berth.yaml. berth-kube keeps a PortRange for each. For example:
 #   - name: game

@@ -75,7 +75,7 @@ func (p Plan) check(r *runner.Runner, path string, node api.Node, ranges []api.R
 	for i, w := range workloads {
 		set.Workloads[i].Copies = w.Count
 	}
-	for _, f := range plan.Make(ranges, set).Findings {
+	for _, f := range plan.Make(ranges, set, p.File.Sources...).Findings {
 		if f.Severity == model.Error || f.Code == model.CannotShareNode {
 			return f.Source.Errorf("%s", f.Message)
 		}

@@ -73,6 +73,20 @@ func TestChartPassesNamedSourcesOn(t *testing.T) {
 	must(t, equal(file.Ranges[0].Audience(), "10.1.0.0/24"))
 }
 
+func TestChartTakesRangesThatShareNumbers(t *testing.T) {
+	out, err := offlineHelm(t, existingSecrets+`
+sources: {home: {dns: home.example.net}, vpn: {interface: wg0}}
+ranges:
+  - {name: game, ports: 27015, protocol: udp, allow: [any], deny: [home], exempt: [vpn]}
+  - {name: console, ports: 27015, protocol: tcp, allow: [home, vpn]}
+  - {name: site, ports: 443, network: 192.0.2.1/32}
+  - {name: intranet, ports: 443, network: 192.0.2.2/32}
+  - {name: rest, ports: other, managedBy: docker, permit: [any]}
+`, "template")
+	must(t, err)
+	must(t, contains(out, "dns: home.example.net"))
+}
+
 func TestChartLints(t *testing.T) {
 	for _, values := range []string{"", siteRanges, existingSecrets + externalEtcd, production} {
 		if out, err := offlineHelm(t, values, "lint", "--strict"); err != nil {

@@ -7,25 +7,29 @@
     {{- fail (printf "range %q is defined twice; give one range several spans instead" $range.name) }}
   {{- end }}
   {{- $_ := set $names $range.name true }}
-  {{- range $text := join "," $range.ports | nospace | splitList "," }}
+  {{- range $text := without (join "," $range.ports | nospace | splitList ",") "other" }}
     {{- $first := splitList "-" $text | first | atoi }}
     {{- $last := splitList "-" $text | last | atoi }}
     {{- if or (lt $first 1) (gt $last 65535) (gt $first $last) }}
       {{- fail (printf "range %q: %s is not a span; write FIRST-LAST, ascending, from 1 to 65535" $range.name $text) }}
     {{- end }}
     {{- range $other := $spans }}
-      {{- if and (le $first $other.last) (le $other.first $last) }}
-        {{- fail (printf "range %q (%s) overlaps range %q (%s); both ends of a span are included, so move one of them" $range.name $text $other.name $other.text) }}
+      {{- /* The server checks that two networks which differ are disjoint. */}}
+      {{- $byProtocol := and $range.protocol $other.protocol (ne (toString $range.protocol) (toString $other.protocol)) }}
+      {{- $byNetwork := and $range.network $other.network (ne (toString $range.network) (toString $other.network)) }}
+      {{- if and (le $first $other.last) (le $other.first $last) (not $byProtocol) (not $byNetwork) }}
+        {{- fail (printf "range %q (%s) overlaps range %q (%s); both ends of a span are included, so move one of them, or give each a protocol or a network of its own" $range.name $text $other.name $other.text) }}
       {{- end }}
     {{- end }}
-    {{- $spans = append $spans (dict "name" $range.name "text" $text "first" $first "last" $last) }}
+    {{- $spans = append $spans (dict "name" $range.name "text" $text "first" $first "last" $last "protocol" $range.protocol "network" $range.network) }}
   {{- end }}
-  {{- range $item := $range.allow }}
+  {{- range $item := concat ($range.allow | default list) ($range.deny | default list) ($range.exempt | default list) ($range.permit | default list) }}
     {{- $named := $.Values.sources | default dict }}
     {{- if and (regexMatch "^[A-Za-z][A-Za-z0-9_-]*$" $item) (ne $item "any") (not (hasKey $named $item)) }}
       {{- fail (printf "range %q: source %q is not an address, a CIDR, or a name under sources, which has %v" $range.name $item (keys $named | sortAlpha)) }}
     {{- end }}
-    {{- range $source := get $named $item | default (list $item) }}
+    {{- $value := get $named $item | default (list $item) }}
+    {{- range $source := kindIs "map" $value | ternary (list) $value }}
       {{- if regexMatch "^[0-9.]+(/[0-9]+)?$" $source }}
         {{- include "berth.checkIPv4" (list $range.name $source) }}
       {{- end }}

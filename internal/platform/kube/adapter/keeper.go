@@ -70,6 +70,7 @@ func (k *keeper) pass(ctx context.Context) error {
 	v, problems := k.readValues(ctx)
 	if v != nil {
 		objects, problems = k.keepValues(ctx, v, objects)
+		problems = errors.Join(problems, k.keepSources(ctx, v)) // before the ranges that name them
 	}
 	ranges := k.newRangePass(objects, v)
 	err = ranges.run(ctx)

@@ -120,13 +120,22 @@ func (k *keeper) saveRange(ctx context.Context, object *portRange, r api.Range) 
 	return k.savePortRange(ctx, object)
 }
 
-// keepServices applies the values' sources and service policies. It removes other policies only when the values change.
-func (k *keeper) keepServices(ctx context.Context, v *values) error {
-	prune := v.prune && v.version != k.pruned
-	if len(v.Sources)+len(v.Services) == 0 && !prune {
+// keepSources applies the values' named sources. It removes none, since a Pod may use any.
+func (k *keeper) keepSources(ctx context.Context, v *values) error {
+	if len(v.Sources) == 0 {
 		return nil
 	}
-	_, err := k.admin.Apply(ctx, api.Apply{Sources: v.Sources, Services: v.Services, PruneServices: prune})
+	_, err := k.admin.Apply(ctx, api.Apply{Sources: v.Sources})
+	return err
+}
+
+// keepServices applies the values' service policies. It removes others only when the values change.
+func (k *keeper) keepServices(ctx context.Context, v *values) error {
+	prune := v.prune && v.version != k.pruned
+	if len(v.Services) == 0 && !prune {
+		return nil
+	}
+	_, err := k.admin.Apply(ctx, api.Apply{Services: v.Services, PruneServices: prune})
 	if err == nil && prune {
 		k.pruned = v.version
 	}
