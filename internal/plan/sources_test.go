@@ -25,7 +25,7 @@ ranges:
 func TestWhoReachesAPort(t *testing.T) {
 	const rest = "- {name: rest, ports: other, managedBy: docker, permit: [office]}\n"
 	pod := func(options string) string {
-		return "apiVersion: v1\nkind: Pod\nmetadata: {name: p, annotations: {port.berth.dev/x: '" + options + "'}}\nspec: {containers: [{name: c}]}"
+		return "apiVersion: v1\nkind: Pod\nmetadata: {name: p, annotations: {ports.berth.dev/x: '" + options + "'}}\nspec: {containers: [{name: c}]}"
 	}
 	job := func(options string) string {
 		return fmt.Sprintf("job \"j\" {\ngroup \"g\" {\nmeta = {berth_port_x = %q}\nnetwork {\nmode = \"bridge\"\nport \"x\" {}\n}\n}\n}", options)
@@ -43,7 +43,7 @@ func TestWhoReachesAPort(t *testing.T) {
 		{rest, `services: {a: {ports: ["5432:5432"], labels: {berth.allow: home}}}`, []string{"rest: this host only", "sources_not_permitted"}},
 		{"", pod("range=console,allow=office,allow=home"), []string{"console: office, home"}},
 		{"", pod("range=console,allow=any"), []string{"console: this host only", "sources_not_permitted"}},
-		{"", pod("range=game"), []string{": ", "port_outside_range"}},
+		{"", pod("range=game"), []string{"game: ", "port_outside_range"}},
 		{"", job("range=console,allow=office"), []string{"console: office"}},
 		{"", job("allow=office"), []string{": ", "sources_not_permitted"}},
 		{"workloads: [{name: w, command: [sh], ports: ['a,range=site,host=443', 'b,range=intranet']}]", "", []string{"site: anyone at 192.0.2.1/32", "intranet: 10.1.0.0/24 at 192.0.2.2/32"}},

@@ -57,13 +57,14 @@ func (s *site) testPortRanges(t *testing.T) {
 	for spec, why := range map[string]string{
 		"allow: [any]":                   "spec.ports: Required",
 		"ports: 70000":                   "less than or equal to 65535",
-		"ports: 9000, allow: [everyone]": "write an address, a CIDR or",
+		"ports: 9000, deny: [a.example]": "write an address, a CIDR",
 		"ports: 9000, alow: [any]":       `unknown field "spec.alow"`,
 		"ports: 9000, namespaces: []":    "at least 1 items",
 	} {
 		refused(t, s.tryRange(t, "bad", spec), why)
 	}
 	s.applyRange(t, "bad", "ports: 9000, allow: [10.1.0.5/8]", "has host bits set")
+	s.applyRange(t, "bad", "ports: other, protocol: udp, permit: [any], exempt: [10.1.0.0/24]", "needs managedBy: docker")
 	s.applyRange(t, "life", "ports: 9000", "NameTaken:")
 	s.applyRange(t, "lobby", "ports: 9000-9009, allow: [10.1.0.0/24], grantable: 8h, perSource: {flows: 64}", "Applied")
 	s.applyRange(t, "rival", "ports: 9005-9019, allow: [any]", `Overlap:range "rival" (9005-9019) overlaps range "lobby"`)
