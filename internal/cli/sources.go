@@ -3,16 +3,18 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"path/filepath"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/netlist"
 )
 
 func sourcesCommand() *cobra.Command {
-	return noun("sources", sourcesListCommand, sourcesRemoveCommand())
+	return noun("sources", sourcesListCommand, sourcesAddCommand(), sourcesRemoveCommand())
 }
 
 func sourcesListCommand() *cobra.Command {
@@ -36,6 +38,43 @@ one that never had a value has nobody.`,
 			t.row(s.Name, s.Origin(), size, age, cmp.Or(s.Status.Error, s.Overdue(time.Now())))
 		}
 	})
+}
+
+func sourcesAddCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "add NAME [CIDR...]", Short: "Define or replace a named source", Args: cobra.MinimumNArgs(1),
+		Long: `Define or replace a named source, and say what that opens and closes. Berth up,
+and berth apply --prune, remove a source that their file does not list.`,
+		Example: "  berth sources add home --dns home.example.net\n  berth sources add office 10.1.0.0/24",
+	}
+	var source api.NamedSource
+	cmd.Flags().StringVar(&source.DNS, "dns", "", "the addresses of this host `NAME`")
+	cmd.Flags().StringVar(&source.URL, "url", "", "the list that is published at this `URL`")
+	cmd.Flags().TextVar(&source.Every, "every", api.Duration(0), "read the URL again after this `DURATION`; left out, 1h")
+	cmd.Flags().StringVar(&source.Interface, "interface", "", "whatever arrives on the interface of this `NAME`")
+	file := cmd.Flags().StringP("file", "f", "", "the list in this `FILE`")
+	force := cmd.Flags().Bool("force", false, "even if a deny or a ban then shuts out all of a private range's sources")
+	out, change := addOutput(cmd), addChange(cmd)
+	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, args []string) (err error) {
+		if (len(args) > 1) == (source.DNS+source.URL+source.Interface+*file != "") {
+			return usagef("give either addresses, or one of --dns, --url, --file and --interface")
+		}
+		networks := asSources(args[1:])
+		for _, network := range networks {
+			if _, err := network.Prefixes(); err != nil {
+				return usageError{err}
+			}
+		}
+		source.Name, source.Networks = args[0], api.NewNetworkSet(api.Networks(networks)...)
+		if *file != "" {
+			source.File = filepath.Base(*file)
+			if source.Networks, err = netlist.ReadFile(*file); err != nil {
+				return err
+			}
+		}
+		return apply(cmd, berth, api.Apply{Sources: []api.NamedSource{source}, Force: *force}, change, out)
+	})
+	return cmd
 }
 
 func sourcesRemoveCommand() *cobra.Command {
