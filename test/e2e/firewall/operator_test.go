@@ -74,7 +74,7 @@ func (d *deployment) scatterAccess(random *rand.Rand) {
 		if b.From, b.For = terms(); b.From[0] == "10.1.0.2" {
 			b.Range = "r0" // that caller must reach the marker
 		}
-		_, err := d.api.PutBan(d.t.Context(), b)
+		_, err := d.api.ForcePutBan(d.t.Context(), b)
 		must(d.t, err)
 	}
 	must(d.t, d.api.RemoveGrant(d.t.Context(), "g0"))
