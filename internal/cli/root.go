@@ -55,7 +55,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Workloads", []*cobra.Command{upCommand(), reloadCommand(), runCommand(), planCommand(), foldCommand()}},
+		{"Workloads", []*cobra.Command{initCommand(), upCommand(), reloadCommand(), runCommand(), planCommand(), foldCommand()}},
 		{"List, add and remove", []*cobra.Command{
 			rangesCommand(), sourcesCommand(), claimsCommand(), grantsCommand(), bansCommand(), nodesCommand(),
 			servicesCommand(), reservationsCommand(), tokensCommand(), adaptersCommand(),

@@ -28,7 +28,7 @@ func layers() [][]string {
 		{"internal/ports", "internal/systemd", "internal/version"},
 		{"internal/yamldoc", "internal/config", "internal/manifest", "internal/plan", "internal/platform"},
 		{"internal/node/firewall", "internal/node/sockets", "internal/node/addresses", "internal/node/datapath", "internal/node/proc", "internal/pki", "internal/mesh/identity"},
-		{"internal/node/replica", "internal/connect", "internal/doctor"},
+		{"internal/node/replica", "internal/draft", "internal/connect", "internal/doctor"},
 		{"internal/control/ledger"},
 		{"internal/control/store"},
 		{"internal/control/registry", "internal/control/gate"},

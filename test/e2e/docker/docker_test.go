@@ -144,9 +144,6 @@ func TestTheManualsPage(t *testing.T) {
 	s.image("postgres:17", 5432)
 	page, err := os.ReadFile(filepath.Join(lab.Root(t), "docs/docker.md"))
 	must(t, err)
-	for _, file := range regexp.MustCompile("(?s)```yaml\n(# (\\S+)\n.*?)```").FindAllStringSubmatch(string(page), -1) {
-		s.write(file[2], file[1])
-	}
 	// The test is root, and Debian has Compose as a program of its own.
 	here := strings.NewReplacer("sudo ", "", "docker compose", "docker-compose")
 	prints := map[string]string{
@@ -159,7 +156,12 @@ func TestTheManualsPage(t *testing.T) {
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(page), -1) {
 		for line := range strings.Lines(here.Replace(block[1])) {
 			command := strings.Join(strings.Fields(line)[:2], " ")
-			if pattern, checked := prints[command]; checked {
+			if command == "berth init" {
+				s.sh(line + "berth plan --strict -f berth.yaml; grep 'ports: other' berth.yaml")
+				for _, file := range regexp.MustCompile("(?s)```yaml\n(# (\\S+)\n.*?)```").FindAllStringSubmatch(string(page), -1) {
+					s.write(file[2], file[1])
+				}
+			} else if pattern, checked := prints[command]; checked {
 				s.await(line, pattern)
 				delete(prints, command)
 			} else if command == "berth up" {

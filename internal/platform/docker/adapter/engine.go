@@ -47,6 +47,15 @@ type running struct {
 	ready bool
 }
 
+// Containers returns those that run.
+func (e *Engine) Containers(ctx context.Context) (all []docker.Container, err error) {
+	list, err := e.containers(ctx)
+	for _, c := range list {
+		all = append(all, c.Container)
+	}
+	return all, err
+}
+
 func (e *Engine) containers(ctx context.Context) ([]running, error) {
 	list, err := e.client.ContainerList(ctx, moby.ContainerListOptions{})
 	if err != nil {
