@@ -92,7 +92,8 @@ func (p Policy) rangesOver(others ports.Ranges) ports.Ranges {
 	all := slices.Clone(p.Ranges)
 	for _, r := range others {
 		_, taken := p.Ranges.Named(r.Name)
-		if r.Ports = p.Ranges.Outside(r.Ports); !taken && len(r.Ports) > 0 {
+		rivals := slices.DeleteFunc(slices.Clone(p.Ranges), r.Apart)
+		if r.Ports = rivals.Outside(r.Ports); !taken && len(r.Ports) > 0 {
 			all = append(all, r)
 		}
 	}

@@ -217,3 +217,12 @@ func TestAllLostBansAreCounted(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestAFrozenRangeLeavesItsNumbersToTheOtherProtocol(t *testing.T) {
+	console, game := office("console", 100, 100), office("game", 100, 100)
+	console.Protocol, game.Protocol = api.TCP, api.UDP
+	s := afterLoss(api.Objects{Ranges: []api.Range{console, game}}, api.Objects{Ranges: []api.Range{game}})
+	if frozen(s) != "[console] " || len(s.Ranges()) != 2 {
+		t.Errorf("the node has frozen %s, and enforces %v", frozen(s), s.Ranges())
+	}
+}
