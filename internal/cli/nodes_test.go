@@ -22,7 +22,7 @@ func TestADryRunSaysWhatANodeWouldGiveUp(t *testing.T) {
 		ID: "lost", Agent: "a", Epoch: "another", Revision: 9, KeptRanges: []api.KeptRange{{Name: "tools", Ports: api.Spans{{First: 7100, Last: 7199}}}},
 	}))
 	beat := api.Heartbeat{Agent: "a"}
-	beat.KeptBans = "blocklist"
+	beat.Protocol, beat.KeptBans = api.ProtocolVersion, "blocklist"
 	must(s.Client.Heartbeat(ctx, "n1", beat))
 
 	const opens = "gives up its own range tools: opens 7100-7199"
