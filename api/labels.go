@@ -7,3 +7,12 @@ const (
 	// ObjectUIDLabel, on a claim, has the uid of the Pod, GameServer or Nomad allocation that holds it.
 	ObjectUIDLabel = "berth.dev/uid"
 )
+
+// HostNetworkLabel marks the claim of a container that uses the host's network.
+const HostNetworkLabel = "berth.docker.host-network"
+
+// DockerPublishes reports whether Docker leads the claim's ports to a container. The ports of one
+// on the host's network are only those that its image declares, and the host's own programs may have them.
+func (c Claim) DockerPublishes() bool {
+	return c.ManagedBy == ManagedByDocker && c.Labels[HostNetworkLabel] == ""
+}

@@ -45,7 +45,7 @@ func TestANetworkSetActsAsAMapDoes(t *testing.T) {
 				t.Fatalf("the difference is +%v -%v", added, removed)
 			}
 			a := address.Draw(t, "caller")
-			if p, found := next.Lookup(a); found != slices.ContainsFunc(want, func(p netip.Prefix) bool { return p.Contains(a) }) || found && !(model[p] && p.Contains(a)) {
+			if p, found := next.Lookup(a); found != slices.ContainsFunc(want, func(p netip.Prefix) bool { return p.Contains(a) }) || found && (!model[p] || !p.Contains(a)) {
 				t.Fatalf("looking up %s gave %s, %t", a, p, found)
 			}
 			text, _ := json.Marshal(next)

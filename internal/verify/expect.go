@@ -247,7 +247,7 @@ func (n nodeCase) numbersOf(r api.Range, protocol api.Protocol) api.Spans {
 	ranges := ports.Ranges(n.Ranges).On(n.Node.Labels)
 	for _, c := range n.Claims {
 		for _, p := range c.Ports {
-			if c.ManagedBy == api.ManagedByDocker && p.HostPort != 0 && p.Protocol.Overlaps(protocol) && !p.HostAddress.IsLoopback() {
+			if c.DockerPublishes() && p.HostPort != 0 && p.Protocol.Overlaps(protocol) && !p.HostAddress.IsLoopback() {
 				p.Protocol = protocol
 				spans = append(spans, ranges.Open(p)...)
 			}

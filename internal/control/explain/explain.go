@@ -125,7 +125,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	if (v.Allowed || v.Reason == firewall.ReasonUnclaimed) && len(e.Holders) > 0 && !answers {
 		e.Why = fmt.Sprintf("nothing answers over %s: port %q of claim %q is only in the other IP family. By the rules alone: %s", family, e.Holders[0].Port, e.Holders[0].Claim, e.Why)
 	}
-	guard, guarded := ports.RangesOn(f.Node, f.Ranges).Holding(q.Port)
+	guard, guarded := ports.RangesOn(f.Node, f.Ranges).For(p.Protocol, p.Destination).Holding(q.Port)
 	switch {
 	case guarded && !atTarget:
 		e.Status = f.Enforcement(guard.Name)

@@ -193,7 +193,7 @@ func (s *State) permitGrant(caller api.Token, g api.Grant, c api.Claim, now time
 	}
 	for _, p := range g.Ports(c) {
 		// An observed block may reach into several ranges.
-		for _, r := range s.rangesAround(s.nodes[c.Node], c.ManagedBy, p) {
+		for _, r := range s.rangesAround(s.nodes[c.Node], c.DockerPublishes(), p) {
 			switch {
 			case p.HostPort == 0:
 			case !caller.AllowsRange(r.Name):

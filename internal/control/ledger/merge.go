@@ -25,7 +25,9 @@ func (m merge) step() Step {
 		return step
 	}
 	return Step{Displaced: slices.DeleteFunc(slices.Clone(m.Claims), func(c api.Claim) bool {
-		return c.Observed() || m.stored(c) != nil || m.releases[c.UID] != nil || len(m.rivals(c)) == 0
+		// A rival of the same name is the same workload's claim, made anew.
+		other := slices.ContainsFunc(m.rivals(c), func(name string) bool { return name != c.Name })
+		return c.Observed() || m.stored(c) != nil || m.releases[c.UID] != nil || !other
 	})}
 }
 

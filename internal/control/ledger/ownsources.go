@@ -70,13 +70,13 @@ func permitLists(caller api.Token, n *node, p *part, c api.Claim) error {
 
 // checkAllow says why a port's own sources cannot all be let in, if they cannot.
 // A dynamic port need not have its number yet.
-func (s *State) checkAllow(n *node, manager api.Manager, p api.Port) error {
+func (s *State) checkAllow(n *node, published bool, p api.Port) error {
 	if len(p.Allow) == 0 {
 		return nil
 	}
 	in := ports.Ranges{s.ranges[p.Range]}
 	if p.HostPort != 0 {
-		in = s.rangesAround(n, manager, p)
+		in = s.rangesAround(n, published, p)
 	}
 	sources := api.NamedSources{}
 	for _, name := range ports.NamesToCheck(p.Allow, in) {

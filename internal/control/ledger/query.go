@@ -87,7 +87,7 @@ func (s *State) describe(e *entry) api.Claim {
 	shared := false
 	for p := range numbered(c.Ports) {
 		if p.Policy == api.PolicyFixed {
-			p.Range = s.rangeOf(e.node, c.ManagedBy, *p).Name
+			p.Range = s.rangeOf(e.node, c.DockerPublishes(), *p).Name
 		}
 		shared = shared || e.node.shared(e.name, p)
 	}

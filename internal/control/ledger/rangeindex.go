@@ -42,9 +42,9 @@ func (s *State) rangeAt(n *node, p api.Port) (first api.Range, found bool) {
 	return first, found
 }
 
-// otherRange returns the range with ports: other, if it is for a claim of this manager on the node.
-func (s *State) otherRange(n *node, manager api.Manager) (api.Range, bool) {
-	if manager == api.ManagedByDocker {
+// otherRange returns the range with ports: other, if the node has one and Docker publishes the port in question.
+func (s *State) otherRange(n *node, published bool) (api.Range, bool) {
+	if published {
 		for r := range s.rangesOver(n, api.OtherPorts()[0]) {
 			return r, true
 		}
@@ -53,22 +53,22 @@ func (s *State) otherRange(n *node, manager api.Manager) (api.Range, bool) {
 }
 
 // rangeOf returns the range that a numbered port of a claim belongs to, or a zero one.
-func (s *State) rangeOf(n *node, manager api.Manager, p api.Port) api.Range {
+func (s *State) rangeOf(n *node, published bool, p api.Port) api.Range {
 	r, found := s.rangeAt(n, p)
 	if !found {
-		r, _ = s.otherRange(n, manager)
+		r, _ = s.otherRange(n, published)
 	}
 	return r
 }
 
 // rangesAround returns every range that a numbered port of a claim lies in.
-func (s *State) rangesAround(n *node, manager api.Manager, p api.Port) (in ports.Ranges) {
+func (s *State) rangesAround(n *node, published bool, p api.Port) (in ports.Ranges) {
 	for r := range s.rangesOver(n, p.Span()) {
 		if _, seen := in.Named(r.Name); !seen && r.Holds(p.Protocol, p.HostAddress) {
 			in = append(in, r)
 		}
 	}
-	if other, found := s.otherRange(n, manager); found && len(in.Open(p)) > 0 {
+	if other, found := s.otherRange(n, published); found && len(in.Open(p)) > 0 {
 		in = append(in, other)
 	}
 	return in
@@ -105,13 +105,13 @@ func (s *State) heldIn(n *node, r api.Range, u alloc.Union) alloc.Union {
 // heldInOther returns the numbers that containers of a node hold in the range with ports: other.
 func (s *State) heldInOther(n *node) *alloc.Set {
 	held := new(alloc.Set)
-	if _, found := s.otherRange(n, api.ManagedByDocker); !found || len(n.claims) == 0 {
+	if _, found := s.otherRange(n, true); !found || len(n.claims) == 0 {
 		return held
 	}
 	ranges := ports.Ranges(slices.Collect(maps.Values(s.ranges))).On(n.Labels)
 	for _, span := range ranges.Unguarded(api.Range{Ports: allNumbers()}) {
 		for c, p := range n.holders(api.TCPUDP, span) {
-			if c.ManagedBy == api.ManagedByDocker {
+			if c.DockerPublishes() {
 				for _, rest := range ranges.Exposed(p) {
 					held.Add(rest)
 				}

@@ -29,7 +29,7 @@ func (l nodeRanges) At(p api.Port) (api.Range, bool) { return l.state.rangeAt(l.
 // resolveRanges checks the range that each port names, and fills in the range
 // that holds each fixed number, and the address that a range's network gives.
 func (s *State) resolveRanges(n *node, c api.Claim) error {
-	other, _ := s.otherRange(n, c.ManagedBy)
+	other, _ := s.otherRange(n, c.DockerPublishes())
 	for i := range c.Ports {
 		p := &c.Ports[i]
 		if p.Range == other.Name {
@@ -45,7 +45,7 @@ func (s *State) resolveRanges(n *node, c api.Claim) error {
 		case c.Observed() && reason != ports.OutsideRange:
 			// Another system has chosen these numbers, so they are recorded as they are.
 			if p.Policy != api.PolicyNone {
-				p.Range = s.rangeOf(n, c.ManagedBy, *p).Name
+				p.Range = s.rangeOf(n, c.DockerPublishes(), *p).Name
 			}
 			continue
 		case err != nil:
@@ -57,7 +57,7 @@ func (s *State) resolveRanges(n *node, c api.Claim) error {
 			return portError(i, *p, api.CodeInvalid, "%v", err)
 		}
 		p.Range = r.Name
-		if err := s.checkAllow(n, c.ManagedBy, *p); err != nil {
+		if err := s.checkAllow(n, c.DockerPublishes(), *p); err != nil {
 			return portError(i, *p, api.CodeInvalid, "%v", err)
 		}
 	}
@@ -71,7 +71,7 @@ func (s *State) giveAddress(n *node, r api.Range, p *api.Port) error {
 		return nil
 	}
 	if p.Range == "" {
-		if in := s.rangesAround(n, "", *p); len(in) > 1 {
+		if in := s.rangesAround(n, false, *p); len(in) > 1 {
 			return cmp.Or(ports.CheckGrantable(in[0]), ports.CheckGrantable(in[1]))
 		}
 	}

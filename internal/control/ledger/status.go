@@ -184,13 +184,13 @@ func (s *State) ClaimEnforcement(c api.Claim, confirmed Confirmation) api.Enforc
 
 // addPort adds the ranges of a claim's port to its scope, and what they leave open or cannot honour.
 func (s *State) addPort(sc *scope, n *node, p api.Port) {
-	in := s.rangesAround(n, sc.claim.ManagedBy, p)
+	in := s.rangesAround(n, sc.claim.DockerPublishes(), p)
 	for _, kept := range ports.RangesOn(n.Node, nil).Around(p) {
 		if len(kept.Ports.Intersect(in.Exposed(p))) > 0 {
 			in = append(in, kept)
 		}
 	}
-	other, hasOther := s.otherRange(n, sc.claim.ManagedBy)
+	other, hasOther := s.otherRange(n, sc.claim.DockerPublishes())
 	for _, r := range in {
 		sc.ranges, sc.revision = append(sc.ranges, r), max(sc.revision, s.rangeRevisions[r.Name])
 	}
@@ -198,8 +198,11 @@ func (s *State) addPort(sc *scope, n *node, p api.Port) {
 	if p.HostAddress.IsLoopback() {
 		return
 	}
-	if err := s.checkAllow(n, sc.claim.ManagedBy, p); err != nil && len(in) > 0 {
+	if err := s.checkAllow(n, sc.claim.DockerPublishes(), p); err != nil && len(in) > 0 {
 		sc.narrowed = fmt.Sprintf("port %q lets in less than it asks for: %v", p.Name, err)
+	} else if err != nil && sc.claim.DockerPublishes() {
+		sc.narrowed = fmt.Sprintf("port %q is closed: it has sources of its own, and is in no range", p.Name)
+		return
 	}
 	at := p
 	at.HostAddress = cmp.Or(p.AddressOn(n.Node), n.Address)

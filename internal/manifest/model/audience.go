@@ -51,7 +51,10 @@ func (pl *Placement) CheckAllow(sources api.NamedSources) {
 		if p.Audience == "" || p.HostAddress.IsLoopback() || len(p.Allow) == 0 {
 			continue
 		}
-		if len(p.In) == 0 {
+		if len(p.In) == 0 && pl.Published {
+			pl.Notef(NotPermitted, p.Source, "port %q is closed: it has sources of its own, and is in no range; add a range that holds it, or one with ports: other and a permit", p.Name)
+			p.Allow, p.Audience = []api.Source{api.NoSource}, api.Audience(nil)
+		} else if len(p.In) == 0 {
 			pl.Notef(NotPermitted, p.Source, "port %q is in no range, so Berth cannot keep it to its own sources, and it is open to anyone; add a range that holds it", p.Name)
 			p.Allow = []api.Source{api.NoSource}
 		} else if err := ports.CheckAllow(p.Port.Port, p.In, sources); err != nil {

@@ -21,6 +21,8 @@ type Rules interface {
 type Placement struct {
 	Ports    []Placed
 	Findings []Finding
+	// Published says that Docker publishes the ports, so agents can close one that is in no range.
+	Published bool
 }
 
 // Placed is a port whose Range is the one that would hold it.

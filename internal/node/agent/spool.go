@@ -83,7 +83,7 @@ func (s *spool) trim(e *api.Event) {
 		if isBulky(c) {
 			name := s.add(bulk{c.Labels, c.Ports})
 			labels := api.Labels{spoolLabel: name}
-			for _, used := range []string{api.ObjectUIDLabel, api.ClusterLabel} {
+			for _, used := range []string{api.ObjectUIDLabel, api.ClusterLabel, api.HostNetworkLabel} {
 				if value := c.Labels[used]; value != "" {
 					labels[used] = value
 				}

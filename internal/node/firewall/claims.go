@@ -31,7 +31,12 @@ func (r *Rules) holdings(d demand) (all []holding) {
 			part.twin = 0 // it goes with the first number
 		}
 		guards := r.guardsOf(part, cell)
-		if len(guards) == 0 && d.part == partTarget && d.hostAddress.IsLoopback() {
+		// Own sources need a range. A container runs whether or not Berth agrees, so its port is closed.
+		closed := len(guards) == 0 && d.container && d.own != ""
+		if closed {
+			add(nil, part.tiledAt(KindOther, part.addresses(), ""))
+		}
+		if len(guards) == 0 && d.part == partTarget && (closed || d.hostAddress.IsLoopback()) {
 			add(nil, guardedTarget(part, &Guard{})) // it is for this host only, and needs no range to say so
 		}
 		// One set of entries cannot give a port its own sources in two ranges.

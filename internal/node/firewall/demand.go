@@ -74,7 +74,7 @@ func demandsOf(c api.Claim) []demand {
 			continue
 		}
 		d.span, d.hostAddress, d.family, d.shut = p.Span(), p.HostAddress, p.Family, c.Shut(p)
-		d.container = c.ManagedBy == api.ManagedByDocker || c.ManagedBy == containerManager
+		d.container = c.DockerPublishes() || c.ManagedBy == containerManager
 		for _, source := range p.Allow {
 			d.own += string(source) + " "
 		}

@@ -21,7 +21,7 @@ const (
 	KindLoopback                   // the port is also translated for callers on 127.0.0.1
 	KindLocalOnly                  // the port is published on loopback, where no other host may call it
 	KindOwn                        // the port has the sources of Range, which is a [Guard.Key]
-	KindOther                      // a container publishes the port, so the range of other ports has it if no other does
+	KindOther                      // a container publishes the port, and it goes to the range of other ports; without that, it is closed
 	KindTarget                     // Berth translates some host port to this one
 	KindObservedTarget             // another system does
 	KindGuardedTarget              // the port is limited to the sources of Range

@@ -215,6 +215,9 @@ func (r *Rules) filter(p Packet) Verdict {
 	}
 	guard := r.GuardFor(p)
 	if guard == nil {
+		if h, closed := r.findAtHost(KindOther, p); closed {
+			return Verdict{Reason: ReasonShut, Claim: h.claim, Port: h.port}
+		}
 		return Verdict{Allowed: true, Reason: ReasonUnguarded}
 	}
 	if shut, ok := r.find(KindShut, p.Protocol, netip.Addr{}, uint16(p.Port)); ok {

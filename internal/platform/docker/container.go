@@ -74,8 +74,8 @@ func (c Container) HostPorts(ranges ports.Ranges, sources api.NamedSources, own 
 		}
 	}
 	claimed = s.claimed(placement)
-	if unguarded := Unguarded(claimed, ranges); len(unguarded) > 0 {
-		problems.Others = append(problems.Others, fmt.Sprintf("host port %[1]s is in no range, so it is unguarded; add the range {name: %.63[2]s, ports: '%[1]s', allow: [SOURCES], managedBy: docker}, or one with ports: other",
+	if unguarded := Unguarded(claimed, !c.OnHost(), ranges); len(unguarded) > 0 {
+		problems.Others = append(problems.Others, fmt.Sprintf("host port %[1]s is in no range, so it is unguarded; add the range {name: %.63[2]s, ports: '%[1]s', allow: [SOURCES], managedBy: docker}",
 			unguarded, c.ServiceName()))
 	}
 	return claimed, problems
@@ -110,14 +110,15 @@ func (s Service) claimed(placement model.Placement) (claimed []api.Port) {
 	return claimed
 }
 
-// Unguarded returns the numbers of a container's ports that are neither in a range nor on loopback.
-func Unguarded(claimed []api.Port, ranges ports.Ranges) api.Spans {
-	if _, closesAll := ranges.Other(); closesAll {
+// Unguarded returns the numbers of a container's ports that are neither in a range nor on
+// loopback, and that nothing else closes. Published is false on the host's network.
+func Unguarded(claimed []api.Port, published bool, ranges ports.Ranges) api.Spans {
+	if _, closesAll := ranges.Other(); closesAll && published {
 		return nil
 	}
 	var exposed []api.Span
 	for _, p := range claimed {
-		if !p.HostAddress.IsLoopback() {
+		if closed := published && len(p.Allow) > 0; !closed && !p.HostAddress.IsLoopback() {
 			exposed = append(exposed, ranges.Exposed(p)...)
 		}
 	}

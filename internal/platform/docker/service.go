@@ -92,7 +92,7 @@ func (s Service) Workload() model.Workload {
 	if s.onHost() && len(s.Ports) == 0 {
 		w.Notef(model.NotRead, s.Source, "service %q uses the host's network, and the file does not say which ports it listens on; list them under expose", s.Name)
 	}
-	w.Rules = rules(w.Ports)
+	w.Rules = rules{w.Ports, !s.onHost()}
 	return w
 }
 
@@ -149,13 +149,20 @@ func (s Service) checkNetworkMode(w *model.Workload, p Port) {
 }
 
 // rules are the ports of one service.
-type rules []model.Port
+type rules struct {
+	ports []model.Port
+	// published is false on the host's network.
+	published bool
+}
 
 // Place implements [model.Rules].
 func (r rules) Place(ranges ports.Ranges) model.Placement {
-	var pl model.Placement
-	other, _ := ranges.Other()
-	for _, p := range r {
+	pl := model.Placement{Published: r.published}
+	var other api.Range
+	if r.published {
+		other, _ = ranges.Other()
+	}
+	for _, p := range r.ports {
 		var placed *model.Placed
 		if p.Policy == api.PolicyDynamic && p.Within.First == 0 {
 			placed = placeEphemeral(&pl, p, other)

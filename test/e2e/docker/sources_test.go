@@ -129,7 +129,7 @@ func TestThePageOnSources(t *testing.T) {
 		"HTML":       func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "<!DOCTYPE html>\n<p>10.1.0.0/24") },
 		"no address": func(http.ResponseWriter, *http.Request) {},
 		"every":      func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "0.0.0.0/1\n128.0.0.0/1\n") },
-		"cut off": func(w http.ResponseWriter, _ *http.Request) {
+		"to its end": func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Content-Length", "100")
 			fmt.Fprint(w, "10.1.0.0/24\n")
 		},
@@ -181,4 +181,19 @@ func TestTheFileThatInitPrintsCutsNothingOff(t *testing.T) {
 	s.reaches(s.outside, serving...)
 	s.reaches(s.host, "tcp 127.0.0.1:9000")
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:9000")
+}
+
+func TestOtherPortsLeaveTheHostsProgramsAloneWhateverAnImageDeclares(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.startDocker("")
+	s.image("shop", 80)
+	s.start("./echo 22")
+	s.write("berth.yaml", "ranges: [{name: rest, ports: other, managedBy: docker}]")
+	s.up("--docker")
+	s.sh("docker run -d --name forge --network host --expose 22 shop; docker run -d --name later -p 9000:80 shop")
+	s.await("berth claims", `(?s)forge.* 22/tcp .*later.*enforced`)
+	s.reaches(s.outside, "tcp 198.51.100.1:22")
+	s.isKeptFrom(s.outside, "tcp 198.51.100.1:9000")
+	s.await("berth doctor || true", `22.* no range`)
 }

@@ -297,3 +297,15 @@ func TestOtherPortsAreClosedFromAContainersFirstPacket(t *testing.T) {
 	p.update([]api.Claim{seen, claimed}, nil)
 	p.lets("office outside", "tcp [fd01::1]:8080")
 }
+
+func TestAContainersPortWithOwnSourcesIsClosedOutsideEveryRange(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	serve(s.node, 8080, 9000)
+	web := api.Claim{Name: "web", ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 8080, Allow: []api.Source{office4}}, {HostPort: 9000}}}
+	p := s.enforce(nil, []api.Range{newRange("game", 7001, 7001, "any")}, web)
+	p.lets("nobody", "tcp 10.1.0.1:8080", "tcp [fd01::1]:8080")
+	p.lets("office outside", "tcp 10.1.0.1:9000")
+	p.update([]api.Claim{web}, nil)
+	p.lets("office outside", "tcp 10.1.0.1:8080")
+}

@@ -94,7 +94,7 @@ func (b *builder) arriving() {
 		hostPorts = append(hostPorts, rule(ip4.only(), ip4.daddr().within(loopbackNetwork()), s.holds(), goTo(sourcesChain(""))))
 	}
 	b.refuseEarly()
-	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress(slices.Concat(hostPorts, b.orDiscarded(ranges)))...)
+	b.hook(guardChain, nftables.ChainTypeFilter, nftables.ChainHookPrerouting, -150, b.atOwnAddress(slices.Concat(hostPorts, ranges))...)
 
 	// What is delivered to the host without being at one of its addresses: broadcasts,
 	// and calls to a Service's address that IPVS, at 99, has not taken.
@@ -114,14 +114,6 @@ func (b *builder) arriving() {
 			b.addressSet(setServices, f, b.host.Services)
 		}
 	}
-}
-
-// orDiscarded adds the rule for discarded datagrams where every packet of theirs comes to it: last if it can.
-func (b *builder) orDiscarded(ranges []step) []step {
-	if b.rules.Other() != nil {
-		return append([]step{discarded()}, ranges...)
-	}
-	return append(slices.Clip(ranges), discarded())
 }
 
 // addressSet declares a hash set of the single addresses among some networks.

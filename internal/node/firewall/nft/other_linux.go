@@ -10,15 +10,14 @@ import (
 // This file has the chains for the range of other ports. It has those that the agent
 // knows containers to publish. The rest are told by where Docker's translation leads them.
 
-// unranged returns what becomes of a packet for a port that no range has by its numbers, or nil if nothing does.
+// unranged returns what becomes of a packet for a port that no range has by its numbers.
 func (b *builder) unranged() step {
-	other := b.rules.Other()
-	if other == nil {
-		return nil
+	published, unseen := sourcesChain(""), []step(nil)
+	if other := b.rules.Other(); other != nil {
+		published = rangeChain(other.Name, other.Mode)
+		unseen = []step{rule(isFirstPacket(), notIn(setOpened, dport()), setLabel(flows.LabelUnranged))}
 	}
-	b.chain("unranged", append(
-		each(b.setsOf(firewall.KindOther), goTo(rangeChain(other.Name, other.Mode))),
-		rule(isFirstPacket(), notIn(setOpened, dport()), setLabel(flows.LabelUnranged)))...)
+	b.chain("unranged", slices.Concat([]step{discarded()}, each(b.setsOf(firewall.KindOther), goTo(published)), unseen)...)
 	return goTo("unranged")
 }
 

@@ -69,6 +69,9 @@ func (p *pass) add(container running) {
 		p.problems.Addf(container.Name, "%s", text)
 	}
 	labels := api.Labels{containerLabel: container.Name, idLabel: container.id}
+	if container.OnHost() {
+		labels[api.HostNetworkLabel] = "true"
+	}
 	for _, text := range problems.Labels {
 		// No event tells of a source or a range that would mend it.
 		p.problems.Retryf(container.Name, "%s", text)
@@ -77,13 +80,14 @@ func (p *pass) add(container running) {
 	if len(claimed) == 0 {
 		return
 	}
-	bare, err := api.Claim{
+	asked := api.Claim{
 		Name: claimName(p.Node, container.Name), Node: p.Node, ManagedBy: api.ManagedByDocker,
 		Labels: labels, Ports: claimed, Ready: &container.ready,
-	}.Normalize()
+	}
+	bare, err := asked.Normalize()
 	if err != nil {
 		p.problems.Addf(container.Name, "it gets no claim: %v", err)
-		p.refused = append(p.refused, refusal{container.Name, err, docker.Unguarded(claimed, p.ranges)})
+		p.refused = append(p.refused, refusal{container.Name, err, docker.Unguarded(claimed, asked.DockerPublishes(), p.ranges)})
 		return
 	}
 	c := bare
@@ -124,7 +128,7 @@ func (p *pass) apply(ctx context.Context) error {
 
 func (p *pass) noteRefusal(c api.Claim, err error) {
 	p.problems.Retryf(c.Labels[containerLabel], "Berth refused a change to claim %s: %v", c.Name, err)
-	p.refused = append(p.refused, refusal{c.Labels[containerLabel], err, docker.Unguarded(p.want[c.Name].Ports, p.ranges)})
+	p.refused = append(p.refused, refusal{c.Labels[containerLabel], err, docker.Unguarded(p.want[c.Name].Ports, c.DockerPublishes(), p.ranges)})
 }
 
 func (p *pass) noteClashes(granted api.Claim) {
