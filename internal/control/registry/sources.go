@@ -57,6 +57,7 @@ func (r *Registry) Apply(ctx context.Context, a api.Apply) (applied api.Applied,
 
 // writeSource takes as many steps as the change needs. Each has the registry's patience to itself.
 func (r *Registry) writeSource(ctx context.Context, w ledger.SourceWrite) error {
+	keepingUp := true
 	for again := true; again && !visitOf(ctx).DryRun; w.Begun = true {
 		err := r.transact(ctx, func(s *ledger.State) ledger.Step {
 			step := s.WriteSource(w, time.Now())
@@ -68,8 +69,18 @@ func (r *Registry) writeSource(ctx context.Context, w ledger.SourceWrite) error 
 		} else if err != nil {
 			return err
 		}
+		keepingUp = keepingUp && again && r.letAgentsFollow(ctx)
 	}
 	return nil
+}
+
+// letAgentsFollow lets the agents catch up, so that a release does not queue behind
+// the rest of a long list. It reports false if one is too slow to wait for.
+func (r *Registry) letAgentsFollow(ctx context.Context) bool {
+	const patience = time.Second
+	began := time.Now()
+	_, err := r.Wait(ctx, api.Token{Role: api.RoleAdmin}, api.Wait{For: api.Duration(patience), UntilSettled: true})
+	return err == nil && time.Since(began) < patience
 }
 
 // RefreshSource stores what fetch makes of a source that is due, unless another server
