@@ -72,7 +72,7 @@ func (h Host) spared() map[sockets.Listener]string {
 	published := h.published()
 	for _, l := range h.Listeners {
 		program, known := h.Programs[l.Socket]
-		why := ""
+		var why string
 		switch {
 		case l.Address.IsLoopback() || published[l.Protocol].Contains(l.Port):
 			continue

@@ -196,10 +196,6 @@ func (f field) within(p netip.Prefix) step {
 	return f.masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpEq, p.Addr().AsSlice())
 }
 
-func (f field) outside(p netip.Prefix) step {
-	return f.masked(net.CIDRMask(p.Bits(), p.Addr().BitLen()), expr.CmpOpNeq, p.Addr().AsSlice())
-}
-
 // span compares a port with a span: for being in it with CmpOpEq, and outside it with CmpOpNeq.
 func (f field) span(op expr.CmpOp, s api.Span) step {
 	from, to := binary.BigEndian.AppendUint16(nil, uint16(s.First)), binary.BigEndian.AppendUint16(nil, uint16(s.Last))
