@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
@@ -51,7 +52,10 @@ ranges:
 	if h.Docker {
 		d.comment(`Whatever else a container publishes is closed. Its label berth.allow=SOURCE opens it.`)
 		d.text.WriteString("  - {name: rest, ports: other, managedBy: docker, permit: [any]}\n")
-	} else if len(d.names) == 1 {
+	} else {
+		d.comment("Docker's socket was not found. If this host has containers, start Docker and run berth init again.")
+	}
+	if !h.Docker && len(d.names) == 1 {
 		d.comment("Nothing serves other hosts yet. A claim gets its ports from a range such as this one.")
 		d.add("default", api.TCPUDP, api.Spans{{First: 7000, Last: 7099}}.Without(d.taken[api.TCP]).Without(d.taken[api.UDP]), "allow: []")
 	}
@@ -74,7 +78,7 @@ func (h Host) spared() map[sockets.Listener]string {
 		program, known := h.Programs[l.Socket]
 		var why string
 		switch {
-		case l.Address.IsLoopback() || published[l.Protocol].Contains(l.Port):
+		case l.Address.IsLoopback() || h.isDockers(l):
 			continue
 		case program.Role == sockets.RoleSSH || l.Protocol == api.TCP && (l.Port == sockets.SSHPort || h.Logins.Contains(l.Port)):
 			why = "SSH"
@@ -82,6 +86,8 @@ func (h Host) spared() map[sockets.Listener]string {
 			why = "its program cannot be seen; run berth init as root"
 		case program.Role != sockets.RoleOrdinary:
 			why = fmt.Sprintf("%q, which the host depends on", cmp.Or(program.Name, "kernel"))
+		case published[l.Protocol].Contains(l.Port):
+			why = fmt.Sprintf("%q, at another address than the container with this number", program.Name)
 		case h.Ephemeral.Contains(l.Port) || l.Protocol == api.UDP && (l.Port == dhcpClient || l.Port == dhcp6Client):
 			why = fmt.Sprintf("%q, probably as a client", program.Name)
 		default:
@@ -93,6 +99,15 @@ func (h Host) spared() map[sockets.Listener]string {
 }
 
 const dhcpClient, dhcp6Client = 68, 546
+
+// isDockers reports whether a listener is where Docker publishes a port.
+func (h Host) isDockers(l sockets.Listener) bool {
+	here := func(p docker.Port) bool {
+		everywhere := l.Address.IsUnspecified() && (!p.HostIP.IsValid() || p.HostIP.IsUnspecified())
+		return p.Published && api.Protocol(p.Protocol) == l.Protocol && p.Host.Contains(l.Port) && (everywhere || p.HostIP == l.Address)
+	}
+	return slices.ContainsFunc(h.Containers, func(c docker.Container) bool { return slices.ContainsFunc(c.Ports, here) })
+}
 
 func (h Host) published() map[api.Protocol]api.Spans {
 	all := map[api.Protocol]api.Spans{}
@@ -123,6 +138,7 @@ type draft struct {
 }
 
 func (d *draft) containers(h Host) {
+	ofHost := maps.Clone(d.taken)
 	for _, c := range slices.SortedFunc(slices.Values(h.Containers), func(a, b docker.Container) int { return cmp.Compare(a.Name, b.Name) }) {
 		numbers := publishedBy(c)
 		about := fmt.Sprintf("Container %q.", c.Name)
@@ -130,7 +146,21 @@ func (d *draft) containers(h Host) {
 			about += " If Docker picked its number, the next one is closed; use a label, or a fixed number."
 		}
 		d.service(c.Name, about, numbers, "managedBy: docker, allow: [any]")
+		for _, p := range c.Ports {
+			if protocol := api.Protocol(p.Protocol); p.Published && p.HostIP.IsValid() && !p.HostIP.IsLoopback() && ofHost[protocol].Overlaps(p.Host) {
+				d.comment(about + " The host has this number at another address.")
+				d.add(c.Name, protocol, api.Spans{p.Host}, fmt.Sprintf("protocol: %s, network: %q, managedBy: docker, allow: [any]", protocol, networkOf(p.HostIP)))
+			}
+		}
 	}
+}
+
+// networkOf returns the addresses at which a port listens that is bound to this one.
+func networkOf(address netip.Addr) netip.Prefix {
+	if address.IsUnspecified() {
+		return netip.PrefixFrom(address, 0)
+	}
+	return netip.PrefixFrom(address, address.BitLen())
 }
 
 func (d *draft) programs(h Host, spared map[sockets.Listener]string) {

@@ -50,9 +50,10 @@ func TestADraftKeepsWhatServesAndLeavesSSHAlone(t *testing.T) {
 	h.Containers = []docker.Container{
 		{Name: "shop_web", Ports: []docker.Port{publish("tcp", 80, "0.0.0.0"), publish("tcp", 443, "::"), publish("udp", 443, "0.0.0.0"), publish("tcp", 5432, "127.0.0.1")}},
 		{Name: "twin", Ports: []docker.Port{publish("tcp", 80, "10.0.0.2")}},
+		{Name: "forge", Ports: []docker.Port{publish("tcp", 2222, "10.0.0.3")}},
 	}
 	text := draft.File(h)
-	const want = "shop-web=80,443/tcp[any] shop-web-2=443/udp[any] rest-2=8000/tcp[any] evil-name-x=6379/tcp[any] rest=other/[]"
+	const want = "forge=2222/tcp[any] shop-web=80,443/tcp[any] shop-web-2=443/udp[any] rest-2=8000/tcp[any] evil-name-x=6379/tcp[any] rest=other/[]"
 	if got := ranges(t, text); got != want {
 		t.Errorf("got  %s\nwant %s\n%s", got, want, text)
 	}
