@@ -87,7 +87,12 @@ func (a *agent) setContainers(targets map[netip.Addr][]api.Port) {
 	a.containers = now
 	if a.hasState && len(put)+len(removed) > 0 {
 		a.recordHost()
-		a.note(a.kernel.Update(removed, put))
+		for _, c := range a.known.View.Claims {
+			if c.DockerPublishes() && !a.known.Inherited {
+				put = append(put, c)
+			}
+		}
+		a.note(a.kernel.Update(removed, firewall.CloseInherited(put, now)))
 	}
 }
 

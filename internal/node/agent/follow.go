@@ -126,7 +126,7 @@ func (a *agent) enforce(e api.Event, change replica.Change, clockStep time.Durat
 			err = a.kernel.UpdateSources(a.known.Sources())
 		}
 		a.noteBans(change.Access)
-		a.note(cmp.Or(err, a.kernel.UpdateAccess(change.Access), a.kernel.Update(a.podCheck.filter(change.Removed, change.Put))))
+		a.note(cmp.Or(err, a.kernel.UpdateAccess(change.Access), a.kernel.Update(a.podCheck.filter(change.Removed, firewall.CloseInherited(change.Put, a.containers)))))
 	}
 	// A ban may last longer in the kernel than it should, since the servers end it. A grant may not.
 	if clockStep > clockTolerance && a.kernel != nil && len(a.known.View.Grants) > 0 {
@@ -157,7 +157,7 @@ func (a *agent) installReviewed(ranges []api.Range) {
 	last := a.rules
 	a.rules = firewall.NewRules(a.known.Node, ranges, a.lockout.heldPorts())
 	a.rules.Now, a.rules.Sources = a.clock.now, a.known.Sources()
-	a.rules.Update(nil, slices.AppendSeq(a.podCheck.filterAll(a.known.View.Claims), maps.Values(a.containers)))
+	a.rules.Update(nil, slices.AppendSeq(firewall.CloseInherited(a.podCheck.filterAll(a.known.View.Claims), a.containers), maps.Values(a.containers)))
 	if a.clock.set { // after a reboot, nobody can tell how long a grant has left until a server is heard
 		a.rules.UpdateAccess(a.known.Grants())
 	}

@@ -60,7 +60,7 @@ func (r *reporter) notices() (all []api.Notice) {
 		add(api.CauseTableUnknown, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent has no record of the kernel's table, and leaves it alone. Once the node thaws or is recovered, the table's ports close until they are claimed again, and the bans that the agent cannot name are lifted; berth firewall show lists both")
 	}
 	if names := r.known.Frozen.SourceNames(); names != "" {
-		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; define them again with berth apply", names)
+		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; that ends once berth apply has defined them, and a refresh has worked", names)
 	}
 	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
 	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)

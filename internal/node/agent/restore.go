@@ -171,7 +171,7 @@ func (s *state) addLasting(rules *firewall.Rules) {
 		}
 		claims = append(claims, c)
 	}
-	rules.Update(nil, slices.AppendSeq(claims, maps.Values(s.Containers)))
+	rules.Update(nil, slices.AppendSeq(firewall.CloseInherited(claims, s.Containers), maps.Values(s.Containers)))
 	clock := &serverClock{uptime: uptime}
 	clock.restore(s.Clock, newIdentity().Process.Boot)
 	rules.Now, rules.Sources = clock.now, s.Sources()

@@ -54,15 +54,6 @@ func demandsAfter(removed, put []api.Claim) demandsByClaim {
 	return claims
 }
 
-// containerManager marks the stand-in claims of [ContainerTarget]. No real manager has such a name.
-const containerManager api.Manager = "(container)"
-
-// ContainerTarget returns a claim that opens nothing, and tells the rules that
-// ports lead to a container's address. No real claim can have its name.
-func ContainerTarget(address netip.Addr, ports []api.Port) api.Claim {
-	return api.Claim{Name: "container " + address.String(), ManagedBy: containerManager, TargetAddress: address, Ports: ports}
-}
-
 func demandsOf(c api.Claim) []demand {
 	var all []demand
 	for _, p := range c.Ports {

@@ -73,6 +73,9 @@ func (c Container) HostPorts(ranges ports.Ranges, sources api.NamedSources, own 
 			problems.Others = append(problems.Others, f.Message)
 		}
 	}
+	if _, asks := NamedIn(c.Labels); asks && c.OnHost() && len(s.Ports) == 0 {
+		problems.Others = append(problems.Others, fmt.Sprintf("its label %s does nothing, since it uses the host's network and exposes no port; give it --expose PORT, and a range that holds the port", AllowLabel))
+	}
 	claimed = s.claimed(placement)
 	if unguarded := Unguarded(claimed, !c.OnHost(), ranges); len(unguarded) > 0 {
 		problems.Others = append(problems.Others, fmt.Sprintf("host port %[1]s is in no range, so it is unguarded; add the range {name: %.63[2]s, ports: '%[1]s', allow: [SOURCES], managedBy: docker}",

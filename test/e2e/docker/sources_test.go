@@ -171,7 +171,10 @@ func TestTheFileThatInitPrintsCutsNothingOff(t *testing.T) {
 	s.start("./echo 22")
 	s.start("./echo 6379")
 	s.sh("docker run -d --name web -p 8080:80 -p 8080:80/udp shop")
-	serving := []string{"tcp 198.51.100.1:22", "tcp 198.51.100.1:6379", "tcp 198.51.100.1:8080", "udp 198.51.100.1:8080"}
+	s.start("./echo 10.1.0.1:2224")
+	s.sh("docker run -d --name forge -p 198.51.100.1:2224:80 shop")
+	s.reaches(s.office, "tcp 10.1.0.1:2224")
+	serving := []string{"tcp 198.51.100.1:2224", "tcp 198.51.100.1:22", "tcp 198.51.100.1:6379", "tcp 198.51.100.1:8080", "udp 198.51.100.1:8080"}
 	s.reaches(s.outside, serving...)
 	if file := s.sh("berth init | tee berth.yaml"); !strings.Contains(file, "22/tcp: SSH") || !strings.Contains(file, `Container "web"`) || !strings.Contains(file, `Program "echo"`) {
 		t.Errorf("the file is:\n%s", file)
@@ -179,6 +182,7 @@ func TestTheFileThatInitPrintsCutsNothingOff(t *testing.T) {
 	s.up("--docker")
 	s.sh("docker run -d --name later -p 9000:80 shop")
 	s.reaches(s.outside, serving...)
+	s.reaches(s.office, "tcp 10.1.0.1:2224")
 	s.reaches(s.host, "tcp 127.0.0.1:9000")
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:9000")
 }
@@ -190,10 +194,35 @@ func TestOtherPortsLeaveTheHostsProgramsAloneWhateverAnImageDeclares(t *testing.
 	s.image("shop", 80)
 	s.start("./echo 22")
 	s.write("berth.yaml", "ranges: [{name: rest, ports: other, managedBy: docker}]")
-	s.up("--docker")
+	up := s.up("--docker")
 	s.sh("docker run -d --name forge --network host --expose 22 shop; docker run -d --name later -p 9000:80 shop")
 	s.await("berth claims", `(?s)forge.* 22/tcp .*later.*enforced`)
 	s.reaches(s.outside, "tcp 198.51.100.1:22")
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:9000")
 	s.await("berth doctor || true", `22.* no range`)
+	s.sh("docker run -d --name mute --network host --label berth.allow=10.1.0.0/24 shop 5006")
+	up.Await("berth.allow.*exposes no port")
+}
+
+func TestAContainerInheritsNoLabelWhileTheServerIsDown(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.write("berth.yaml", "ranges: [{name: rest, ports: other, managedBy: docker, permit: [any]}]")
+	s.startDocker("")
+	s.image("shop", 80)
+	server := s.start("berth server --data /var/lib/server --token-file admin.token")
+	server.Await("msg=ready")
+	s.host.Env = append(s.host.Env, "BERTH_TOKEN_FILE=admin.token")
+	s.sh("berth apply -f berth.yaml")
+	s.start("berth agent --node n1 --address 10.1.0.1 --token-file admin.token --docker").Await("agent ready")
+	s.sh("for port in 5001 5002 5003; do docker run -d --name old$port -p $port:80 --label berth.allow=any shop; done")
+	s.reaches(s.outside, "tcp 198.51.100.1:5001", "tcp 198.51.100.1:5002", "tcp 198.51.100.1:5003")
+	server.end("TERM")
+	s.sh(`docker rm -f old5001 old5002 old5003
+		docker run -d -p 5001:80 shop
+		docker run -d -p 5002:80 --label berth.allow=10.1.0.0/24 shop
+		docker run -d -p 5003:80 --label berth.allow=Any shop`)
+	s.reaches(s.host, "tcp 127.0.0.1:5001", "tcp 127.0.0.1:5002")
+	s.reaches(s.outside, "tcp 198.51.100.1:5003")
+	s.isKeptFrom(s.outside, "tcp 198.51.100.1:5001", "tcp [2001:db8::1]:5001", "tcp 198.51.100.1:5002")
 }
