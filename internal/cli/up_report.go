@@ -41,7 +41,7 @@ func (r *upReport) print(claims []api.Claim) {
 func (r *upReport) fillRanges(t *table) {
 	t.row("RANGE", "PORTS", "ALLOWED")
 	for _, each := range r.ranges.On(r.node.Labels) {
-		t.row(each.Name, each.Ports, r.audience(api.Port{Range: each.Name}))
+		t.row(each.Name, portsOfRange(each), r.audience(api.Port{Range: each.Name}))
 	}
 }
 
@@ -61,6 +61,9 @@ func (r *upReport) fillClaims(t *table, claims []api.Claim) {
 func (r *upReport) audience(p api.Port) string {
 	audience := audienceOf(r.ranges, p)
 	each, _ := r.ranges.Named(p.Range)
+	if len(each.Deny) > 0 {
+		audience += "; deny " + api.Audience(each.Deny)
+	}
 	if open := each.Ports.Intersect(r.node.Status.HeldBackPorts); len(open) > 0 {
 		return fmt.Sprintf("%s (NOT on %s, which stays open to anyone unless claimed; see the log)", audience, open)
 	}

@@ -100,7 +100,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 	case api.CauseKeptBans:
 		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover --force"
 	case api.CauseKeptSources:
-		f.Severity, f.Fix = Warning, "run berth apply; or give them up with berth nodes recover "+n.Name+" --force"
+		f.Severity, f.Fix = Warning, "run berth apply, and mend what berth sources reports; or give them up with berth nodes recover "+n.Name+" --force"
 	case api.CauseTableUnknown:
 		f.Fix = "apply the ranges and make the bans again; if the node then still recovers: berth nodes recover " + n.Name + " --force"
 	case api.CauseDoubt:

@@ -131,7 +131,9 @@ func (e *effects) move(before, after api.Range, givers, takers Ranges) {
 	if len(gained) > 0 {
 		e.guard(e.text(gained), after)
 	}
-	if lost = takers.For(e.protocol, netip.Addr{}).Outside(lost); len(lost) > 0 {
+	if lost = takers.For(e.protocol, netip.Addr{}).Outside(lost); len(lost) > 0 && before.ManagedBy == api.ManagedByDocker && !before.IsOther() {
+		e.add(api.EffectOpens, "opens %s to anyone: no longer filtered, unless a range has ports: other", e.text(lost))
+	} else if len(lost) > 0 {
 		e.add(api.EffectOpens, "opens %s to anyone: no longer filtered", e.text(lost))
 	}
 	if kept := had.Intersect(has); len(kept) > 0 {

@@ -128,9 +128,25 @@ func (s *State) userOf(source string, ranges []api.Range, now time.Time) string 
 
 func (s *State) checkUnused(source string, ranges []api.Range, now time.Time) error {
 	if user := s.userOf(source, ranges, now); user != "" {
-		return api.Errorf(api.CodeRangeInUse, "cannot remove source %q, since %s uses it; change or remove that first", source, user)
+		return errSourceInUse(source, user)
 	}
 	return nil
+}
+
+// CheckUnclaimed refuses to remove a source that is among a port's own.
+func (s *State) CheckUnclaimed(source string) (err error) {
+	uses := func(p api.Port) bool { return slices.Contains(p.Allow, api.Source(source)) }
+	s.claims.Ascend(func(c named) bool {
+		if slices.ContainsFunc(c.entry.claim().Ports, uses) {
+			err = errSourceInUse(source, "claim "+c.name)
+		}
+		return err == nil
+	})
+	return err
+}
+
+func errSourceInUse(source, user string) error {
+	return api.Errorf(api.CodeRangeInUse, "cannot remove source %q, since %s uses it; change or remove that first", source, user)
 }
 
 // RemoveSource decides a request to remove a source. It and a change of the ranges,

@@ -128,6 +128,10 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 
 // effectOf returns the state to which an agent's notice leads, or "" if it has no bearing.
 func (sc scope) effectOf(n api.Notice) api.FirewallState {
+	namesSource := func(r api.Range) bool { return len(r.SourceNames()) > 0 }
+	if n.Cause == api.CauseKeptSources && slices.ContainsFunc(sc.ranges, namesSource) {
+		return api.Pending // the node lets in others than the servers think
+	}
 	if n.Cause == api.CauseTableUnknown || n.Cause == api.CauseKeptSources {
 		return api.Enforced // the node may have no range of the servers'
 	}

@@ -49,7 +49,7 @@ func (r *Registry) Apply(ctx context.Context, a api.Apply) (applied api.Applied,
 	applied.Sources, applied.Effects = plan.Changes, plan.Effects
 	for _, name := range plan.Remove {
 		if err == nil {
-			_, err = r.RemoveSource(ctx, name)
+			err = r.transact(ctx, func(s *ledger.State) ledger.Step { return s.RemoveSource(name, time.Now()) })
 		}
 	}
 	return applied, err
@@ -100,10 +100,14 @@ func (r *Registry) RefreshSource(ctx context.Context, name string, alone time.Du
 	return r.writeSource(ctx, w)
 }
 
-// RemoveSource removes a source that no range or ban uses, and reports whether there was one.
+// RemoveSource removes a source that nothing uses, and reports whether there was one.
+// Pruning does not ask the claims: a file that drops a source must shut its callers out.
 func (r *Registry) RemoveSource(ctx context.Context, name string) (existed bool, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
 		_, existed = s.Source(name)
+		if err := s.CheckUnclaimed(name); existed && err != nil {
+			return ledger.Step{Err: err}
+		}
 		return s.RemoveSource(name, time.Now())
 	})
 	return existed, err

@@ -141,6 +141,11 @@ func TestSourcesInUseStay(t *testing.T) {
 	if left := succeeds(s.Client.Sources(ctx))(t); len(left) != 1 {
 		t.Fatalf("pruning left %+v", left)
 	}
+
+	s.AddNode(t, "n1", "10.0.0.5")
+	succeeds(s.Client.Apply(ctx, api.Apply{Ranges: []api.Range{{Name: "admin", Ports: admin.Ports, Allow: []api.Source{"any"}}}}))(t)
+	succeeds(s.Client.PutClaim(ctx, api.Claim{Name: "c", Node: "n1", Ports: []api.Port{{Range: "admin", Allow: []api.Source{"vpn"}}}}))(t)
+	refusedWith(t, s.Client.RemoveSource(ctx, "vpn"), "claim c uses it")
 }
 
 func TestOnlyAdminsSeeTheKeyInAURL(t *testing.T) {
