@@ -2,11 +2,10 @@ package api
 
 import (
 	"bytes"
+	"encoding/json"
 	"iter"
 	"net/netip"
 	"slices"
-
-	"github.com/go-json-experiment/json/jsontext"
 )
 
 // NetworkShards is how many parts a [NetworkSet] has. The store has a record for each.
@@ -216,18 +215,12 @@ func (s NetworkSet) MarshalJSON() ([]byte, error) {
 
 // UnmarshalJSON reads a list of addresses and CIDRs.
 func (s *NetworkSet) UnmarshalJSON(text []byte) error {
-	var networks []netip.Prefix
-	// A list may be very long, so it is read in one pass, without a copy of its texts.
-	tokens := jsontext.NewDecoder(bytes.NewBuffer(text))
-	if first, err := tokens.ReadToken(); err != nil || first.Kind() != '[' && first.Kind() != 'n' {
+	var sources []string
+	if json.Unmarshal(text, &sources) != nil {
 		return Errorf(CodeInvalid, "networks are a list of addresses and CIDRs")
 	}
-	for tokens.StackDepth() > 0 && tokens.PeekKind() != ']' {
-		item, err := tokens.ReadToken()
-		if err != nil {
-			return err
-		}
-		source := item.String()
+	networks := make([]netip.Prefix, 0, len(sources))
+	for _, source := range sources {
 		if p, err := netip.ParsePrefix(source); err == nil && checkNetwork(p) == nil {
 			networks = append(networks, p)
 			continue
