@@ -17,7 +17,11 @@ func (b *builder) unranged() step {
 		published = rangeChain(other.Name, other.Mode)
 		unseen = []step{rule(isFirstPacket(), notIn(setOpened, dport()), setLabel(flows.LabelUnranged))}
 	}
-	b.chain("unranged", slices.Concat([]step{discarded()}, each(b.setsOf(firewall.KindOther), goTo(published)), unseen)...)
+	rules := slices.Concat([]step{discarded()}, each(b.setsOf(firewall.KindOther), goTo(published)), unseen)
+	if len(rules) == 1 {
+		return rules[0] // a jump would slow every packet that is not Berth's
+	}
+	b.chain("unranged", rules...)
 	return goTo("unranged")
 }
 
