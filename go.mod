@@ -63,7 +63,7 @@ require (
 	sigs.k8s.io/yaml v1.6.0
 )
 
-require github.com/google/renameio/v2 v2.0.2 // indirect
+require github.com/google/renameio/v2 v2.0.2
 
 require (
 	cel.dev/expr v0.25.3 // indirect
