@@ -140,6 +140,7 @@ func TestThePageOnSources(t *testing.T) {
 		s.isKeptFrom(s.office, "tcp 10.1.0.1:443")
 	}
 	s.await("berth doctor || true", `(?s)cdn.*home.*SERVFAIL`)
+	s.await("curl -s http://127.0.0.1:4780/metrics", `berth_source_stale\{source="cdn"\} 1`)
 
 	t.Log("all of it holds while Berth is stopped, also for a container that starts then; and after a reboot's worth of loss")
 	up.end("TERM")

@@ -21,7 +21,7 @@ import (
 const siteRanges = `
 ranges:
   - {name: full, ports: 6000-6039}
-  - {name: life, ports: 6100-6109}
+  - {name: life, ports: 6100-6109, allow: [10.1.0.0/24]}
   - {name: shapes, ports: 6200-6219}
   - {name: retry, ports: 6300-6309}
   - {name: plain, ports: 6400-6403}
@@ -83,13 +83,14 @@ func (s *site) awaitWebhooks(t testing.TB) {
 
 func (s *site) testLife(t *testing.T) {
 	s.addNamespace(t, "life", optedIn())
-	template := on("n1", newPod("life", "web-0", "http,range=life", "game,range=life,protocol=udp"))
+	template := on("n1", newPod("life", "web-0", "http,range=life,allow=10.1.0.7", "game,range=life,protocol=udp"))
 	template.Spec.Containers[0].Ports = []corev1.ContainerPort{{Name: "http", ContainerPort: 8080}}
 	pod := s.schedule(t, template)
 	must(t, equal(fmt.Sprint(number(pod, "http"), " ", pod.Annotations["berth.dev/address"], " ", pod.Annotations["public-address.berth.dev/game"]), "6100 10.0.0.1 203.0.113.1:6100"))
 	const held = "web-0 n1 6100/tcp 6100/udp"
 	s.awaitClaims(t, "life", held)
 	must(t, equal(s.claims(t, "life")[0].Ports[0].Target(), 8080))
+	must(t, equal(fmt.Sprint(s.claims(t, "life")[0].Ports[0].Allow), "[10.1.0.7]"))
 
 	s.setStatus(t, pod, "10.244.0.7", corev1.ConditionFalse)
 	s.awaitClaims(t, "life", held+" to 10.244.0.7")
@@ -137,11 +138,12 @@ func (s *site) testShapes(t *testing.T) {
 func (s *site) testRefusals(t *testing.T) {
 	s.addNamespace(t, "owner", optedIn())
 	for port, why := range map[string]string{
-		"a,range=private": "is not for namespace probe",
-		"a,host=6500":     "is not for namespace probe",
-		"a,host=22":       "is in no range",
-		"a,range=game":    "agones picks the numbers",
-		"a,rnage=life":    `unknown key "rnage"`,
+		"a,range=private":        "is not for namespace probe",
+		"a,range=life,allow=any": "permit",
+		"a,host=6500":            "is not for namespace probe",
+		"a,host=22":              "is in no range",
+		"a,range=game":           "agones picks the numbers",
+		"a,rnage=life":           `unknown key "rnage"`,
 	} {
 		_, err := s.tryCreate(t, newPod("probe", "refused", port))
 		refused(t, err, why)

@@ -278,6 +278,12 @@ func (c *cluster) checkCopy(t *testing.T, a *nomadapi.AllocationListStub, endpoi
 	for range 4 {
 		must(t, <-results)
 	}
+	// The ranges allow the servers' host too, but the own sources in the job's meta do not.
+	for _, e := range endpoints {
+		if e.Name != "connect-proxy-arena" {
+			must(t, dropped(c.servers, addressOf(e)))
+		}
+	}
 }
 
 func (c *cluster) threeCopies(t *testing.T) {

@@ -316,3 +316,15 @@ func TestAServerWithIncompleteDataSaysSo(t *testing.T) {
 	s.open("#/nodes")
 	s.shows("1 recovering")
 }
+
+func TestASourceThatCannotBeRefreshedSaysSo(t *testing.T) {
+	s := smallSite(t, 1)
+	for _, source := range []api.NamedSource{{Name: "cdn", URL: "http://127.0.0.1:1/ips"}, {Name: "vpn", Interface: "wg0"}} {
+		_, err := s.berth.PutSource(t.Context(), source)
+		must(t, err)
+	}
+	s.open("#/sources")
+	s.await(row("vpn"), "interface wg0")
+	s.await(row("cdn"), "never: it has nobody")
+	s.await(row("cdn"), "connection refused")
+}

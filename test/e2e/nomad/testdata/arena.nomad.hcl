@@ -23,8 +23,8 @@ job "arena" {
       unlimited      = true
     }
     meta {
-      berth_port_play                = "range=game"
-      berth_port_admin               = "range=tools"
+      berth_port_play                = "range=game,allow=10.1.0.50"
+      berth_port_admin               = "range=tools,allow=10.3.0.50"
       berth_port_connect-proxy-arena = "range=mesh"
     }
     network {
