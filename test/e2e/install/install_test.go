@@ -174,7 +174,9 @@ func TestTheAlertsFireOnMetricsThatExist(t *testing.T) {
 	h := lab.NewHost(t, "node")
 	berth, certs := lab.Build(t, "./cmd/berth"), t.TempDir()
 	h.Run(berth, "tls", "init", "--dir", certs)
-	h.Start(berth, "up", "--data", t.TempDir(), "--tls-cert", certs+"/server.pem", "--tls-key", certs+"/server-key.pem").Await("Berth is up")
+	file := filepath.Join(t.TempDir(), "berth.yaml")
+	sh(t, dir, "echo '{sources: {vpn: {interface: wg0}}, ranges: [{name: admin, ports: 7100, allow: [vpn]}]}' >"+file)
+	h.Start(berth, "up", "-f", file, "--data", t.TempDir(), "--tls-cert", certs+"/server.pem", "--tls-key", certs+"/server-key.pem").Await("Berth is up")
 	names := regexp.MustCompile(`\bberth_\w+`).FindAllString(read(t, dir, "alerts.yaml"), -1)
 	var metrics string
 	lab.Eventually(t, "every metric of the alerts is served", func() error {
