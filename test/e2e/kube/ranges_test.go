@@ -70,7 +70,7 @@ func (s *site) testPortRanges(t *testing.T) {
 	s.applyRange(t, "rival", "ports: 9005-9019, allow: [any]", `Overlap:range "rival" (9005-9019) overlaps range "lobby"`)
 	refused(t, s.tryRange(t, "lobby", "name: other, ports: 9000-9009"), "name cannot change")
 	s.run(t, "", "kubectl delete portrange bad life rival")
-	s.awaitRange(t, "life", "6100-6109 this host only")
+	s.awaitRange(t, "life", "6100-6109 10.1.0.0/24")
 	s.awaitRange(t, "rival", "")
 	s.applyRange(t, "high", "ports: 29990-30009", "Applied:30000-30009 is in the default NodePort range")
 	s.run(t, "", "kubectl delete portrange high")
@@ -127,7 +127,7 @@ func (s *site) testValues(t *testing.T) {
 	set(false, "ranges: [{name: Old_Style, ports: 9100}]")
 	s.awaitOutput(t, "kubectl get portranges -l !berth.dev/from-values", "kept")
 	s.awaitRange(t, "kept", "9120 this host only")
-	s.awaitRange(t, "life", "6100-6109 this host only")
+	s.awaitRange(t, "life", "6100-6109 10.1.0.0/24")
 }
 
 func (s *site) testBlocks(t *testing.T) {
