@@ -265,7 +265,8 @@ func TestOtherPortsAreClosedFromAContainersFirstPacket(t *testing.T) {
 	s := newSite(t)
 	serve(s.node, 8080, 9000)
 	serve(s.container(2), 80)
-	s.ip(s.node, "link set br2 name docker0")
+	s.ip(s.node, "link set br2 down") // Linux 6.1 renames no link that is up
+	s.ip(s.node, "link set br2 name docker0 up")
 	// As Docker publishes 8000 and 7001, and a router's owner forwards 9100.
 	serve(s.office, 9100)
 	s.nft(`add table ip docker; add chain ip docker pre { type nat hook prerouting priority -100; }
