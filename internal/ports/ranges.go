@@ -117,11 +117,18 @@ func (rs Ranges) Exposed(p api.Port) api.Spans {
 // Open returns the numbers of a fixed port that the ranges leave out anywhere that
 // it listens. Unlike [Ranges.Exposed], that counts the addresses outside their networks.
 func (rs Ranges) Open(p api.Port) api.Spans {
-	place := api.Range{Ports: api.Spans{p.Span()}, Protocol: cmp.Or(p.Protocol, api.TCP)}
-	if p.HostAddress.IsValid() {
-		place.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
+	return rs.Unguarded(narrowedTo(api.Range{Ports: api.Spans{p.Span()}, Protocol: api.TCPUDP}, p))
+}
+
+// narrowedTo returns r for only the protocol and the address that a port has.
+func narrowedTo(r api.Range, p api.Port) api.Range {
+	if p.Protocol != api.TCPUDP {
+		r.Protocol = cmp.Or(p.Protocol, api.TCP)
 	}
-	return rs.Unguarded(place)
+	if p.HostAddress.IsValid() {
+		r.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
+	}
+	return r
 }
 
 // Drops reports whether a port loses any of what it has in a range, if that becomes next.
@@ -130,13 +137,7 @@ func Drops(r, next api.Range, p api.Port) bool {
 		return false
 	}
 	r.Ports = r.Ports.Intersect(api.Spans{p.Span()})
-	if p.Protocol != api.TCPUDP {
-		r.Protocol = cmp.Or(p.Protocol, api.TCP)
-	}
-	if p.HostAddress.IsValid() {
-		r.Network = netip.PrefixFrom(p.HostAddress, p.HostAddress.BitLen())
-	}
-	return len(Ranges{next}.Unguarded(r)) > 0
+	return len(Ranges{next}.Unguarded(narrowedTo(r, p))) > 0
 }
 
 // Encloses reports whether one range's network has all of another's. No network stands for every address.
