@@ -43,10 +43,11 @@ func isInherited(p api.Port, targets map[string]api.Claim) (inherited bool) {
 			if !ports.Collide(p, now) {
 				continue
 			}
-			if slices.Equal(p.Allow, now.Allow) && now.Span().Contains(p.Span().First) && now.Span().Contains(p.Span().Last) {
+			if !slices.Equal(p.Allow, now.Allow) {
+				inherited = true
+			} else if (api.Spans{now.Span()}).Covers(p.Span()) {
 				return false
 			}
-			inherited = inherited || !slices.Equal(p.Allow, now.Allow)
 		}
 	}
 	return inherited
