@@ -104,9 +104,10 @@ func (r *Registry) RefreshSource(ctx context.Context, name string, alone time.Du
 // Pruning does not ask the claims: a file that drops a source must shut its callers out.
 func (r *Registry) RemoveSource(ctx context.Context, name string) (existed bool, err error) {
 	err = r.transact(ctx, func(s *ledger.State) ledger.Step {
-		_, existed = s.Source(name)
-		if err := s.CheckUnclaimed(name); existed && err != nil {
-			return ledger.Step{Err: err}
+		if _, existed = s.Source(name); existed {
+			if err := s.CheckUnclaimed(name); err != nil {
+				return ledger.Step{Err: err}
+			}
 		}
 		return s.RemoveSource(name, time.Now())
 	})
