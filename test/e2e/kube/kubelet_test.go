@@ -321,6 +321,8 @@ func (c *realNode) testReusedAddress(t *testing.T) {
 
 func (c *realNode) testFirstInstall(t *testing.T) {
 	c.run(t, "", "helm -n berth uninstall berth --cascade foreground --wait")
+	// Helm may return while these are still being deleted.
+	c.awaitOutput(t, "kubectl -n berth get daemonsets,deployments -l app.kubernetes.io/name=berth -o jsonpath={.items}", "[]")
 	c.run(t, "", `kubectl patch portrange game tools --type=merge -p {"metadata":{"finalizers":null}}`)
 	c.run(t, "", "kubectl delete crd portranges.berth.dev")
 	c.run(t, "", "kubectl taint node n1 berth.dev/unguarded:NoSchedule")
