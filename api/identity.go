@@ -30,7 +30,7 @@ type Identity struct {
 // MayClaim returns an error unless the token may make claims of the service,
 // and so may speak as it in the mesh.
 func (t Token) MayClaim(service string) error {
-	if t.Role != RoleAdmin && t.Role != RoleAdapter && t.Role != RoleWorkload {
+	if t.Role != RoleAdmin && t.Role != RoleAdapter && !t.Has(RoleWorkload) {
 		return Errorf(CodeForbidden, "token %q has role %s, which cannot act as a service; use a workload token", t.Name, t.Role)
 	}
 	if t.ManagedBy != "" {

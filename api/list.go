@@ -24,12 +24,14 @@ type ClaimFilter struct {
 
 // Server is a running server, as it last announced itself.
 type Server struct {
-	// Name has the server's host name and the address of its API.
+	// Name is the node of a member. Otherwise it has the host's name and the address of the API.
 	Name       string `json:"name"`
 	Version    string `json:"version"`
 	XDSStreams int    `json:"xdsStreams"`
 	// CertificateExpires is zero for a server without TLS.
 	CertificateExpires time.Time `json:"certificateExpires,omitzero"`
+	// Member is zero for a server that is in no cluster of berth up's.
+	Member Member `json:"member,omitzero"`
 }
 
 // CertificateNotice is how long before its end a server's certificate is warned of.

@@ -19,6 +19,8 @@ const (
 	RoleAdapter  Role = "adapter"  // nodes, and its own claims, observed ones too
 	RoleWorkload Role = "workload" // its own claims
 	RoleNode     Role = "node"     // its own node
+	RoleHost     Role = "host"     // its own node, with the workloads and containers there
+	RoleInvite   Role = "invite"   // becoming a host, once
 	RoleAccess   Role = "access"   // grants, in grantable ranges
 	RoleReader   Role = "reader"   // reading, but not tokens or backups
 )
@@ -62,12 +64,35 @@ type Token struct {
 	// node. It then makes that system's observed claims there, and no others.
 	ManagedBy Manager `json:"managedBy,omitempty"`
 	// QuotaMiB is how much a workload token's claims may take. Zero means DefaultQuotaMiB.
-	QuotaMiB int       `json:"quotaMiB,omitzero"`
-	Created  time.Time `json:"created,omitzero"`
+	QuotaMiB int `json:"quotaMiB,omitzero"`
+	// Server marks an invite, or the host that has used it, that may become a server.
+	Server bool `json:"server,omitzero"`
+	// For, in a request, is how long the token lasts. The server turns it into Expires.
+	For     Duration  `json:"for,omitzero"`
+	Expires time.Time `json:"expires,omitzero"`
+	Created time.Time `json:"created,omitzero"`
 	// Secret is set only in the reply that creates the token, or in a request
 	// that puts one. It must be random: the store keeps a plain hash of it.
 	Secret string `json:"secret,omitempty"`
 }
+
+// HostToken returns the name of the credential of a node that has joined by an invite.
+func HostToken(node string) string { return "host-" + node }
+
+// Has reports whether the token may do what a role may. A host has two.
+func (t Token) Has(role Role) bool {
+	return t.Role == role || t.Role == RoleHost && (role == RoleNode || role == RoleWorkload)
+}
+
+// Keeps reports whether the token may read and change a claim. A host keeps all of its
+// node's, and Docker's token also those that berth up made before there were tokens.
+func (t Token) Keeps(c Claim) bool {
+	inherited := t.ManagedBy != "" && c.ManagedBy == t.ManagedBy && c.Owner == AdminToken
+	return t.Role == RoleAdmin || c.Owner == t.Name || (t.Role == RoleHost || inherited) && t.AllowsNode(c.Node)
+}
+
+// Ended reports whether the token's time is over.
+func (t Token) Ended(now time.Time) bool { return !t.Expires.IsZero() && now.After(t.Expires) }
 
 // AllowsNode reports whether the token's limits include the node.
 func (t Token) AllowsNode(name string) bool { return allows(t.Nodes, name) || t.Nodes[0] == AnyNode }
@@ -111,8 +136,22 @@ func (t Token) Validate() error {
 	if err := t.validateWorkloadLimits(); err != nil {
 		return err
 	}
+	switch {
+	case t.For < 0:
+		return invalid("for", "a token cannot last for %s", t.For)
+	case t.Server && t.Role != RoleInvite && t.Role != RoleHost:
+		return invalid("server", "role %.40q cannot become a server; make an invite: berth invite --as server", t.Role)
+	}
 	switch t.Role {
 	case RoleWorkload:
+	case RoleHost:
+		if len(t.Nodes) != 1 || len(t.Ranges)+len(t.Services) > 0 {
+			return invalid("nodes", "a host token names exactly one node, and no ranges or services")
+		}
+	case RoleInvite:
+		if len(t.Nodes) > 1 || len(t.Ranges)+len(t.Services) > 0 || t.For == 0 || t.For > MaxInvite {
+			return invalid("for", "an invite lasts for up to %s, and names at most one node, and no ranges or services", MaxInvite)
+		}
 	case RoleAccess:
 		if len(t.Nodes) > 0 {
 			return invalid("nodes", "role access can be limited to ranges and services, but not to nodes")
@@ -129,7 +168,7 @@ func (t Token) Validate() error {
 			return invalid("role", "role %s cannot be limited to nodes, ranges or services; role workload can", t.Role)
 		}
 	default:
-		return invalid("role", "role %.40q is not admin, adapter, workload, node, access or reader", t.Role)
+		return invalid("role", "role %.40q is not admin, adapter, workload, node, host, access or reader", t.Role)
 	}
 	return cmp.Or(checkNames("node", t.Nodes), checkNames("range", t.Ranges), checkNames("service", t.Services))
 }

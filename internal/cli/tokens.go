@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -22,9 +23,9 @@ func tokensCommand() *cobra.Command {
 func tokensListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List tokens, without their secrets", Example: "  berth tokens list"}
 	return listWith(cmd, addConnection(cmd), (*client.Client).Tokens, func(t *table, tokens []api.Token) {
-		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY")
+		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY", "ENDS")
 		for _, token := range tokens {
-			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), (*networksFlag)(&token.ForwardTo), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy)
+			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), (*networksFlag)(&token.ForwardTo), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy, ends(token))
 		}
 	})
 }
@@ -45,8 +46,15 @@ func tokensRemoveCommand() *cobra.Command {
 	return removeWith(cmd, names, "revoked", "token", (*client.Client).RevokeToken)
 }
 
+func ends(token api.Token) string {
+	if token.Expires.IsZero() {
+		return ""
+	}
+	return "in " + api.Duration(max(0, time.Until(token.Expires)).Round(time.Second)).String()
+}
+
 func quota(token api.Token) string {
-	if token.Role != api.RoleWorkload {
+	if !token.Has(api.RoleWorkload) {
 		return ""
 	}
 	return fmt.Sprintf("%dMiB", cmp.Or(token.QuotaMiB, api.DefaultQuotaMiB))
@@ -68,6 +76,7 @@ printed; repeating the command then changes nothing, or replaces the token.
             and --quota-mib limit it; with --managed-by docker and one --node,
             it is for that node's containers
   node      one node, for that node's agent; --node '*' lets agents share it
+  host      one node, with its workloads and containers; --join makes this one
   access    grants in grantable ranges; --range and --service limit it
   reader    reading, for proxies and dashboards`,
 		Example: `  berth tokens add arena --role workload --range game --range tools > arena.token
@@ -75,7 +84,7 @@ printed; repeating the command then changes nothing, or replaces the token.
   berth tokens add docker-edge-1 --role workload --node edge-1 --managed-by docker`,
 		Args: cobra.ExactArgs(1),
 	}
-	cmd.Flags().StringVar((*string)(&token.Role), "role", "", "`ROLE`: admin, adapter, workload, node, access or reader")
+	cmd.Flags().StringVar((*string)(&token.Role), "role", "", "`ROLE`: admin, adapter, workload, node, host, access or reader")
 	cmd.Flags().StringSliceVar(&token.Nodes, "node", nil, "limit the token to these `NODE`s")
 	cmd.Flags().StringSliceVar(&token.Ranges, "range", nil, "limit the token to these `RANGE`s")
 	cmd.Flags().StringSliceVar(&token.Services, "service", nil, "limit the token to these `SERVICE`s")
@@ -85,7 +94,7 @@ printed; repeating the command then changes nothing, or replaces the token.
 	cmd.Flags().IntVar(&token.QuotaMiB, "quota-mib", 0, fmt.Sprintf("how many `MiB` a workload token's claims may take (default %d)", api.DefaultQuotaMiB))
 	secretFile := cmd.Flags().String("secret-file", "", "take the secret, of at least 32 random characters, from a `FILE`")
 	_ = cmd.MarkFlagRequired("role") // the flag exists
-	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "access", "reader"}, cobra.ShellCompDirectiveNoFileComp))
+	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "host", "access", "reader"}, cobra.ShellCompDirectiveNoFileComp))
 	conn := addConnection(cmd)
 	conn.completeFlag(cmd, "node", nodeNames())
 	conn.completeFlag(cmd, "range", rangeNames())

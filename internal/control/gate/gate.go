@@ -197,7 +197,7 @@ type remoteAddr struct {
 // connections of admins, adapters and agents are spared from then on.
 func Know(remote net.Addr, token api.Token) {
 	from, gated := remote.(remoteAddr)
-	c, spare := from.conn, token.Role == api.RoleAdmin || token.Role == api.RoleAdapter || token.Role == api.RoleNode
+	c, spare := from.conn, token.Role == api.RoleAdmin || token.Role == api.RoleAdapter || token.Has(api.RoleNode)
 	if !gated || c.spared.Load() || c.known.Load() && !spare {
 		return
 	}

@@ -57,7 +57,7 @@ func (s *State) checkLostQuota(caller api.Token) error {
 // Released claims are stored until their cooldown ends. They have an allowance
 // of their own, so that a release always makes room for a claim of its size.
 func (b *Batch) checkQuota(caller api.Token, growth int64) error {
-	if caller.Role != api.RoleWorkload || growth <= 0 {
+	if !caller.Has(api.RoleWorkload) || growth <= 0 {
 		return nil
 	}
 	mib := quotaMiB(caller)

@@ -58,8 +58,8 @@ func (c *chooser) choose() error {
 
 // takePreferred gives ports the numbers that their name had, and else the coolest.
 func (c *chooser) takePreferred(dynamic []int) error {
-	c.takeBack(dynamic, c.node.lastName[ownedName{name: c.claim.Name, owner: c.caller.Name}])
-	c.takeBack(dynamic, c.node.lastName[ownedName{c.claim.Name, c.caller.Name, true}])
+	c.takeBack(dynamic, c.node.lastRelease(c.caller, c.claim.Name, false))
+	c.takeBack(dynamic, c.node.lastRelease(c.caller, c.claim.Name, true))
 	return c.takeDynamic(dynamic, true)
 }
 

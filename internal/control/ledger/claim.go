@@ -90,17 +90,21 @@ func (n *node) takesClaims(c api.Claim) error {
 // repeat decides a request for a name that is live.
 func (b *Batch) repeat(p *part, e *entry, caller api.Token, req api.Claim) Decision {
 	c := b.state.describe(e)
-	if err := mayChange(caller, "claim", c.Name, c.Owner); err != nil {
-		return Decision{Err: err}
+	if !caller.Keeps(c) {
+		return Decision{Err: anothers("claim", c.Name)}
 	}
 	if req.UID != "" && req.UID != c.UID {
 		return Decision{Err: api.Errorf(api.CodeClaimConflict, "claim %q with uid %s has been released, and the name is now another claim's", c.Name, req.UID)}
+	}
+	stored := e.claim()
+	// A process that knows the uid succeeds the one that made the claim.
+	if req.UID != "" && req.Process != nil && c.Process != nil {
+		c.Process, stored.Process = req.Process, req.Process
 	}
 	if what := b.state.difference(c, req); what != "" {
 		return Decision{Err: api.Errorf(api.CodeClaimConflict,
 			"claim %q exists, and %s; only targetAddress, ready and labels can change, so use another name or release it first: berth release %s", c.Name, what, c.Name)}
 	}
-	stored := e.claim()
 	retarget, wasForwarded := !slices.Equal(req.Targets(), c.Targets()), c.Forwarded()
 	// Only labels count, so that a token at its quota can still withdraw or move a claim.
 	growth := labelBytes(req.Labels) - labelBytes(c.Labels)
@@ -190,11 +194,10 @@ func (b *Batch) Release(caller api.Token, name, uid string) Decision {
 		if uid != "" && uid != c.UID {
 			return false, nil
 		}
-		if caller.Role == api.RoleNode && caller.AllowsNode(c.Node) {
+		if caller.Keeps(c) || caller.Role == api.RoleNode && caller.AllowsNode(c.Node) {
 			return true, nil
 		}
-		err := mayChange(caller, "claim", name, c.Owner)
-		return err == nil, err
+		return false, anothers("claim", name)
 	})
 }
 

@@ -28,6 +28,16 @@ type ownedName struct {
 	sticky      bool
 }
 
+// lastRelease returns a record of a caller's last claim of a name, or nil. A host
+// also gets back what berth up held there as the admin, before it was in a cluster.
+func (n *node) lastRelease(caller api.Token, name string, sticky bool) *release {
+	last := n.lastName[ownedName{name, caller.Name, sticky}]
+	if last == nil && caller.Role == api.RoleHost {
+		return n.lastName[ownedName{name, api.AdminToken, sticky}]
+	}
+	return last
+}
+
 func (r *release) ownedName() ownedName { return ownedName{r.name, r.account.owner, r.sticky} }
 
 // charge adds the release to its owner's account, or with -1 takes it out. One

@@ -78,10 +78,11 @@ func (s *State) writtenAt(revision int64) api.Position {
 }
 
 // Moved reports whether the data lies in another directory than when the
-// current timeline began. It may then be an older copy.
+// current timeline began. It may then be an older copy. Data that several etcd
+// members hold has no directory.
 func (s *State) Moved(directory string) bool {
 	was := s.recovery.history.value.Directory
-	return was != "" && was != directory
+	return was != "" && directory != "" && was != directory
 }
 
 // BeginTimeline ends the current timeline at head, the latest revision that was

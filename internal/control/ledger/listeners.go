@@ -16,7 +16,7 @@ func (n *node) checkListeners(caller api.Token, c api.Claim) error {
 	if caller.Role == api.RoleAdmin || c.Observed() || trusted(caller) && !c.Forwarded() {
 		return nil
 	}
-	last := n.lastName[ownedName{name: c.Name, owner: caller.Name}]
+	last := n.lastRelease(caller, c.Name, false)
 	for i, p := range c.Ports {
 		// The listener may be the name's own program, which has outlived its claim.
 		if p.Policy != api.PolicyFixed || last != nil && !c.Forwarded() && n.lastUsedBy(last, p) {

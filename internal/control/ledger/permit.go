@@ -22,9 +22,9 @@ func permit(caller api.Token, c api.Claim) error {
 	switch {
 	case trusted(caller):
 		return nil
-	case caller.Role != api.RoleWorkload:
+	case !caller.Has(api.RoleWorkload):
 		return forbid(caller, "has role %s, which makes no claims", caller.Role)
-	case caller.ManagedBy == "" && c.Observed():
+	case caller.ManagedBy == "" && c.Observed() && (caller.Role != api.RoleHost || c.ManagedBy != api.ManagedByDocker):
 		return forbid(caller, "may not make observed claims; that takes an adapter or admin token").At("managedBy")
 	case caller.ManagedBy != "" && c.ManagedBy != caller.ManagedBy:
 		return forbid(caller, "makes only claims with managedBy %s", caller.ManagedBy).At("managedBy")

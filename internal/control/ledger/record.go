@@ -183,5 +183,9 @@ func mayChange(caller api.Token, kind, name, owner string) error {
 	if caller.Role == api.RoleAdmin || caller.Name == owner {
 		return nil
 	}
+	return anothers(kind, name)
+}
+
+func anothers(kind, name string) error {
 	return api.Errorf(api.CodeForbidden, "%s %q belongs to another token; only that token or an admin may change it", kind, name)
 }

@@ -143,6 +143,9 @@ func Restored(r Record) (Record, bool, error) {
 	switch r.Kind {
 	case KindMeta:
 		return r, false, nil
+	case KindToken: // an invite may have been used since
+		t, err := decodeOrZero[token](r)
+		return r, t.Role != api.RoleInvite, err
 	case KindNode:
 		n, err := decodeNode(r)
 		if err != nil {

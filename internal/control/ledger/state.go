@@ -25,7 +25,7 @@ type State struct {
 	policies  map[string]api.ServicePolicy
 	tokens    map[string]versioned[token]
 	tokenHash map[string]string // to name
-	secrets   map[string][]byte
+	secrets   map[string]versioned[[]byte]
 
 	reservations map[string]reservation
 	reserved     alloc.Set
@@ -103,7 +103,7 @@ func NewState() *State {
 		policies:       map[string]api.ServicePolicy{},
 		tokens:         map[string]versioned[token]{},
 		tokenHash:      map[string]string{},
-		secrets:        map[string][]byte{},
+		secrets:        map[string]versioned[[]byte]{},
 		reservations:   map[string]reservation{},
 		nodes:          map[string]*node{},
 		claims:         btree.NewG(32, func(a, b named) bool { return a.name < b.name }),
@@ -152,7 +152,7 @@ func (s *State) Apply(r Record) error {
 	case KindToken:
 		err = s.applyToken(r)
 	case KindSecret:
-		s.secrets[r.Name] = r.Value
+		s.secrets[r.Name] = versioned[[]byte]{r.Value, r.Revision}
 	case KindMeta:
 		err = s.applyMeta(r)
 	}

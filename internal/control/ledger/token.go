@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
+	"time"
 
 	"github.com/berth/berth/api"
 )
@@ -85,19 +86,74 @@ func (s *State) RevokeToken(name string) Step {
 	return Step{Txn: txn}
 }
 
-// Secret returns a value that all servers share, such as a CA, or nil.
-func (s *State) Secret(name string) []byte { return s.secrets[name] }
+// EndedTokens returns a transaction that forgets some of the tokens whose time is over.
+func (s *State) EndedTokens(now time.Time) (txn Txn) {
+	for name, t := range s.tokens {
+		if t.value.Ended(now) && len(txn.Writes) < maxPartOps/2 {
+			txn.require(Key{KindToken, name}, t.revision)
+			txn.delete(Key{KindToken, name})
+		}
+	}
+	return txn
+}
 
-// CreateSecret decides to store a secret, unless one of that name exists.
-func (s *State) CreateSecret(name string, value []byte) Step {
+// Token returns the token of a name.
+func (s *State) Token(name string) (api.Token, bool) {
+	t, ok := s.tokens[name]
+	return t.value.Token, ok
+}
+
+// Redeem decides a request to use up an invite for a valid host token. An invite
+// takes the place of a known node only if it names it, or the caller has its secret.
+func (s *State) Redeem(invite, host api.Token) Step {
+	node := host.Nodes[0]
+	stored, open := s.tokens[invite.Name]
+	have, exists := s.tokens[host.Name]
+	known := exists || s.registeredNode(node) != nil
+	switch {
+	case !open || !stored.value.Created.Equal(invite.Created):
+		return Step{Err: api.Errorf(api.CodeUnauthenticated, "the invite has been used or revoked")}
+	case host.Server && !invite.Server:
+		return Step{Err: api.Errorf(api.CodeForbidden, "the invite is for a node, and cannot make a server; ask for: berth invite --as server")}
+	case !invite.AllowsNode(node):
+		return Step{Err: api.Errorf(api.CodeForbidden, "the invite is for node %s, not %s; give --node %[1]s", invite.Nodes[0], node)}
+	case exists && have.value.Role != api.RoleHost:
+		return Step{Err: api.Errorf(api.CodeExists, "there is a token %q of role %s; revoke it, or give this host another --node", host.Name, have.value.Role)}
+	case known && len(invite.Nodes) == 0 && have.value.Hash != hashSecret(host.Secret):
+		return Step{Err: api.Errorf(api.CodeExists, "the cluster has a node %s; give this host another --node, or, to take that node's place, ask for: berth invite --node %[1]s", node)}
+	}
+	step := s.PutToken(host, true)
+	if step.Err == nil {
+		step.require(Key{KindToken, invite.Name}, stored.revision)
+		step.delete(Key{KindToken, invite.Name})
+	}
+	return step
+}
+
+// SetServer decides to give a host the right to become a server, or to take it back.
+func (s *State) SetServer(name string, may bool) Step {
 	var txn Txn
-	if s.secrets[name] == nil {
-		txn.require(Key{KindSecret, name}, 0)
-		txn.put(Key{KindSecret, name}, value)
+	if have, exists := s.tokens[name]; exists && have.value.Server != may {
+		have.value.Server = may
+		txn.require(Key{KindToken, name}, have.revision)
+		txn.put(Key{KindToken, name}, encode(have.value))
+	}
+	return Step{Txn: txn}
+}
+
+// Secret returns a value that all servers share, such as a CA, or nil.
+func (s *State) Secret(name string) []byte { return s.secrets[name].value }
+
+// SwapSecret decides to store a secret if its value is old, which is nil for none.
+func (s *State) SwapSecret(name string, old, next []byte) Step {
+	var txn Txn
+	if have := s.secrets[name]; bytes.Equal(have.value, old) {
+		txn.require(Key{KindSecret, name}, have.revision)
+		txn.put(Key{KindSecret, name}, next)
 	}
 	return Step{Txn: txn}
 }
 
 // awaitsAgent reports whether the token may be one that was made again after
 // all data was lost, for an agent that is about to report live claims.
-func (t token) awaitsAgent() bool { return t.Role == api.RoleNode && t.BeforeRanges }
+func (t token) awaitsAgent() bool { return t.Has(api.RoleNode) && t.BeforeRanges }

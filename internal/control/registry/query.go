@@ -37,7 +37,7 @@ func ownerFilter(caller api.Token) string {
 // so does a nil caller.
 func (r *Registry) scan(f api.ClaimFilter, after string, limit int, caller *api.Token) (claims []api.Claim, next string) {
 	cursor := r.cursor(f, after, limit > 0)
-	if caller != nil {
+	if caller != nil && caller.ManagedBy == "" { // see [api.Token.Keeps]
 		cursor.OwnedBy(ownerFilter(*caller))
 	}
 	claims = []api.Claim{}
@@ -71,18 +71,6 @@ func (r *Registry) cursor(f api.ClaimFilter, after string, paged bool) (cursor *
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.state.FreezeClaims(after)
-}
-
-// Authenticate returns the stored token that has this secret.
-func (r *Registry) Authenticate(ctx context.Context, secret string) (t api.Token, ok bool, err error) {
-	find := func(s *ledger.State) { t, ok = s.Authenticate(secret) }
-	if err := r.Ready(); err != nil {
-		return t, false, err // a stale mirror may not know of a revocation
-	}
-	if r.View(find); !ok {
-		err = r.Read(ctx, find) // another server may have made it a moment ago
-	}
-	return t, ok, err
 }
 
 // ServiceNames returns, in order, the services that have any claim.

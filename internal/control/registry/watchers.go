@@ -41,7 +41,7 @@ func (w *watcher) guest() bool {
 // limited reports whether the watcher's token has a limit of its own. Agents that
 // share a token, and a cluster's proxies, may need any number of watches.
 func (w *watcher) limited() bool {
-	return w.caller.Role == api.RoleWorkload || w.caller.Role == api.RoleNode && w.caller.Nodes[0] != api.AnyNode
+	return w.caller.Role == api.RoleWorkload || w.caller.Has(api.RoleNode) && w.caller.Nodes[0] != api.AnyNode
 }
 
 // watcherSet indexes the watchers by topic, so that a change costs nothing for

@@ -43,7 +43,7 @@ func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Tok
 	case secret == "":
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; give --token-file FILE, set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
 	}
-	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
+	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
 }
 
 // callerOf authenticates a request.
@@ -70,7 +70,7 @@ func (s *Server) admit(rt route, c *call) (err error) {
 	if c.caller, err = s.callerOf(c.r); err != nil {
 		return err
 	}
-	if c.caller.Role != api.RoleAdmin && !slices.Contains(rt.roles, c.caller.Role) {
+	if c.caller.Role != api.RoleAdmin && !slices.ContainsFunc(rt.roles, c.caller.Has) {
 		if isLocalReader(c.caller) {
 			return onlyReads(c.caller, rt)
 		}
@@ -91,8 +91,8 @@ func (c *call) mayUseNode(name string) error {
 func (c *call) maySee(claim api.Claim) bool {
 	switch c.caller.Role {
 	case api.RoleWorkload:
-		return claim.Owner == c.caller.Name
-	case api.RoleNode:
+		return c.caller.Keeps(claim)
+	case api.RoleNode, api.RoleHost:
 		return c.caller.AllowsNode(claim.Node)
 	case api.RoleAccess:
 		return c.caller.AllowsService(claim.Service) && slices.ContainsFunc(claim.Ports, func(p api.Port) bool { return c.caller.AllowsRange(p.Range) })

@@ -43,12 +43,12 @@ func (s *Server) listClaims(c *call) (api.List[api.Claim], error) {
 	return list, err
 }
 
-// narrowToNode checks a filter's node, and gives a node token its own.
+// narrowToNode checks a filter's node, and gives a token of one node its own.
 func (c *call) narrowToNode(node *string) error {
 	if *node != "" {
 		return c.mayUseNode(*node)
 	}
-	if c.caller.Role == api.RoleNode && c.caller.Nodes[0] != api.AnyNode {
+	if (c.caller.Has(api.RoleNode) || c.caller.ManagedBy != "") && c.caller.Nodes[0] != api.AnyNode {
 		*node = c.caller.Nodes[0]
 	}
 	return nil

@@ -22,7 +22,7 @@ func (s *Server) rangeRoutes() []route {
 		exchange(route{method: http.MethodPost, path: "/v1/apply", summary: "Set ranges, service policies and named sources", query: withForce(), takesLists: true}, s.applyAndDescribe),
 		get(route{path: "/v1/usage", summary: "Tell how full the ranges are", roles: everyone(), query: append(paging(), param{"node", "Count this node only."})}, s.usage),
 
-		get(route{path: "/v1/reservations", summary: "List reservations", roles: observers(), query: paging()},
+		get(route{path: "/v1/reservations", summary: "List reservations", roles: append(observers(), api.RoleHost), query: paging()},
 			listing(s, (*ledger.State).Reservations, func(r api.Reservation) string { return r.Name })),
 		exchange(route{method: http.MethodPut, path: "/v1/reservations/{name}", summary: "Keep a number on every node", roles: adapters(), creates: true}, s.reserve),
 		exchange(route{method: http.MethodPost, path: "/v1/reservations/{name}/preview", summary: "Tell which number a new reservation would get", roles: observers(),

@@ -1,0 +1,67 @@
+package api
+
+import (
+	"net/netip"
+	"time"
+)
+
+// MaxInvite is the longest that an invite lasts.
+const MaxInvite = Duration(24 * time.Hour)
+
+// Cluster is what a host needs to reach the servers.
+type Cluster struct {
+	// ID never changes, and tells one cluster from another.
+	ID string `json:"id"`
+	// Servers are the addresses of their APIs, which have TLS.
+	Servers []netip.AddrPort `json:"servers"`
+	// CA has the certificates to trust, in PEM. The first signs.
+	CA string `json:"ca"`
+	// Tag changes when anything else does.
+	Tag string `json:"tag"`
+}
+
+// HostRequest turns the caller's invite into the credential of a host.
+type HostRequest struct {
+	Node string `json:"node"`
+	// Secret is chosen by the host, so that a lost reply loses nothing.
+	Secret string `json:"secret"`
+	// Server keeps the invite's right to become a server.
+	Server bool `json:"server,omitzero"`
+}
+
+// SeatRequest asks that the caller's host be added to the servers.
+type SeatRequest struct {
+	// Address is that of its API. The next port is for the other servers, and both must be open already.
+	Address netip.AddrPort `json:"address"`
+}
+
+// Seat is what a host needs to start as a server.
+type Seat struct {
+	// Members are the addresses of all servers, the new one included.
+	Members []netip.AddrPort `json:"members"`
+	// Authority is the cluster's CA, with its key.
+	Authority []byte `json:"authority"`
+}
+
+// MemberRole is a server's part in the embedded etcd.
+type MemberRole string
+
+// The roles of members.
+const (
+	Leader   MemberRole = "leader"
+	Follower MemberRole = "follower"
+	// Learner is joining, and has no vote yet.
+	Learner MemberRole = "learner"
+)
+
+// Member describes a server of a cluster on the embedded etcd.
+type Member struct {
+	Address netip.AddrPort `json:"address"`
+	Role    MemberRole     `json:"role"`
+	// Away is set if it does not answer the server that was asked.
+	Away bool `json:"away,omitzero"`
+	// CA counts the cluster's CAs up to the one that signed its certificate,
+	// and OldestCA up to the oldest that it trusts. They are zero if it has not told.
+	CA       int `json:"ca,omitzero"`
+	OldestCA int `json:"oldestCA,omitzero"`
+}
