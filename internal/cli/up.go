@@ -33,6 +33,8 @@ type upFlags struct {
 	agent                agent.Config
 	file, data           string
 	keepGoing, unguarded bool
+	// trial only asks whether this program could take over from the running one.
+	trial bool
 	// hosting is set once the ranges and the node exist, and the rules are in force.
 	hosting atomic.Bool
 }
@@ -55,7 +57,9 @@ Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 		Example: `  sudo berth up -f berth.yaml --data /var/lib/berth
   berth up --firewall=false -f examples/arena/berth.yaml`,
 		Args: cobra.NoArgs,
-		RunE: f.run,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return up.Live(cmd.OutOrStdout(), func(self *up.Self) error { return f.run(cmd, self) })
+		},
 	}
 	f.server, f.logging, f.stopping = addServerFlags(cmd), addLogging(cmd), addStopFlags(cmd)
 	f.docker = addDocker(cmd)
@@ -71,6 +75,8 @@ Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 	flags.BoolVar(&f.agent.Firewall, "firewall", true, "open each port only to its range's sources; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&f.unguarded, "unguarded", false, "keep the firewall, but start a workload even though its ports' sources are not enforced")
 	flags.BoolVar(&f.agent.GuardStrangers, "guard-strangers", false, "close every number of the ranges, even where another program, such as sshd, listens")
+	flags.BoolVar(&f.trial, up.TrialFlag, false, "make the checks of a start, say whether this program could take over, and exit")
+	flags.Lookup(up.TrialFlag).Hidden = true
 	return cmd
 }
 
@@ -103,9 +109,9 @@ func (f *upFlags) complete() (err error) {
 	return nil
 }
 
-// load reads the file, if there is one.
-func (f *upFlags) load(cmd *cobra.Command) (up.Plan, error) {
-	if f.file == "" {
+// load reads the file, if there is one. A program that takes over gets its workloads from the last one.
+func (f *upFlags) load(cmd *cobra.Command, self *up.Self) (up.Plan, error) {
+	if f.file == "" || self.TakesOver() || f.trial && f.file == "-" {
 		return up.Plan{}, nil
 	}
 	file, err := readConfig(cmd, f.file)
@@ -119,7 +125,7 @@ func (f *upFlags) load(cmd *cobra.Command) (up.Plan, error) {
 	return plan, err
 }
 
-func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
+func (f *upFlags) run(cmd *cobra.Command, self *up.Self) error {
 	if err := f.complete(); err != nil {
 		return err
 	}
@@ -132,9 +138,12 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 	r.Unguarded = f.unguarded
 	// A workload that speaks to systemd would do so in Berth's name.
 	r.Environ = slices.DeleteFunc(r.Environ, func(pair string) bool { return strings.HasPrefix(pair, "NOTIFY_SOCKET=") })
-	plan, err := f.load(cmd)
+	plan, err := f.load(cmd, self)
 	if err != nil {
 		return err
+	}
+	if f.trial { // the running program still has the firewall, the listeners and the data
+		return cmp.Or(f.server.check(), up.PassTrial(cmd.OutOrStdout()))
 	}
 	if f.agent.Firewall {
 		if err := up.CheckFirewall(); err != nil {
@@ -174,7 +183,7 @@ func (f *upFlags) run(cmd *cobra.Command, _ []string) error {
 			showLog()
 		}
 		err = up.Host{
-			Path: f.file, Plan: plan, Companions: f.sidecars(s), KeepGoing: f.keepGoing, DataDir: f.data,
+			Self: self, Path: f.file, Plan: plan, Companions: f.sidecars(s), KeepGoing: f.keepGoing, DataDir: f.data,
 			Runner: r, Agent: f.agent, Out: report.out, Ready: ready, Claimed: claimed,
 		}.Run(ctx)
 	}

@@ -91,13 +91,15 @@ func (in *instance) watchChecks(ctx context.Context) {
 		return
 	}
 	var (
-		probes  sync.WaitGroup
-		mu      sync.Mutex
-		passing = make([]bool, len(in.Checks))
+		probes sync.WaitGroup
+		mu     sync.Mutex
+		// Only a program that was handed over is ready before its first check.
+		passed  = in.lease.isReady()
+		passing = slices.Repeat([]bool{passed}, len(in.Checks))
 	)
 	for i, check := range in.Checks {
 		probes.Go(func() {
-			repeat(ctx, check, func() netip.AddrPort { return in.probeAddress(check.Port) }, func(err error) {
+			repeat(ctx, check, passed, func() netip.AddrPort { return in.probeAddress(check.Port) }, func(err error) {
 				mu.Lock()
 				defer mu.Unlock()
 				passing[i] = err == nil
@@ -136,9 +138,9 @@ func isLocal(a netip.Addr) bool {
 // repeat probes until ctx ends, and reports each change. It tries often at
 // first, so that a program is published as soon as it is up; and it confirms a
 // failure with a second try, so that one lost probe withdraws nothing.
-func repeat(ctx context.Context, c config.Check, to func() netip.AddrPort, changed func(error)) {
+func repeat(ctx context.Context, c config.Check, passing bool, to func() netip.AddrPort, changed func(error)) {
 	const quick, slowStart = 25 * time.Millisecond, 10 * time.Second
-	began, passing, reported, failures := time.Now(), false, false, 0
+	began, reported, failures := time.Now(), passing, 0
 	for {
 		err := probe(ctx, c, to())
 		if ctx.Err() != nil {

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"os/exec"
 	"runtime"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -26,22 +26,28 @@ func (e StartError) Status() int {
 // so that Ctrl-C reaches only the runner, which withdraws the endpoints before
 // it passes the signal on. They can still read and write the terminal.
 type child struct {
-	cmd *exec.Cmd
-	// exited is closed when the program itself has ended.
-	exited  chan struct{}
-	dismiss func()
+	pid   int
+	guard *guard
+	// exited is closed when the program itself has ended, and status is set.
+	exited chan struct{}
+	status int
+	// reaping is held while the status is taken from the kernel, which tells it only once.
+	reaping sync.Mutex
 }
 
-// startChild runs the program as this process's user if user is nil.
-func startChild(cmd *exec.Cmd, user *User) (*child, error) {
-	cmd.SysProcAttr = childAttributes()
-	cmd.SysProcAttr.Credential = user.credential()
-	c := &child{cmd: cmd, exited: make(chan struct{})}
+// startChild runs the program as this process's user if user is nil. One that
+// is to outlast an exec is left to its guard, if it has one: an exec ends this
+// process's threads, and so would bring the parent-death signal.
+func startChild(cmd *exec.Cmd, user *User, outlastsExec bool) (*child, error) {
+	c := &child{guard: postGuard(), exited: make(chan struct{})}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Credential: user.credential()}
+	if !outlastsExec || c.guard == nil {
+		dieWithThread(cmd.SysProcAttr)
+	}
 	started := make(chan error)
-	watch, dismiss := postGuard()
 	go func() {
-		// Linux sends the parent-death signal when the starting thread ends.
-		// It stays locked, so that no other work gets a thread with fewer rights.
+		// The thread stays locked, so that it lasts as long as the program, and
+		// no other work gets a thread with fewer rights.
 		runtime.LockOSThread()
 		var err error
 		if user != nil {
@@ -50,44 +56,55 @@ func startChild(cmd *exec.Cmd, user *User) (*child, error) {
 		if err == nil {
 			err = cmd.Start()
 		}
+		if err == nil {
+			c.pid = cmd.Process.Pid
+			c.guard.watch(c.pid)
+			_ = cmd.Process.Release() // reap waits for it
+		}
 		if started <- err; err == nil {
-			_ = cmd.Wait() // the outcome is in cmd.ProcessState
-			close(c.exited)
+			c.reap()
 		}
 	}()
 	if err := <-started; err != nil {
-		dismiss()
+		c.guard.dismiss()
 		return nil, StartError{fmt.Errorf("cannot start %s: %w", cmd.Args[0], err)}
 	}
-	watch(cmd.Process.Pid)
-	c.dismiss = dismiss
 	return c, nil
 }
 
-// postGuard starts a process that kills a process group if this one dies
-// without dismissing it. The claim names this process, so its ports are freed
-// then, and nothing may be left listening on them. A shell is the smallest
-// program that every host has; without one there is no guard.
-func postGuard() (watch func(group int), dismiss func()) {
-	guard := exec.Command("/bin/sh", "-c", `read group || exit; read never; kill -s KILL -- "-$group"`, "berth-guard")
-	guard.Env, guard.SysProcAttr = []string{}, &syscall.SysProcAttr{Setsid: true}
-	input, err := guard.StdinPipe()
-	if err != nil || guard.Start() != nil {
-		return func(int) {}, func() {}
+// reap waits for the program's end, and notes its status as a shell would.
+func (c *child) reap() {
+	awaitEnd(c.pid)
+	c.reaping.Lock()
+	defer c.reaping.Unlock()
+	var status syscall.WaitStatus
+	for err := error(syscall.EINTR); errors.Is(err, syscall.EINTR); {
+		_, err = syscall.Wait4(c.pid, &status, 0, nil)
 	}
-	return func(group int) { fmt.Fprintln(input, group) }, func() {
-		_ = guard.Process.Kill()
-		_ = guard.Wait() // it says that the guard was killed
+	if c.status = status.ExitStatus(); status.Signaled() {
+		c.status = 128 + int(status.Signal())
+	}
+	close(c.exited)
+}
+
+func (c *child) hasExited() bool {
+	select {
+	case <-c.exited:
+		return true
+	default:
+		return false
 	}
 }
 
 // signal reaches the program alone.
-func (c *child) signal(sig os.Signal) { _ = c.cmd.Process.Signal(sig) }
+func (c *child) signal(sig syscall.Signal) {
+	if !c.hasExited() {
+		_ = syscall.Kill(c.pid, sig)
+	}
+}
 
 // signalAll reaches what it started too, and reports whether anybody was there.
-func (c *child) signalAll(sig syscall.Signal) bool {
-	return syscall.Kill(-c.cmd.Process.Pid, sig) == nil
-}
+func (c *child) signalAll(sig syscall.Signal) bool { return syscall.Kill(-c.pid, sig) == nil }
 
 // finish ends whatever is left of the child, and returns the program's exit
 // status. Told says that they have been asked to stop already.
@@ -95,16 +112,13 @@ func (c *child) finish(told bool, timeout time.Duration) int {
 	if !told {
 		c.signalAll(syscall.SIGTERM)
 	}
-	for deadline := time.Now().Add(timeout); c.signalAll(0) && groupLives(c.cmd.Process.Pid); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); c.signalAll(0) && groupLives(c.pid); time.Sleep(20 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			c.signalAll(syscall.SIGKILL)
 			break
 		}
 	}
 	<-c.exited
-	c.dismiss()
-	if status, ok := c.cmd.ProcessState.Sys().(syscall.WaitStatus); ok && status.Signaled() {
-		return 128 + int(status.Signal())
-	}
-	return c.cmd.ProcessState.ExitCode()
+	c.guard.dismiss()
+	return c.status
 }

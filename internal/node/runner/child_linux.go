@@ -1,6 +1,8 @@
 package runner
 
 import (
+	"errors"
+	"os"
 	"syscall"
 
 	"github.com/prometheus/procfs"
@@ -19,8 +21,21 @@ func withholdCapabilities() error {
 	return unix.Capset(&header, &sets[0])
 }
 
-func childAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL}
+// dieWithThread has a program killed when the thread that starts it ends.
+func dieWithThread(attributes *syscall.SysProcAttr) { attributes.Pdeathsig = syscall.SIGKILL }
+
+// awaitEnd waits until a child has ended, and leaves its status with the kernel.
+func awaitEnd(pid int) {
+	for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
+		err = unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil)
+	}
+}
+
+// widen lets a pipe hold as much as any user may ask for by default. If that is refused, it holds what it did.
+func widen(pipe *os.File) {
+	if raw, err := pipe.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, 1<<20) })
+	}
 }
 
 // groupLives reports whether a process group that takes signals has more than

@@ -2,9 +2,17 @@
 
 package runner
 
-import "syscall"
+import (
+	"os"
+	"syscall"
+)
 
-func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setsid: true} }
+// dieWithThread has nothing to do on a system without a parent-death signal.
+func dieWithThread(*syscall.SysProcAttr) {}
+
+// awaitEnd and widen serve the handover of programs, which only Linux has.
+func awaitEnd(int)   {}
+func widen(*os.File) {}
 
 // withholdCapabilities has nothing to do on a system without them.
 func withholdCapabilities() error { return nil }

@@ -29,13 +29,14 @@ type member struct {
 	spec Spec
 	in   *instance
 	// halt ends the program and its restarts, and is nil unless those are under
-	// way. Until it has returned, only they may use in.
-	halt func()
+	// way. Until it has returned, only they may use in. If the cause is
+	// errDetached, it leaves the program running, and returns it.
+	halt func(cause error) *piped
 }
 
 // NewGroup returns a group without programs.
 func (r *Runner) NewGroup(out io.Writer) *Group {
-	return &Group{Runner: r, lines: &console{out: out}, members: map[string]*member{}}
+	return &Group{Runner: r, lines: newConsole(out), members: map[string]*member{}}
 }
 
 // Used reports whether the group has ever had a program.
@@ -147,12 +148,12 @@ func (g *Group) watches(claim string) bool {
 
 // watch keeps a member's program running until it is halted.
 func (g *Group) watch(in *instance, first *piped) {
-	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { g.keepRunning(ctx, in, first) })
-	g.members[in.Claim.Name].halt = func() {
-		cancel()
-		running.Wait()
+	ctx, cancel := context.WithCancelCause(context.Background())
+	left := make(chan *piped, 1)
+	go func() { left <- g.keepRunning(ctx, in, first) }()
+	g.members[in.Claim.Name].halt = func(cause error) *piped {
+		cancel(cause)
+		return <-left
 	}
 }
 
@@ -171,7 +172,7 @@ func (g *Group) Stop(steps []Step) {
 
 func (m *member) stop(keepClaim bool) {
 	if m.halt != nil {
-		m.halt()
+		m.halt(nil)
 		m.halt = nil
 	}
 	if !keepClaim || m.in.lease == nil || m.in.lease.lost() {

@@ -2,6 +2,8 @@ package runner
 
 import (
 	"context"
+	"errors"
+	"sync"
 	"time"
 
 	"github.com/berth/berth/internal/wait"
@@ -14,16 +16,19 @@ const (
 	longestPause  = 30 * time.Second
 )
 
-// keepRunning attends a program and restarts it, until ctx ends. P is nil if its first start failed.
-func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) {
+// keepRunning attends a program and restarts it, until ctx ends. P is nil if its
+// first start failed. It returns the program if that is detached, and not stopped.
+func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) *piped {
 	pause := shortestPause
 	for {
 		if p != nil {
-			began := time.Now()
-			g.records.started(in.Claim.Name, began)
-			status := g.attend(ctx, in, p)
+			began := g.records.started(in.Claim.Name, time.Now())
+			if in.attend(ctx, p); errors.Is(context.Cause(ctx), errDetached) {
+				return p
+			}
+			status := g.end(in, p)
 			if ctx.Err() != nil {
-				return
+				return nil
 			}
 			g.records.ended(in.Claim.Name, status, time.Now())
 			if time.Since(began) > longestPause {
@@ -34,7 +39,7 @@ func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) {
 			in.lease.setReady(false) // a claim without checks begins as ready
 		}
 		if !wait.For(ctx, pause) {
-			return
+			return nil
 		}
 		pause = min(2*pause, longestPause)
 		var err error
@@ -56,6 +61,9 @@ func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*pi
 		}
 		in.log.Info("claimed again", "ports", describe(in.granted.Ports))
 	}
+	if err := in.accompany(ctx); err != nil {
+		return nil, err
+	}
 	if err := r.awaitEnforced(ctx, in, r.enforceBy()); err != nil {
 		if ctx.Err() == nil { // after a halt, Stop decides whether the claim is kept
 			in.close()
@@ -68,16 +76,36 @@ func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*pi
 	return lines.start(in)
 }
 
-// attend waits until the program ends, or stops it when ctx does.
-func (r *Runner) attend(ctx context.Context, in *instance, p *piped) (status int) {
-	withdraw := in.publish()
+// attend has the claim follow the checks until the program or ctx ends. It starts
+// the companions of a program that was running before them.
+func (in *instance) attend(ctx context.Context, p *piped) {
+	defer in.followChecks()()
+	ctx, cancel := context.WithCancel(ctx)
+	var starting sync.WaitGroup
+	starting.Go(func() {
+		for err := in.accompany(ctx); err != nil && ctx.Err() == nil; err = in.accompany(ctx) {
+			in.log.Error("the program runs without its sidecar; trying again", "error", err)
+			wait.For(ctx, time.Second)
+		}
+	})
 	wait.Until(ctx, p.exited)
-	withdraw()
+	cancel()
+	starting.Wait()
+}
+
+// end withdraws a program's endpoints, and stops what is left of it.
+func (r *Runner) end(in *instance, p *piped) int {
+	in.lease.withdraw()
 	select {
 	case <-p.exited:
 	case <-time.After(r.Drain):
 	}
-	status = p.finish(false, r.StopTimeout)
+	return p.stop(r.StopTimeout)
+}
+
+// stop ends what is left of a program, and returns its status once its last lines are copied.
+func (p *piped) stop(timeout time.Duration) int {
+	status := p.finish(false, timeout)
 	select {
 	case <-p.copied:
 	case <-time.After(time.Second): // a daemon that it started still has the pipe

@@ -18,6 +18,9 @@ const (
 	releaseWithin  = 5 * time.Second
 )
 
+// answerWithin is how long the servers may hold up a group, while others of its programs wait.
+const answerWithin = 3 * time.Second
+
 // retryEvery is the pause after an update that failed.
 const retryEvery = 250 * time.Millisecond
 
@@ -40,13 +43,17 @@ type lease struct {
 	waiting []chan struct{}
 }
 
-func keep(berth *client.Client, claim api.Claim, log *slog.Logger) *lease {
+// keep begins a lease. Unsure says that the servers may have the claim otherwise.
+func keep(berth *client.Client, claim api.Claim, unsure bool, log *slog.Logger) *lease {
 	ctx, stop := context.WithCancel(context.Background())
 	l := &lease{
 		berth: berth, log: log, stop: stop, done: make(chan struct{}), wake: make(chan struct{}, 1),
 		claim: claim, renewed: time.Now(), ready: claim.IsReady(),
 	}
-	go l.maintain(ctx)
+	if unsure {
+		wait.Wake(l.wake)
+	}
+	go l.maintain(ctx, unsure)
 	return l
 }
 
@@ -58,6 +65,21 @@ func (l *lease) setReady(ready bool) <-chan struct{} {
 	l.mu.Unlock()
 	wait.Wake(l.wake)
 	return known
+}
+
+func (l *lease) isReady() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.ready
+}
+
+// leave ends the background, and returns the claim as the servers are to have it.
+func (l *lease) leave() api.Claim {
+	l.stop()
+	<-l.done
+	claim := l.claim
+	claim.Ready = new(l.isReady())
+	return claim
 }
 
 func (l *lease) withdraw() {
@@ -79,7 +101,7 @@ func (l *lease) lost() bool {
 	}
 }
 
-func (l *lease) maintain(ctx context.Context) {
+func (l *lease) maintain(ctx context.Context, unsure bool) {
 	defer close(l.done)
 	failing := false
 	for {
@@ -96,7 +118,7 @@ func (l *lease) maintain(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		err := l.update(ctx, failing)
+		err := l.update(ctx, unsure)
 		switch code := api.CodeOf(err); {
 		case ctx.Err() != nil:
 			return
@@ -108,7 +130,7 @@ func (l *lease) maintain(ctx context.Context) {
 		case err == nil && failing:
 			l.log.Info("the claim is up to date again")
 		}
-		failing = err != nil
+		failing, unsure = err != nil, err != nil
 	}
 }
 

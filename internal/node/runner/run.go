@@ -52,7 +52,7 @@ func (r *Runner) Run(ctx context.Context, spec Spec) (int, error) {
 	cmd := in.command()
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	passSockets(cmd, sockets)
-	c, err := startChild(cmd, in.User)
+	c, err := startChild(cmd, in.User, false)
 	if err != nil {
 		return 0, err
 	}

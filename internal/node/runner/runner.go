@@ -77,12 +77,17 @@ type instance struct {
 	started bool
 }
 
+// request returns the claim as it is first asked for.
+func (s Spec) request() (api.Claim, error) {
+	s.Claim.Ready = new(len(s.Checks)+len(s.Companions) == 0)
+	return s.Claim.Normalize()
+}
+
 // newInstance holds nothing yet. Its dynamic ports will keep clear of the spoken ones.
 func (r *Runner) newInstance(ctx context.Context, spec Spec, spoken []api.Port) (*instance, error) {
 	in := &instance{Spec: spec, log: r.Log.With("claim", spec.Claim.Name)}
-	in.Claim.Ready = new(len(spec.Checks)+len(spec.Companions) == 0)
 	var err error
-	if in.Claim, err = in.Claim.Normalize(); err != nil {
+	if in.Claim, err = spec.request(); err != nil {
 		return nil, err
 	}
 	in.Claim.Avoid = keepClear(in.Claim, spoken)
@@ -115,16 +120,23 @@ func (r *Runner) claim(ctx context.Context, in *instance) (err error) {
 	if in.granted, err = acquire(ctx, r.Client, in.Claim, listenerLog); err != nil {
 		return err
 	}
-	in.lease = keep(r.Client, in.granted, in.log)
-	in.offered = nil
-	for _, start := range in.Companions {
+	in.lease = keep(r.Client, in.granted, false, in.log)
+	if err := in.accompany(ctx); err != nil {
+		return err
+	}
+	return r.prepare(in)
+}
+
+// accompany starts the companions that do not run.
+func (in *instance) accompany(ctx context.Context) error {
+	for _, start := range in.Companions[len(in.stops):] {
 		env, stop, err := start(ctx, in.granted, in.node)
 		if err != nil {
 			return err
 		}
 		in.offered, in.stops = append(in.offered, env...), append(in.stops, stop)
 	}
-	return r.prepare(in)
+	return nil
 }
 
 // prepare works out the program's environment and arguments.
@@ -195,13 +207,22 @@ func (in *instance) close() {
 	if in.lease != nil {
 		in.lease.release()
 	}
-	in.stops, in.lease, in.started = nil, nil, false
+	in.stops, in.offered, in.lease, in.started = nil, nil, nil, false
 }
 
 // publish has the claim follow the checks, until the returned function is
 // called. That withdraws the endpoints, and waits a moment for the servers to
 // confirm it.
 func (in *instance) publish() (withdraw func()) {
+	stop := in.followChecks()
+	return func() {
+		stop()
+		in.lease.withdraw()
+	}
+}
+
+// followChecks is publish, but leaves the claim as it is at the stop.
+func (in *instance) followChecks() (stop func()) {
 	in.started = true
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan struct{})
@@ -212,6 +233,5 @@ func (in *instance) publish() (withdraw func()) {
 	return func() {
 		cancel()
 		<-done
-		in.lease.withdraw()
 	}
 }

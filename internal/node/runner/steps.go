@@ -1,8 +1,9 @@
 package runner
 
 import (
+	"bytes"
+	"encoding/json"
 	"maps"
-	"reflect"
 	"slices"
 	"strings"
 )
@@ -65,14 +66,21 @@ func differences(a, b Spec) (ofClaim, ofProgram []string) {
 			*list = append(*list, key)
 		}
 	}
-	note(&ofClaim, "ports", reflect.DeepEqual(a.Claim.Ports, b.Claim.Ports))
+	note(&ofClaim, "ports", sameJSON(a.Claim.Ports, b.Claim.Ports))
 	note(&ofClaim, "service", a.Claim.Service == b.Claim.Service)
 	note(&ofClaim, "labels", maps.Equal(a.Claim.Labels, b.Claim.Labels))
-	note(&ofClaim, "sidecar", reflect.DeepEqual(a.Claim.Mesh, b.Claim.Mesh))
+	note(&ofClaim, "sidecar", sameJSON(a.Claim.Mesh, b.Claim.Mesh))
 	note(&ofClaim, "checks", slices.Equal(a.Checks, b.Checks)) // they decide whether it starts out ready
 	note(&ofProgram, "command", slices.Equal(a.Command, b.Command))
 	note(&ofProgram, "env", maps.Equal(a.Env, b.Env))
 	note(&ofProgram, "dir", a.Dir == b.Dir)
 	note(&ofProgram, "user", a.User.same(b.User))
 	return ofClaim, ofProgram
+}
+
+// sameJSON takes an empty list for a missing one, as a copy that was saved has it.
+func sameJSON[T any](a, b T) bool {
+	x, _ := json.Marshal(a) // the API's types always have an encoding
+	y, _ := json.Marshal(b)
+	return bytes.Equal(x, y)
 }

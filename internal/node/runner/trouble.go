@@ -1,6 +1,7 @@
 package runner
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -32,15 +33,15 @@ type records struct {
 }
 
 type record struct {
-	startError string
-	// since is when the program started, and zero unless it runs.
-	since  time.Time
-	ends   []time.Time
-	status int
+	StartError string `json:"startError,omitempty"`
+	// Since is when the program started, and zero unless it runs.
+	Since  time.Time   `json:"since,omitzero"`
+	Ends   []time.Time `json:"ends,omitempty"`
+	Status int         `json:"status,omitzero"`
 }
 
 func (r record) recentEnds(now time.Time) []time.Time {
-	return slices.DeleteFunc(slices.Clone(r.ends), func(end time.Time) bool { return now.Sub(end) > crashWindow })
+	return slices.DeleteFunc(slices.Clone(r.Ends), func(end time.Time) bool { return now.Sub(end) > crashWindow })
 }
 
 func (rs *records) edit(claim string, edit func(*record)) {
@@ -55,15 +56,20 @@ func (rs *records) edit(claim string, edit func(*record)) {
 }
 
 func (rs *records) failed(claim string, err error) {
-	rs.edit(claim, func(r *record) { r.startError = err.Error() })
+	rs.edit(claim, func(r *record) { r.StartError = err.Error() })
 }
 
-func (rs *records) started(claim string, now time.Time) {
-	rs.edit(claim, func(r *record) { r.startError, r.since = "", now })
+// started returns since when the program has run, which for one that was handed over is before now.
+func (rs *records) started(claim string, now time.Time) (since time.Time) {
+	rs.edit(claim, func(r *record) {
+		since = cmp.Or(r.Since, now)
+		r.StartError, r.Since = "", since
+	})
+	return since
 }
 
 func (rs *records) ended(claim string, status int, now time.Time) {
-	rs.edit(claim, func(r *record) { r.since, r.ends, r.status = time.Time{}, append(r.recentEnds(now), now), status })
+	rs.edit(claim, func(r *record) { r.Since, r.Ends, r.Status = time.Time{}, append(r.recentEnds(now), now), status })
 }
 
 func (rs *records) keepOnly(keep func(claim string) bool) {
@@ -77,9 +83,9 @@ func (rs *records) troubles(now time.Time) (troubles []Trouble) {
 	defer rs.mu.Unlock()
 	for _, claim := range slices.Sorted(maps.Keys(rs.all)) {
 		r := rs.all[claim]
-		if ends := len(r.recentEnds(now)); r.startError != "" || ends >= crashLimit {
-			steady := !r.since.IsZero() && now.Sub(r.since) > longestPause
-			troubles = append(troubles, Trouble{claim, r.startError, ends, r.status, steady})
+		if ends := len(r.recentEnds(now)); r.StartError != "" || ends >= crashLimit {
+			steady := !r.Since.IsZero() && now.Sub(r.Since) > longestPause
+			troubles = append(troubles, Trouble{claim, r.StartError, ends, r.Status, steady})
 		}
 	}
 	return troubles

@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/internal/doctor"
 	"github.com/berth/berth/internal/node/runner"
+	"github.com/berth/berth/internal/version"
 )
 
 // workloads is what berth up tells of its programs and ranges.
@@ -16,10 +17,22 @@ type workloads struct {
 	Node     string           `json:"node"`
 	Troubles []runner.Trouble `json:"troubles"`
 	Kept     []Kept           `json:"kept"`
+	// Replaced is the path of the program, if the file there is not the one that runs. Version is that of the latter.
+	Replaced string `json:"replaced,omitempty"`
+	Version  string `json:"version,omitempty"`
 }
 
-// Examine finds the workloads that the berth up of a node cannot keep running, and
-// the ranges that are not as its file has them. Only its user on its host can ask;
+func (h Host) describe(group *runner.Group) workloads {
+	all := workloads{Node: h.Agent.Node, Troubles: group.Troubles(), Kept: *h.kept.Load(), Version: version.String()}
+	if h.Self != nil && isReplaced(h.Self.path) {
+		all.Replaced = h.Self.path
+	}
+	return all
+}
+
+// Examine finds the workloads that the berth up of a node cannot keep running, the
+// ranges that are not as its file has them, and a program that is out of date.
+// Only its user on its host can ask;
 // others are told what was not checked.
 func Examine(ctx context.Context, node string) (findings []doctor.Finding, skipped []string) {
 	all, err := askWorkloads(ctx)
@@ -38,6 +51,16 @@ func Examine(ctx context.Context, node string) (findings []doctor.Finding, skipp
 			f.Severity = doctor.Error
 		}
 		findings = append(findings, f)
+	}
+	switch {
+	case all.Version == "":
+		findings = append(findings, doctor.Finding{Severity: doctor.Warning, Code: "program_replaced",
+			Message: "berth up runs an older program than this one, and too old to hand its workloads over",
+			Fix:     "restart it, which restarts its workloads: systemctl restart berth"})
+	case all.Replaced != "":
+		findings = append(findings, doctor.Finding{Severity: doctor.Warning, Code: "program_replaced",
+			Message: fmt.Sprintf("berth up still runs berth %s, which is no longer the program at %s", all.Version, all.Replaced),
+			Fix:     "run berth reload --upgrade, which restarts no workload"})
 	}
 	return findings, nil
 }

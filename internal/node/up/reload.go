@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
@@ -22,9 +23,13 @@ type Reloaded struct {
 	Warnings []string      `json:"warnings,omitempty"`
 	// Kept are the ranges that cannot be as the file has them yet.
 	Kept []Kept `json:"kept,omitempty"`
+	// Upgrade is set if the new program runs, or could.
+	Upgrade *Upgrade `json:"upgrade,omitzero"`
 	// Error says why nothing was changed, or else which of the steps failed.
 	Error string `json:"error,omitempty"`
 }
+
+var errGivenUp = errors.New("its caller has given up, or does not answer")
 
 // reloading is a reload that has passed every check.
 type reloading struct {
@@ -38,7 +43,7 @@ type reloading struct {
 func (h Host) reload(ctx context.Context, group *runner.Group, req reloadRequest) Reloaded {
 	r, err := h.prepareReload(ctx, group)
 	if err == nil && !req.DryRun && req.confirm() != nil {
-		err = errors.New("its caller has given up, or does not answer")
+		err = errGivenUp
 	}
 	if err != nil {
 		if !req.DryRun {
@@ -52,11 +57,8 @@ func (h Host) reload(ctx context.Context, group *runner.Group, req reloadRequest
 		h.warn(r.Warnings)
 		rest, err = "the rest is done", h.carryOut(ctx, group, &r)
 	}
-	if err == nil && req.Wait > 0 {
-		waited, failed := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(req.Wait)})
-		if lag := cmp.Or(failed, waited.Err()); lag != nil {
-			err = fmt.Errorf("the reload is done, but the wait for it failed: %w", lag)
-		}
+	if err == nil {
+		err = h.awaitChange(ctx, req.Wait)
 	}
 	for _, k := range r.Kept {
 		if k.Unmet {
@@ -71,20 +73,37 @@ func (h Host) reload(ctx context.Context, group *runner.Group, req reloadRequest
 	return r.Reloaded
 }
 
-// prepareReload reads the file, and works out the steps. It changes nothing.
-func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloading, err error) {
-	berth := h.Runner.Client
+// awaitChange waits until the agent has confirmed all changes, unless limit is zero.
+func (h Host) awaitChange(ctx context.Context, limit time.Duration) error {
+	if limit == 0 {
+		return nil
+	}
+	waited, failed := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(limit)})
+	if lag := cmp.Or(failed, waited.Err()); lag != nil {
+		return fmt.Errorf("the reload is done, but the wait for it failed: %w", lag)
+	}
+	return nil
+}
+
+func (h Host) readPlan() (Plan, error) {
 	if h.Path == "" || h.Path == "-" {
-		return r, errors.New("berth up has no file to read again; start it with -f FILE")
+		return Plan{}, errors.New("berth up has no file to read again; start it with -f FILE")
 	}
 	file, err := config.Load(h.Path)
 	if err != nil {
-		return r, err
+		return Plan{}, err
 	}
-	plan, err := NewPlan(file, h.Path, h.Agent.Node)
+	return NewPlan(file, h.Path, h.Agent.Node)
+}
+
+// prepareReload reads the file, and works out the steps. It changes nothing.
+func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloading, err error) {
+	berth := h.Runner.Client
+	plan, err := h.readPlan()
 	if err != nil {
 		return r, err
 	}
+	file := plan.File
 	node, err := berth.Node(ctx, h.Agent.Node)
 	if err != nil {
 		return r, err

@@ -10,8 +10,10 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -38,6 +40,28 @@ type ReloadOptions struct {
 	DryRun bool
 	// Wait, unless it is zero, is how long the agent then has to confirm the change.
 	Wait time.Duration
+	// Upgrade runs the program that is now installed in place of the running one, and leaves the file aside.
+	Upgrade bool
+	// AddArgs are appended to the arguments of the new program. They imply Upgrade.
+	AddArgs []string
+}
+
+// ErrNotRunning is in the error of [Reload] if no berth up answers.
+var ErrNotRunning = errors.New("no berth up answers")
+
+// url has a route for upgrades, so that a program which knows none does not take one for a reload.
+func (o ReloadOptions) url() string {
+	route := "reload"
+	if o.Upgrade || len(o.AddArgs) > 0 {
+		route = "upgrade"
+	}
+	return fmt.Sprintf("http://up/%s?%s", route, url.Values{"dryRun": {strconv.FormatBool(o.DryRun)}, "wait": {o.Wait.String()}, "arg": o.AddArgs}.Encode())
+}
+
+func optionsOf(u *url.URL) ReloadOptions {
+	query := u.Query()
+	wait, _ := time.ParseDuration(query.Get("wait")) // Reload has written it
+	return ReloadOptions{DryRun: query.Get("dryRun") == "true", Wait: wait, Upgrade: u.Path == "/upgrade", AddArgs: query["arg"]}
 }
 
 type reloadRequest struct {
@@ -45,7 +69,9 @@ type reloadRequest struct {
 	// confirm returns an error unless the caller still waits. It reads the request's
 	// body, which the caller sends only when asked, under Expect: 100-continue.
 	confirm func() error
-	reply   chan<- Reloaded
+	// connection takes the caller's connection from the server. Reply is then closed, and not sent to.
+	connection func() (*os.File, error)
+	reply      chan<- Reloaded
 }
 
 // consent is the body of a request. Either it is read, or the caller gives up first.
@@ -74,7 +100,7 @@ func (c *consent) withdraw() bool {
 func Reload(ctx context.Context, opts ReloadOptions) (Reloaded, error) {
 	const yes = "yes"
 	body := &consent{text: strings.NewReader(yes)}
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, fmt.Sprintf("http://up/reload?dryRun=%t&wait=%dns", opts.DryRun, opts.Wait), body)
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, opts.url(), body)
 	if err != nil {
 		return Reloaded{}, err
 	}
@@ -84,6 +110,10 @@ func Reload(ctx context.Context, opts ReloadOptions) (Reloaded, error) {
 	resp, err := newTransport().RoundTrip(req)
 	if err == nil {
 		defer func() { _ = resp.Body.Close() }()
+		if resp.StatusCode == http.StatusNotFound {
+			return Reloaded{}, errors.New("the berth up that runs is too old to hand its workloads over, and goes on. " +
+				"To run the new program, restart it, which restarts its workloads this once: systemctl restart berth")
+		}
 		err = json.NewDecoder(resp.Body).Decode(&done)
 	}
 	failed, _ := errors.AsType[*net.OpError](err)
@@ -95,46 +125,87 @@ func Reload(ctx context.Context, opts ReloadOptions) (Reloaded, error) {
 	case ctx.Err() != nil:
 		return Reloaded{}, fmt.Errorf("%w; berth up had begun the reload, and it goes on; see its log", context.Cause(ctx))
 	case failed != nil && failed.Op == "dial":
-		return Reloaded{}, fmt.Errorf("no berth up answers at %s: %w; start it, or run this as its user and with its BERTH_RUN_DIR", socketPath(), failed.Err)
+		return Reloaded{}, fmt.Errorf("%w at %s: %w; start it, or run this as its user and with its BERTH_RUN_DIR", ErrNotRunning, socketPath(), failed.Err)
 	}
 	return Reloaded{}, fmt.Errorf("berth up went away during the reload: %w; see its log", err)
 }
 
-// serveSocket passes on requests to reload, and answers with describe, until stop
-// is called. The host runs also if it cannot listen.
-func serveSocket(log *slog.Logger, describe func() workloads) (requests <-chan reloadRequest, stop func()) {
-	listener, err := listen(socketPath())
+// socket is where berth up listens. Its zero value takes no requests.
+type socket struct {
+	requests <-chan reloadRequest
+	listener *net.UnixListener
+	server   *http.Server
+}
+
+// serveSocket passes on requests to reload, and answers with describe, until it is closed.
+// It goes on with the last program's socket, if there is one. The host runs also if it cannot listen.
+func serveSocket(log *slog.Logger, inherited *os.File, describe func() workloads) *socket {
+	listener, err := listen(socketPath(), inherited)
 	if err != nil {
 		log.Warn("berth reload and berth doctor will not reach this berth up; give it and them another BERTH_RUN_DIR", "error", err)
-		return nil, func() {}
+		return &socket{}
 	}
 	queue := make(chan reloadRequest)
 	routes := http.NewServeMux()
 	routes.HandleFunc("GET /workloads", func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(describe()) // the caller has gone
 	})
-	routes.HandleFunc("POST /reload", func(w http.ResponseWriter, r *http.Request) {
+	enqueue := func(w http.ResponseWriter, r *http.Request) {
 		reply := make(chan Reloaded, 1)
-		confirm := func() error {
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(confirmWithin)) // if it is closed, the read says so
-			_, err := io.Copy(io.Discard, r.Body)
-			return err
-		}
-		opts := ReloadOptions{DryRun: r.URL.Query().Get("dryRun") == "true"}
-		opts.Wait, _ = time.ParseDuration(r.URL.Query().Get("wait")) // Reload has written it
 		select {
-		case queue <- reloadRequest{ReloadOptions: opts, confirm: confirm, reply: reply}:
-			_ = json.NewEncoder(w).Encode(<-reply) // the log has it too
+		case queue <- newRequest(w, r, reply):
+			if done, ok := <-reply; ok {
+				_ = json.NewEncoder(w).Encode(done) // the log has it too
+			}
 		case <-r.Context().Done():
 		}
-	})
+	}
+	routes.HandleFunc("POST /reload", enqueue)
+	routes.HandleFunc("POST /upgrade", enqueue)
 	server := &http.Server{Handler: routes, ReadHeaderTimeout: 10 * time.Second}
 	go func() { _ = server.Serve(listener) }() // it ends with Close
-	return queue, func() { _ = server.Close() }
+	return &socket{queue, listener, server}
+}
+
+func newRequest(w http.ResponseWriter, r *http.Request, reply chan<- Reloaded) reloadRequest {
+	control := http.NewResponseController(w)
+	confirm := func() error {
+		_ = control.SetReadDeadline(time.Now().Add(confirmWithin)) // if it is closed, the read says so
+		_, err := io.Copy(io.Discard, r.Body)
+		return err
+	}
+	connection := func() (*os.File, error) {
+		conn, _, err := control.Hijack()
+		if err != nil {
+			return nil, err
+		}
+		defer func() { _ = conn.Close() }()
+		return conn.(*net.UnixConn).File()
+	}
+	return reloadRequest{optionsOf(r.URL), confirm, connection, reply}
+}
+
+// keepPath leaves the socket in place when it is closed, so that callers wait for the next program.
+func (s *socket) keepPath() { s.listener.SetUnlinkOnClose(false) }
+
+func (s *socket) close() {
+	if s.server != nil {
+		_ = s.server.Close()
+	}
 }
 
 // listen takes the place of a socket that a killed process has left.
-func listen(path string) (net.Listener, error) {
+func listen(path string, inherited *os.File) (*net.UnixListener, error) {
+	if inherited != nil {
+		defer func() { _ = inherited.Close() }()
+		listener, err := net.FileListener(inherited)
+		if err != nil {
+			return nil, err
+		}
+		own := listener.(*net.UnixListener)
+		own.SetUnlinkOnClose(true)
+		return own, nil
+	}
 	if conn, err := net.Dial("unix", path); err == nil {
 		_ = conn.Close()
 		return nil, fmt.Errorf("another berth up listens at %s", path)
@@ -143,7 +214,7 @@ func listen(path string) (net.Listener, error) {
 		return nil, err
 	}
 	_ = os.Remove(path) // if it stays, Listen says so
-	listener, err := net.Listen("unix", path)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
 	if err != nil {
 		return nil, err
 	}

@@ -15,8 +15,8 @@ func TestTheCallerAndUpAgreeOnWhetherAReloadHasBegun(t *testing.T) {
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
 	t.Setenv("BERTH_RUN_DIR", dir)
-	requests, stop := serveSocket(slog.New(slog.DiscardHandler), nil)
-	defer stop()
+	socket := serveSocket(slog.New(slog.DiscardHandler), nil, nil)
+	defer socket.close()
 	for begun, want := range map[bool]string{false: "nothing was changed", true: "it goes on"} {
 		ctx, giveUp := context.WithCancel(t.Context())
 		result := make(chan error)
@@ -24,7 +24,7 @@ func TestTheCallerAndUpAgreeOnWhetherAReloadHasBegun(t *testing.T) {
 			_, err := Reload(ctx, ReloadOptions{})
 			result <- err
 		}()
-		req := <-requests
+		req := <-socket.requests
 		if begun {
 			if err := req.confirm(); err != nil {
 				t.Errorf("a caller that waits did not confirm: %v", err)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -23,6 +24,8 @@ import (
 
 // Host is what to run.
 type Host struct {
+	// Self is what [Live] has given. Without it the host cannot be upgraded.
+	Self *Self
 	// Path is the file's name, and empty if there is none. Plan is what it held at the start.
 	Path string
 	Plan Plan
@@ -45,8 +48,9 @@ type Host struct {
 	kept *atomic.Pointer[[]Kept]
 }
 
-// Run runs the host on a server that is ready, until ctx ends.
-func (h Host) Run(ctx context.Context) error {
+// Run runs the host on a server that is ready, until ctx ends, or until its
+// workloads are to be handed to a new program.
+func (h Host) Run(ctx context.Context) (err error) {
 	berth := h.Runner.Client
 	h.Agent.Client, h.Agent.Log, h.Agent.Sole = berth, h.Runner.Log, true
 	// The file's ranges replace all others, also those of a table that was found in place.
@@ -54,21 +58,13 @@ func (h Host) Run(ctx context.Context) error {
 	h.Runner.FirewallOff = !h.Agent.Firewall
 	h.kept = &atomic.Pointer[[]Kept]{}
 	h.noteKept(nil)
-	// Dead claims go first, or they would keep their ranges from being pruned.
-	if err := h.Runner.Succeed(ctx, filepath.Join(h.DataDir, "up.json")); err != nil {
-		return err
-	}
 	var earlier firewall.Listing
-	if h.Agent.Firewall && h.Agent.GivesUpRanges {
-		earlier, _ = nft.Show() // the agent reports a table that is out of reach, and mends a broken one
-	}
-	if err := h.checkTakeover(ctx, earlier); err != nil {
+	arrived := h.Self.arrived()
+	if arrived != nil {
+		h.noteKept(arrived.Kept)
+	} else if earlier, err = h.begin(ctx); err != nil {
 		return err
 	}
-	if err := h.applyRanges(ctx); err != nil {
-		return err
-	}
-	h.awaitSources(ctx)
 	stopAgent, err := startAgent(ctx, h.Agent)
 	if err != nil {
 		return err
@@ -90,19 +86,45 @@ func (h Host) Run(ctx context.Context) error {
 		return err
 	}
 	h.warn(unfiltered(earlier, ports.Ranges(ranges).On(node.Labels)))
-	requests, stopListening := serveSocket(h.Runner.Log, func() workloads { return workloads{h.Agent.Node, group.Troubles(), *h.kept.Load()} })
-	defer stopListening()
+	address, inherited := node.Address, (*os.File)(nil)
+	if arrived != nil {
+		h.Self.commit()
+		address, inherited = arrived.Address, arrived.socket
+	}
+	socket := serveSocket(h.Runner.Log, inherited, func() workloads { return h.describe(group) })
+	defer socket.close()
 	h.Ready(node, ranges)
 	h.warn(h.Plan.warnings())
-	if err := group.Start(ctx, h.specs(h.Plan), h.KeepGoing, h.Claimed); err != nil && !h.KeepGoing {
+	if arrived != nil {
+		h.takeOver(ctx, group, arrived)
+	} else if err := group.Start(ctx, h.specs(h.Plan), h.KeepGoing, h.Claimed); err != nil && !h.KeepGoing {
 		return err
 	}
-	h.attend(ctx, group, node.Address, requests)
+	h.attend(ctx, group, address, socket)
 	return nil
 }
 
-// attend takes reloads, and tells the workloads when the agent has moved the node, until ctx ends.
-func (h Host) attend(ctx context.Context, group *runner.Group, address netip.Addr, requests <-chan reloadRequest) {
+// begin clears up after the last run, and stores the file's ranges. It returns the rules that it has found in place.
+func (h Host) begin(ctx context.Context) (earlier firewall.Listing, err error) {
+	// Dead claims go first, or they would keep their ranges from being pruned.
+	if err := h.Runner.Succeed(ctx, filepath.Join(h.DataDir, "up.json")); err != nil {
+		return earlier, err
+	}
+	if h.Agent.Firewall && h.Agent.GivesUpRanges {
+		earlier, _ = nft.Show() // the agent reports a table that is out of reach, and mends a broken one
+	}
+	if err := h.checkTakeover(ctx, earlier); err != nil {
+		return earlier, err
+	}
+	if err := h.applyRanges(ctx); err != nil {
+		return earlier, err
+	}
+	h.awaitSources(ctx)
+	return earlier, nil
+}
+
+// attend takes reloads, and tells the workloads when the agent has moved the node, until ctx ends or an upgrade begins.
+func (h Host) attend(ctx context.Context, group *runner.Group, address netip.Addr, socket *socket) {
 	look := time.NewTicker(time.Second)
 	defer look.Stop()
 	for {
@@ -115,8 +137,12 @@ func (h Host) attend(ctx context.Context, group *runner.Group, address netip.Add
 				group.Moved(ctx, address)
 				address = node.Address
 			}
-		case req := <-requests:
-			req.reply <- h.reload(ctx, group, req)
+		case req := <-socket.requests:
+			if !req.Upgrade {
+				req.reply <- h.reload(ctx, group, req)
+			} else if h.upgrade(ctx, group, socket, address, req) {
+				return
+			}
 		}
 	}
 }
@@ -139,11 +165,16 @@ func (h Host) noteKept(kept []Kept) {
 func (h Host) specs(p Plan) []runner.Spec {
 	specs := slices.Clone(p.Specs)
 	for i := range specs {
-		if specs[i].Claim.Mesh != nil {
-			specs[i].Companions = h.Companions
-		}
+		specs[i] = h.withSidecar(specs[i])
 	}
 	return specs
+}
+
+func (h Host) withSidecar(spec runner.Spec) runner.Spec {
+	if spec.Claim.Mesh != nil {
+		spec.Companions = h.Companions
+	}
+	return spec
 }
 
 func (h Host) applyRanges(ctx context.Context) error {
