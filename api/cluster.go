@@ -65,3 +65,11 @@ type Member struct {
 	CA       int `json:"ca,omitzero"`
 	OldestCA int `json:"oldestCA,omitzero"`
 }
+
+// QuorumWarning returns what is wrong with a cluster of this many servers, or "".
+func QuorumWarning(servers int) string {
+	if servers == 2 {
+		return "two servers are no safer than one, since changes stop when either is down; three outlast the loss of one"
+	}
+	return ""
+}

@@ -40,7 +40,7 @@ const CertificateNotice = 14 * 24 * time.Hour
 // Info describes a server, and the caller as that server sees it.
 type Info struct {
 	Version string `json:"version"`
-	// Node is the server's own node under "berth up".
+	// Node is the server's own node under "berth up", or for a joined host the caller's.
 	Node string `json:"node,omitempty"`
 	// XDS is the address on which the server listens for xDS streams.
 	XDS string `json:"xds,omitempty"`

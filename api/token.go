@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"crypto/rand"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -207,3 +208,6 @@ func checkNames(kind string, names []string) error {
 	}
 	return nil
 }
+
+// NewSecret returns a token's secret. The prefix lets scanners find leaked ones.
+func NewSecret() string { return "berth_" + rand.Text() }

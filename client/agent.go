@@ -19,7 +19,7 @@ func AsAgent(ctx context.Context) context.Context { return context.WithValue(ctx
 // roundTripAsAgent sends a request with the number of this protocol, and checks the server's.
 func (c *Client) roundTripAsAgent(server string, req *http.Request) (*http.Response, error) {
 	req.Header.Set(api.ProtocolHeader, strconv.Itoa(api.ProtocolVersion))
-	resp, err := c.transport.RoundTrip(req)
+	resp, err := c.route.Load().transport.RoundTrip(req)
 	if err != nil || resp.StatusCode >= http.StatusInternalServerError { // that may be a proxy's
 		return resp, err
 	}

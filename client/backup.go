@@ -11,13 +11,13 @@ import (
 // mesh CA's private key, so keep it as a secret.
 func (c *Client) Backup(ctx context.Context, w io.Writer) error {
 	var last *failure
-	for _, server := range c.servers.order() {
+	for _, server := range c.current().servers.order() {
 		err := c.backupFrom(ctx, server, w)
 		f, retry := errors.AsType[*failure](err)
 		if !retry {
 			return err
 		}
-		c.servers.failed(server, f)
+		c.route.Load().servers.failed(server, f)
 		last = f
 	}
 	return giveUp(last, false)

@@ -42,13 +42,13 @@ func (c *Client) do(ctx context.Context, r request) error {
 	uncertain := false
 	for round := 0; ; round++ {
 		var last *failure
-		for _, server := range c.servers.order() {
+		for _, server := range c.current().servers.order() {
 			gaveUp := c.gaveUp.Load()
 			r.afterGivingUp = gaveUp != c.told.Load()
 			err := c.attempt(ctx, server, c.patience(ctx, round), r, body)
 			f, retry := errors.AsType[*failure](err)
 			if !retry {
-				c.servers.answered(server)
+				c.route.Load().servers.answered(server)
 				if r.afterGivingUp {
 					c.told.Store(gaveUp)
 				}
@@ -60,7 +60,7 @@ func (c *Client) do(ctx context.Context, r request) error {
 			}
 			uncertain = uncertain || f.uncertain && r.method != http.MethodGet
 			if !errors.Is(ctx.Err(), context.Canceled) {
-				c.servers.failed(server, f)
+				c.route.Load().servers.failed(server, f)
 			}
 			if ctx.Err() != nil {
 				return fmt.Errorf("%w: %w", giveUp(f, uncertain), ctx.Err())
@@ -137,13 +137,13 @@ func (c *Client) roundTrip(ctx context.Context, server string, r request, body [
 	if r.afterGivingUp {
 		req.Header.Set(api.GaveUpHeader, "true")
 	}
-	if c.token != "" {
-		req.Header.Set("Authorization", "Bearer "+c.token)
+	if token := c.route.Load().token; token != "" {
+		req.Header.Set("Authorization", "Bearer "+token)
 	}
 	if ctx.Value(asAgentKey{}) != nil {
 		return c.roundTripAsAgent(server, req)
 	}
-	return c.transport.RoundTrip(req)
+	return c.route.Load().transport.RoundTrip(req)
 }
 
 // backoff returns the pause after every server has failed this many times.

@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -33,6 +32,9 @@ type Config struct {
 	Token string
 	// TLS, if set, is used for https servers.
 	TLS *tls.Config
+	// Follow, if set, replaces the three fields above. It is asked before each
+	// call, so it must be quick. Settings that are not valid leave the last in place.
+	Follow func() Settings
 	// RetryFor is how long a call keeps trying while no server can answer.
 	// Zero means 15 seconds; a negative value tries each server once.
 	RetryFor time.Duration
@@ -47,12 +49,12 @@ type Config struct {
 
 // Client is safe for concurrent use.
 type Client struct {
-	servers  rotation
-	token    string
+	follow func() Settings
+	// route is made of the latest valid settings.
+	route    atomic.Pointer[route]
 	retryFor time.Duration
 	timeout  time.Duration
-	// transport is used directly, so no redirect is followed: Berth sends none,
-	// and one would be somebody else asking for the token.
+	// transport, if set, replaces the route's own.
 	transport http.RoundTripper
 	// gaveUp counts the attempts that a server may still carry out, and told is
 	// that count as of the latest api.GaveUpHeader that a server acted on.
@@ -93,38 +95,20 @@ func dial(ctx context.Context, network, address string) (net.Conn, error) {
 
 // New checks the configuration. It does not connect.
 func New(cfg Config) (*Client, error) {
-	c := &Client{
-		servers:   rotation{hungAt: map[string]time.Time{}},
-		transport: cfg.Transport,
-		token:     strings.TrimSpace(cfg.Token),
-		retryFor:  cmp.Or(cfg.RetryFor, 15*time.Second),
-		timeout:   cmp.Or(cfg.Timeout, 12*time.Second),
+	c := &Client{follow: cfg.Follow, transport: cfg.Transport, retryFor: cmp.Or(cfg.RetryFor, 15*time.Second), timeout: cmp.Or(cfg.Timeout, 12*time.Second)}
+	first, err := c.newRoute(cfg.Settings())
+	if err != nil {
+		return nil, err
 	}
-	if strings.ContainsFunc(c.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return nil, errors.New("the token contains a space or a character that no token has")
-	}
-	servers := cfg.Servers
-	if len(servers) == 0 {
-		servers = []string{DefaultServer}
-	}
-	for _, s := range servers {
-		base, err := baseURL(strings.TrimSpace(s), c.token != "")
-		if err != nil {
-			return nil, err
-		}
-		c.servers.urls = append(c.servers.urls, base.String())
-	}
-	if c.transport == nil {
-		c.transport = newTransport(cfg.TLS)
-	}
+	c.route.Store(first)
 	return c, nil
 }
 
 // Servers returns the base URLs of the servers.
-func (c *Client) Servers() []string { return slices.Clone(c.servers.urls) }
+func (c *Client) Servers() []string { return slices.Clone(c.current().servers.urls) }
 
 // Close closes idle connections. The client stays usable.
-func (c *Client) Close() { (&http.Client{Transport: c.transport}).CloseIdleConnections() }
+func (c *Client) Close() { c.route.Load().close() }
 
 func baseURL(server string, hasToken bool) (*url.URL, error) {
 	bare := !strings.Contains(server, "://")

@@ -221,7 +221,7 @@ func (c *Client) Tokens(ctx context.Context) ([]api.Token, error) {
 
 // CreateToken makes a token. The reply is the only place where its secret shows.
 func (c *Client) CreateToken(ctx context.Context, t api.Token) (api.Token, error) {
-	if len(c.servers.urls) > 1 {
+	if len(c.Servers()) > 1 {
 		// This call cannot move on from a server that hangs, so find a live one first.
 		if _, err := c.Info(ctx); err != nil {
 			return api.Token{}, err

@@ -68,7 +68,7 @@ func (r *rotation) answered(url string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.hungAt, url)
-	r.first = slices.Index(r.urls, url)
+	r.first = max(0, slices.Index(r.urls, url)) // it may have left the list meanwhile
 }
 
 // patience returns the probeAfter of a round of attempts, counted from zero. It
@@ -77,7 +77,7 @@ func (r *rotation) answered(url string) {
 func (c *Client) patience(ctx context.Context, round int) time.Duration {
 	patience := probeAfter
 	if deadline, ok := ctx.Deadline(); ok {
-		share := time.Until(deadline) / time.Duration(len(c.servers.urls))
+		share := time.Until(deadline) / time.Duration(len(c.route.Load().servers.urls))
 		patience = max(leastProbeAfter, min(patience, share/2))
 	}
 	return patience << min(round, 5)
@@ -87,7 +87,7 @@ func (c *Client) patience(ctx context.Context, round int) time.Duration {
 // comes after the delay. So a slow request may go on while its server is alive.
 // With one server there is nowhere else to go, and it checks nothing.
 func (c *Client) leaveIfHung(ctx context.Context, server string, delay, patience time.Duration, leave context.CancelCauseFunc) (stop func()) {
-	if len(c.servers.urls) == 1 {
+	if len(c.route.Load().servers.urls) == 1 {
 		return func() {}
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -116,7 +116,7 @@ func (c *Client) alive(ctx context.Context, server string, patience time.Duratio
 	if err != nil {
 		return true
 	}
-	resp, err := c.transport.RoundTrip(req)
+	resp, err := c.route.Load().transport.RoundTrip(req)
 	if err != nil {
 		return ctx.Err() == nil
 	}

@@ -43,12 +43,12 @@ func (c *Client) Watch(ctx context.Context, opts WatchOptions, handle func(api.E
 	var untried []string
 	for failures := 0; ; failures++ {
 		if len(untried) == 0 {
-			untried = c.servers.order()
+			untried = c.current().servers.order()
 		}
 		server := untried[0]
 		untried = untried[1:]
 		var handleErr error
-		err := c.watchOnce(ctx, server, failures/len(c.servers.urls), path, opts.Trim, func(e api.Event) error {
+		err := c.watchOnce(ctx, server, failures/len(c.route.Load().servers.urls), path, opts.Trim, func(e api.Event) error {
 			if e.Type != api.EventSnapshot {
 				failures, untried = 0, nil
 			}
@@ -68,8 +68,8 @@ func (c *Client) Watch(ctx context.Context, opts WatchOptions, handle func(api.E
 		if opts.OnError != nil {
 			opts.OnError(f.err)
 		}
-		c.servers.failed(server, f)
-		if !wait.For(ctx, backoff((failures+1)/len(c.servers.urls))) {
+		c.route.Load().servers.failed(server, f)
+		if !wait.For(ctx, backoff((failures+1)/len(c.route.Load().servers.urls))) {
 			return ctx.Err()
 		}
 	}

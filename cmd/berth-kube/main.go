@@ -135,41 +135,52 @@ func (o *options) run(ctx context.Context) error {
 
 // administer adds the admin's client to cfg, and the tokens that it is to keep.
 func (o *options) administer(cfg *kube.Config, adapter client.Config) error {
-	secretIn := func(file string) (string, error) {
+	with := func(tokenFile string) (client.Config, error) {
 		flags := o.connection
-		flags.TokenFile = file
-		settings, err := flags.Config()
-		return settings.Token, err
+		flags.TokenFile = tokenFile
+		return flags.Config()
 	}
-	admin := adapter
-	var err error
-	if admin.Token, err = secretIn(o.adminTokenFile); err != nil {
-		return err
+	type kept struct {
+		api.Token
+		from client.Config
 	}
-	for _, kept := range []struct {
+	var all []kept
+	for _, k := range []struct {
 		file  string
 		token api.Token
 	}{
 		{o.agentTokenFile, api.Token{Name: "agent", Role: api.RoleNode, Nodes: []string{api.AnyNode}}},
 		{o.readerTokenFile, api.Token{Name: "metrics", Role: api.RoleReader}},
 	} {
-		if kept.file == "" {
+		if k.file == "" {
 			continue
 		}
-		if kept.token.Secret, err = secretIn(kept.file); err != nil {
+		from, err := with(k.file)
+		if err != nil {
 			return err
 		}
-		cfg.Tokens = append(cfg.Tokens, kept.token)
+		all = append(all, kept{k.token, from})
 	}
 	if o.keepOwnToken {
-		cfg.Tokens = append(cfg.Tokens, api.Token{Name: "kube", Role: api.RoleAdapter, Secret: adapter.Token})
+		all = append(all, kept{api.Token{Name: "kube", Role: api.RoleAdapter}, adapter})
 	}
-	for _, token := range cfg.Tokens {
+	cfg.Tokens = func() (tokens []api.Token) {
+		for _, k := range all {
+			k.Secret = k.from.Settings().Token
+			tokens = append(tokens, k.Token)
+		}
+		return tokens
+	}
+	for _, token := range cfg.Tokens() {
 		if err := token.Validate(); err != nil {
 			return fmt.Errorf("the secret of token %q: %w", token.Name, err)
 		}
 	}
-	cfg.Admin, err = client.New(admin)
+	admin, err := with(o.adminTokenFile)
+	if err == nil {
+		admin.RetryFor, admin.Timeout = adapter.RetryFor, adapter.Timeout
+		cfg.Admin, err = client.New(admin)
+	}
 	return err
 }
 

@@ -28,7 +28,8 @@ relay spreads the xDS streams of this node's proxies over all servers.
 
 The rules stay when the agent or the servers stop. What the flags leave out of
 the node's description stays as it is registered.`,
-		Example: `  berth agent --node n1 --address 10.0.0.5 --server https://10.0.0.2:4780 --token-file n1.token
+		Example: `  berth agent --join berth_invite_...
+  berth agent --node n1 --address 10.0.0.5 --server https://10.0.0.2:4780 --token-file n1.token
   berth agent --label pool=edge --public-address 203.0.113.5 --forward-to 10.244.0.0/24`,
 		Args: cobra.NoArgs,
 	}
@@ -48,13 +49,10 @@ the node's description stays as it is registered.`,
 	docker := addDocker(cmd)
 	dockerToken := flags.String("docker-token-file", "", "`FILE` with a token that was made with --managed-by docker, for the claims of --docker (default the agent's own token)")
 
-	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
-		cfg.Node = cmp.Or(cfg.Node, agent.DefaultNodeName())
-		if err := cfg.Validate(); err != nil {
-			return usageError{err}
-		}
-		cfg.DataDir = cmp.Or(cfg.DataDir, defaultAgentDir(cfg.Node))
-		cfg.Client, cfg.CAFile, cfg.Log = berth, cmp.Or(conn.CAFile, os.Getenv("BERTH_CA_FILE")), logs.logger(cmd)
+	join := addJoinFlags(cmd)
+
+	run := conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		cfg.Client, cfg.CAFile = berth, cmp.Or(conn.CAFile, os.Getenv("BERTH_CA_FILE"))
 		cfg.Ready = func() { cfg.Log.Info("agent ready", "node", cfg.Node, "firewall", cfg.Firewall) }
 		cfg.Guarding = func() { notifyReady(cfg.Log) }
 		if err := docker.attachAs(&cfg, *conn, *dockerToken); err != nil {
@@ -78,6 +76,22 @@ the node's description stays as it is registered.`,
 		}
 		return err
 	})
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		cfg.Node = cmp.Or(cfg.Node, agent.DefaultNodeName())
+		if err := cfg.Validate(); err != nil {
+			return usageError{err}
+		}
+		cfg.DataDir, cfg.Log = cmp.Or(cfg.DataDir, defaultAgentDir(cfg.Node)), logs.logger(cmd)
+		host, err := join.joinAgent(cmd, cfg, conn)
+		if err != nil {
+			return err
+		}
+		defer followCluster(host, cfg.Log)()
+		if host.Joined() {
+			conn.host = host
+		}
+		return run(cmd, args)
+	}
 	cmd.AddCommand(agentForgetCommand())
 	return cmd
 }

@@ -85,16 +85,9 @@ func serveMetricsOnceUp(ctx context.Context, address string, log *slog.Logger, c
 
 // serveRelay runs a relay until stop, which waits for it.
 func serveRelay(r *relay.Relay, l net.Listener, log *slog.Logger) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
+	return inBackground(func(ctx context.Context) {
 		if err := r.Serve(ctx, l); err != nil {
 			log.Error("the xDS relay has stopped", "error", err)
 		}
-	}()
-	return func() {
-		cancel()
-		<-done
-	}
+	})
 }

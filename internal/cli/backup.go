@@ -14,6 +14,8 @@ import (
 
 	"github.com/berth/berth/internal/control/ledger"
 	"github.com/berth/berth/internal/control/store"
+	"github.com/berth/berth/internal/disk"
+	"github.com/berth/berth/internal/wait"
 )
 
 func backupCommand() *cobra.Command {
@@ -43,7 +45,7 @@ holds the tokens' hashes and the mesh CA's key, so keep it as a secret.`,
 		if args[0] == "-" {
 			_, err = file.WriteTo(cmd.OutOrStdout())
 		} else {
-			err = replaceFile(args[0], 0o600, file.Bytes())
+			err = disk.Replace(args[0], 0o600, file.Bytes())
 		}
 		if err == nil {
 			fmt.Fprintf(cmd.ErrOrStderr(), "saved %s\n", backupSummary(backup))
@@ -84,8 +86,15 @@ func (f *storeFlags) reach(ctx context.Context) (*store.Store, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	if _, err := st.Head(ctx); err != nil {
+	_, err = st.Head(ctx)
+	for err != nil && f.dir != "" && wait.For(ctx, 100*time.Millisecond) { // a member has yet to find its leader
+		_, err = st.Head(ctx)
+	}
+	if err != nil {
 		st.Close()
+		if f.dir != "" {
+			return nil, fmt.Errorf("this is one of several servers, and too few of the others answer; start them, or start this one and run berth servers recover: %w", err)
+		}
 		return nil, fmt.Errorf("cannot reach the store; check --etcd and its TLS files: %w", err)
 	}
 	return st, nil

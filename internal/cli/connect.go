@@ -11,6 +11,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/connect"
+	"github.com/berth/berth/internal/membership"
 )
 
 // connection holds the flags that say how to reach the servers.
@@ -20,6 +21,8 @@ type connection struct {
 	borrows bool
 	// unit is the one that config found.
 	unit connect.Unit
+	// host, if set, is this process's own membership, which replaces all else.
+	host *membership.Host
 }
 
 // addConnection gives a command, and its subcommands, the connection flags.
@@ -35,12 +38,16 @@ func addConnection(cmd *cobra.Command) *connection {
 
 // config resolves the flags, the environment and this host's unit.
 func (c *connection) config() (client.Config, error) {
+	// Long enough to ride out a restart, short enough for a person who is waiting.
+	const retryFor = 5 * time.Second
+	if c.host != nil {
+		return client.Config{Follow: c.host.Config().Follow, RetryFor: retryFor}, nil
+	}
 	if c.borrows {
 		c.unit = c.FindUnit(context.Background())
 	}
 	cfg, err := c.unit.Config(c.Flags)
-	// Long enough to ride out a restart, short enough for a person who is waiting.
-	cfg.RetryFor = 5 * time.Second
+	cfg.RetryFor = retryFor
 	return cfg, err
 }
 
@@ -68,9 +75,10 @@ func (c *connection) withClient(run func(cmd *cobra.Command, berth *client.Clien
 	}
 }
 
-// hasUnitsAgent reports whether the local agent is a unit's, and this user may have that unit's token too.
+// hasUnitsAgent reports whether config finds the local agent's servers, and a token if this user may have it.
 func (c *connection) hasUnitsAgent(ctx context.Context) bool {
-	return os.Geteuid() == 0 && os.Getenv("BERTH_RUN_DIR") == "" && c.FindUnit(ctx) != connect.Unit{}
+	_, joined := membership.Published()
+	return joined || os.Geteuid() == 0 && os.Getenv("BERTH_RUN_DIR") == "" && c.FindUnit(ctx) != connect.Unit{}
 }
 
 // advise replaces the servers' refusal where this host knows more of its cause.

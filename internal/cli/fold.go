@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/platform/kube"
 	kubemanifest "github.com/berth/berth/internal/platform/kube/manifest"
 	"github.com/berth/berth/internal/platform/kube/manifest/fold"
@@ -109,7 +110,7 @@ func (f foldedFile) save() error {
 	if err != nil {
 		return err
 	}
-	return renewFile(path, 0o600, f.text)
+	return disk.Renew(path, 0o600, f.text)
 }
 
 func printFolded(cmd *cobra.Command, files []foldedFile) error {

@@ -130,9 +130,10 @@ func (f *relayFlags) config(log *slog.Logger) (cfg relay.Config, err error) {
 		return cfg, usagef("--cert-file and --key-file go together")
 	}
 	if f.caFile+f.certFile+f.serverName != "" {
-		if cfg.TLS, err = pki.ClientConfig(f.caFile, f.certFile, f.keyFile, log); err != nil {
+		if cfg.FollowTLS, err = pki.FollowClient(f.caFile, f.certFile, f.keyFile, log); err != nil {
 			return cfg, err
 		}
+		cfg.TLS = cfg.FollowTLS().Clone()
 		cfg.TLS.ServerName = f.serverName
 	}
 	cfg.Consul, err = f.consulAgent(cfg.TLS)

@@ -58,7 +58,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 		{"Workloads", []*cobra.Command{initCommand(), upCommand(), reloadCommand(), runCommand(), planCommand(), foldCommand()}},
 		{"List, add and remove", []*cobra.Command{
 			rangesCommand(), sourcesCommand(), claimsCommand(), grantsCommand(), bansCommand(), nodesCommand(),
-			servicesCommand(), reservationsCommand(), tokensCommand(), adaptersCommand(),
+			servicesCommand(), reservationsCommand(), tokensCommand(), adaptersCommand(), serversCommand(),
 		}},
 		{"Short forms", []*cobra.Command{
 			shortForm("apply", "ranges", rangesAddCommand()),
@@ -68,7 +68,7 @@ the sources that its range allows, and tells proxies where to connect.`,
 			shortForm("ban", "bans", bansAddCommand()),
 		}},
 		{"Checks", []*cobra.Command{doctorCommand(), explainCommand(), verifyCommand()}},
-		{"Servers", []*cobra.Command{serverCommand(), tlsCommand(), backupCommand(), restoreCommand()}},
+		{"Servers", []*cobra.Command{inviteCommand(), serverCommand(), tlsCommand(), backupCommand(), restoreCommand()}},
 		{"On a node", []*cobra.Command{agentCommand(), firewallCommand(), relayCommand()}},
 		{"Other systems", []*cobra.Command{nomadCommand(), marathonCommand(), xdsCommand()}},
 	} {

@@ -15,10 +15,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/registry"
 	"github.com/berth/berth/internal/control/serve"
 	"github.com/berth/berth/internal/control/store"
 	"github.com/berth/berth/internal/discovery/dns"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/loopback"
 	"github.com/berth/berth/internal/pki"
 )
@@ -59,7 +61,7 @@ func (f *serverFlags) start(ctx context.Context, log *slog.Logger, openStore fun
 			_ = f.listeners[i].Close() // the error that stopped the start matters more
 		}
 	}()
-	f.config.Log = log
+	f.config.Log, f.listeners = log, nil
 	for _, step := range []func() error{f.check, f.loadTLS, f.listenAPI, f.listenXDS, f.listenDNS} {
 		if err := step(); err != nil {
 			return nil, nil, err
@@ -163,29 +165,30 @@ func (f *serverFlags) listen(flag, address string) (net.Listener, error) {
 	return listener, nil
 }
 
-// adminSecret reads the token file, or makes it. No file means no token.
-func adminSecret(file string, log *slog.Logger) (string, error) {
+// adminSecret follows the token file, which it makes if need be. No file means no token.
+func adminSecret(file string, log *slog.Logger) (func() string, error) {
 	if file == "" {
-		return "", nil
+		return nil, nil
 	}
-	data, err := os.ReadFile(file)
-	if errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(file); errors.Is(err, fs.ErrNotExist) {
 		if err = os.MkdirAll(filepath.Dir(file), 0o700); err == nil {
-			err = createFile(file, 0o600, []byte(registry.NewSecret()+"\n"))
+			err = disk.Create(file, 0o600, []byte(api.NewSecret()+"\n"))
 		}
 		if err == nil {
 			log.Info("made a new admin token", "file", file)
-		}
-		if err == nil || errors.Is(err, fs.ErrExist) { // another server may have been quicker
-			data, err = os.ReadFile(file)
+		} else if !errors.Is(err, fs.ErrExist) { // another server may have been quicker
+			return nil, fmt.Errorf("the token file: %w", err)
 		}
 	}
+	secret, err := disk.Follow(log, func(contents [][]byte) (string, error) {
+		secret := strings.TrimSpace(strings.TrimPrefix(string(contents[0]), "\ufeff"))
+		if secret == "" || strings.ContainsFunc(secret, func(r rune) bool { return r <= ' ' || r > '~' }) {
+			return "", fmt.Errorf("%s must hold one token, without spaces; remove the file to have one made", file)
+		}
+		return secret, nil
+	}, file)
 	if err != nil {
-		return "", fmt.Errorf("the token file: %w", err)
-	}
-	secret := strings.TrimSpace(strings.TrimPrefix(string(data), "\ufeff"))
-	if secret == "" || strings.ContainsFunc(secret, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return "", fmt.Errorf("%s must hold one token, without spaces; remove the file to have one made", file)
+		return nil, fmt.Errorf("the token file: %w", err)
 	}
 	return secret, nil
 }

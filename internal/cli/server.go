@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -11,7 +12,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/internal/control/cluster"
 	"github.com/berth/berth/internal/control/store"
+	"github.com/berth/berth/internal/node/agent"
 	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/version"
 )
@@ -50,7 +53,11 @@ func (f *storeFlags) open(ctx context.Context, log *slog.Logger) (_ *store.Store
 	case f.quotaMiB < 0:
 		return nil, usagef("--quota-mib cannot be negative")
 	case f.dir != "":
-		return store.Open(ctx, store.Embedded{Dir: f.dir, Quota: cmp.Or(f.quotaMiB<<20, store.DefaultQuota), Log: log})
+		peers, err := cluster.PeersOf(f.dir)
+		if err != nil {
+			return nil, err
+		}
+		return store.Open(ctx, store.Embedded{Dir: f.dir, Quota: f.quotaMiB << 20, Peers: peers, Log: log})
 	}
 	cfg := store.External{Endpoints: splitList(f.endpoints), Prefix: f.prefix, Username: f.user, Password: os.Getenv("BERTH_ETCD_PASSWORD"), Quota: f.quotaMiB << 20}
 	hasFiles := f.caFile != "" || f.certFile != "" || f.keyFile != ""
@@ -60,7 +67,7 @@ func (f *storeFlags) open(ctx context.Context, log *slog.Logger) (_ *store.Store
 		}
 	}
 	if hasFiles || strings.HasPrefix(f.endpoints, "https://") {
-		if cfg.TLS, err = pki.ClientConfig(f.caFile, f.certFile, f.keyFile, log); err != nil {
+		if cfg.TLS, err = pki.FollowClient(f.caFile, f.certFile, f.keyFile, log); err != nil {
 			return nil, err
 		}
 	}
@@ -73,13 +80,19 @@ func serverCommand() *cobra.Command {
 		Short: "Run a server",
 		Long: `Run a server, on an embedded etcd or an external one. Any number of servers
 may share an external etcd, and all are active. A server starts with no range;
-add them with berth apply.`,
+add them with berth apply. With --cluster or --join it is a server as under
+berth up, on a host that is no node.`,
 		Example: `  berth server --data /var/lib/berth --token-file /etc/berth/admin.token
   berth server --etcd https://etcd-1:2379,https://etcd-2:2379 --etcd-ca-file etcd-ca.pem \
     --listen :4780 --tls-cert server.pem --tls-key server-key.pem --token-file admin.token`,
 		Args: cobra.NoArgs,
 	}
 	serverFlags, storeFlags, logging := addServerFlags(cmd), addStoreFlags(cmd), addLogging(cmd)
+	clusterFlags := addClusterFlags(cmd)
+	name := cmd.Flags().String("name", "", "this server's `NAME` in a cluster (default server- and the host's name)")
+	for _, flag := range []string{"cluster", "join", "join-file", "cluster-address", "name"} {
+		cmd.MarkFlagsMutuallyExclusive("etcd", flag)
+	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if !storeFlags.given() {
 			return usagef("say where the state is: --data DIR, or --etcd URL")
@@ -87,6 +100,19 @@ add them with berth apply.`,
 		ctx, stop := untilSignal(cmd.Context())
 		defer stop()
 		log := logging.logger(cmd)
+		if storeFlags.dir != "" {
+			member, err := serverFlags.memberOf(storeFlags.dir, log)
+			if err == nil {
+				member.Quota = max(0, storeFlags.quotaMiB<<20)
+				err = clusterFlags.enterAsServer(ctx, cmd, member, *name)
+			}
+			if err != nil {
+				return err
+			}
+			if member.Host.Joined() {
+				return runMember(ctx, member)
+			}
+		}
 		s, stopServer, err := serverFlags.start(ctx, log, storeFlags.open)
 		if err != nil {
 			return err
@@ -110,4 +136,34 @@ add them with berth apply.`,
 		}
 	}
 	return cmd
+}
+
+func (f *clusterFlags) enterAsServer(ctx context.Context, cmd *cobra.Command, m *cluster.Member, name string) (err error) {
+	e := arrival{asServer: true}
+	if e.invite, err = f.unused(cmd, m.Host); err != nil {
+		return err
+	}
+	if e.node, err = nameIn(m.Host, "--name", name, cmp.Or(e.invitedName(), "server-"+agent.DefaultNodeName())); err != nil {
+		return err
+	}
+	return f.enter(ctx, m, e)
+}
+
+// runMember runs a cluster's server until ctx ends.
+func runMember(signalled context.Context, m *cluster.Member) error {
+	ctx, fail := context.WithCancelCause(signalled)
+	defer fail(nil)
+	defer inBackground(func(ctx context.Context) { m.Host.Follow(ctx, m.Log) })()
+	m.Run(ctx, func(err error) {
+		if err != nil {
+			fail(err)
+			return
+		}
+		m.Log.Info("ready", "address", m.Host.Record().Seat, "version", version.String())
+		notifyReady(m.Log)
+	})
+	if signalled.Err() != nil {
+		return nil
+	}
+	return cmp.Or(context.Cause(ctx), errors.New("this host is no longer one of the servers; to be one again, it needs: berth invite --as server"))
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/discovery/xds"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/mesh/relay"
 	"github.com/berth/berth/internal/mesh/sidecar"
 	"github.com/berth/berth/internal/node/agent"
@@ -92,7 +93,7 @@ func (f *sidecarFlags) attach(spec *runner.Spec, conn *connection, berth *client
 	if f.envoyDir != "" {
 		start = f.prepareEnvoy
 	}
-	cfg := sidecar.Config{Issue: berth.IssueIdentity, Token: servers.Token, Log: log}
+	cfg := sidecar.Config{Issue: berth.IssueIdentity, Token: func() string { return servers.Settings().Token }, Log: log}
 	spec.Companions = append(spec.Companions, sidecarCompanion(cfg, func(ctx context.Context, cfg sidecar.Config) (func(), error) {
 		return start(ctx, cfg, relay.New(upstream))
 	}))
@@ -131,7 +132,7 @@ func (f *sidecarFlags) prepareEnvoy(ctx context.Context, cfg sidecar.Config, r *
 		return nil, fmt.Errorf("--envoy-dir: %w", err)
 	}
 	ads, sds, file := relay.Address{Path: filepath.Join(dir, "xds.sock")}, relay.Address{Path: filepath.Join(dir, "sds.sock")}, filepath.Join(dir, "envoy.json")
-	bootstrap, err := xds.Bootstrap{Server: ads.String(), Secrets: sds.String(), Token: cfg.Token, Sidecar: &cfg.Sidecar}.Envoy()
+	bootstrap, err := xds.Bootstrap{Server: ads.String(), Secrets: sds.String(), Token: cfg.Token(), Sidecar: &cfg.Sidecar}.Envoy()
 	if err != nil {
 		return nil, err
 	}
@@ -143,7 +144,7 @@ func (f *sidecarFlags) prepareEnvoy(ctx context.Context, cfg sidecar.Config, r *
 	if err != nil {
 		return nil, err
 	}
-	if err = replaceFile(file, 0o640, append(bootstrap, '\n')); err == nil {
+	if err = disk.Replace(file, 0o640, append(bootstrap, '\n')); err == nil {
 		listener, err = relay.Listen(ads)
 	}
 	stopRest := func() {

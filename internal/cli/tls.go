@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/pki"
 )
 
@@ -53,7 +54,7 @@ without --host the new certificate keeps the names of the old.`,
 	initCmd.Flags().StringSliceVar(&hosts, "host", nil, "`NAME`s and addresses at which clients reach the servers (default: those of the old certificate, else this host's name)")
 	initCmd.Flags().IntVar(&days, "days", 825, "how long the server certificate is valid")
 	cmd := &cobra.Command{Use: "tls", Short: "Make certificates for the servers", Example: initCmd.Example}
-	cmd.AddCommand(initCmd)
+	cmd.AddCommand(initCmd, replaceCACommand())
 	return cmd
 }
 
@@ -83,7 +84,7 @@ func initTLS(w io.Writer, dir string, hosts []string, lifetime time.Duration) er
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(renewFile(key, 0o600, pair.Key), renewFile(cert, 0o644, pair.Cert)); err != nil {
+	if err := errors.Join(disk.Renew(key, 0o600, pair.Key), disk.Renew(cert, 0o644, pair.Cert)); err != nil {
 		return err
 	}
 	fmt.Fprintf(w, "made a server certificate for %s\n  servers: --tls-cert %s --tls-key %s\n  clients: --ca-file %s\n",
@@ -105,7 +106,7 @@ func loadOrMakeCA(w io.Writer, dir string) (*pki.CA, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(createFile(keyFile, 0o600, ca.Key), createFile(certFile, 0o644, ca.Cert)); err != nil {
+	if err := errors.Join(disk.Create(keyFile, 0o600, ca.Key), disk.Create(certFile, 0o644, ca.Cert)); err != nil {
 		return nil, err
 	}
 	fmt.Fprintf(w, "made a CA; no server needs %s, so keep it somewhere safe\n", keyFile)

@@ -206,7 +206,7 @@ func (f *upFlags) openStore(ctx context.Context, log *slog.Logger) (*store.Store
 
 // sidecars runs the workloads' sidecars in this process, on its own server.
 func (f *upFlags) sidecars(s *serve.Server) []runner.Companion {
-	cfg := sidecar.Config{Issue: s.Client.IssueIdentity, Dial: s.DialXDS, Token: f.server.config.AdminSecret, Log: f.server.config.Log}
+	cfg := sidecar.Config{Issue: s.Client.IssueIdentity, Dial: s.DialXDS, Token: func() string { return "" }, Log: f.server.config.Log}
 	return []runner.Companion{sidecarCompanion(cfg, sidecar.Start)}
 }
 

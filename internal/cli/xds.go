@@ -77,7 +77,7 @@ func (f *bootstrapFlags) run(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return err
 	}
-	f.Token = cfg.Token
+	f.Token = cfg.Settings().Token
 	if f.CAFile = cmp.Or(f.CAFile, os.Getenv("BERTH_CA_FILE")); f.CAFile != "" {
 		if f.CAFile, err = filepath.Abs(f.CAFile); err != nil {
 			return err

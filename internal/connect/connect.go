@@ -4,17 +4,26 @@ package connect
 
 import (
 	"cmp"
+	"crypto/tls"
+	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"strings"
 
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/pki"
 )
 
 // Flags are --server, --ca-file and --token-file. Each beats its variable.
 type Flags struct {
 	Server, CAFile, TokenFile string
+
+	// serversFile, if set, lists the servers.
+	serversFile string
+	// trust is used if there is no CA file.
+	trust *tls.Config
 }
 
 func (f Flags) servers() string { return cmp.Or(f.Server, os.Getenv("BERTH_SERVER")) }
@@ -24,21 +33,43 @@ func (f Flags) hasToken() bool {
 	return cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN"), os.Getenv("BERTH_TOKEN_FILE")) != ""
 }
 
-// Config reads the environment and the files. It leaves the time limits to the caller.
-func (f Flags) Config() (cfg client.Config, err error) {
-	cfg.Servers = strings.Fields(strings.ReplaceAll(f.servers(), ",", " "))
-	if cfg.Token = os.Getenv("BERTH_TOKEN"); cfg.Token == "" {
+// Config reads the environment and the files, and follows the files from then on.
+// It leaves the time limits to the caller.
+func (f Flags) Config() (client.Config, error) {
+	servers, serversErr := follow("the servers", f.serversFile, f.servers())
+	given := os.Getenv("BERTH_TOKEN")
+	if given == "" {
 		f.TokenFile = cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN_FILE"))
 	}
-	if f.TokenFile != "" {
-		token, err := os.ReadFile(f.TokenFile)
-		if err != nil {
-			return cfg, fmt.Errorf("reading the token: %w", err)
-		}
-		cfg.Token = strings.TrimSpace(string(token))
-	}
+	token, tokenErr := follow("the token", f.TokenFile, given)
+	trust, trustErr := pki.Client(func() *tls.Config { return f.trust }), error(nil)
 	if caFile := f.caFile(); caFile != "" {
-		cfg.TLS, err = pki.ClientConfig(caFile, "", "", nil)
+		trust, trustErr = pki.FollowClient(caFile, "", "", quiet())
 	}
-	return cfg, err
+	return client.Config{Follow: func() client.Settings {
+		return client.Settings{Servers: strings.Fields(strings.ReplaceAll(servers(), ",", " ")), Token: token(), TLS: trust()}
+	}}, cmp.Or(serversErr, tokenErr, trustErr)
 }
+
+// follow gives a file's text, or without a file the text that is given.
+func follow(what, file, given string) (func() string, error) {
+	if file == "" {
+		return func() string { return given }, nil
+	}
+	had := false
+	text, err := disk.Follow(quiet(), func(contents [][]byte) (string, error) {
+		text := strings.TrimSpace(strings.TrimPrefix(string(contents[0]), "\ufeff"))
+		if text == "" && had {
+			return "", errors.New("it is being written")
+		}
+		had = true
+		return text, nil
+	}, file)
+	if err != nil {
+		return nil, fmt.Errorf("reading %s: %w", what, err)
+	}
+	return text, nil
+}
+
+// quiet is the log of a client's files. What matters of them shows in the calls' errors.
+func quiet() *slog.Logger { return slog.New(slog.DiscardHandler) }

@@ -15,10 +15,11 @@ import (
 	"strings"
 
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/membership"
 	"github.com/berth/berth/internal/systemd"
 )
 
-// Unit is a packaged unit that runs on this host, and the way to its servers.
+// Unit is a packaged unit that runs on this host, or the cluster that the host has joined, and the way to its servers.
 // The zero Unit stands for none.
 type Unit struct {
 	name string
@@ -33,10 +34,14 @@ func (f Flags) FindUnit(ctx context.Context) Unit {
 	if f.servers() != "" {
 		return Unit{}
 	}
-	// A server's token may do more than an agent's.
-	names := []string{"berth.service", "berth-server.service", "berth-agent.service"}
+	// A server's token may do more than a host's or an agent's.
+	names := []string{"berth-server.service", "berth.service", "berth-agent.service"}
 	units := systemd.Units(ctx, names...)
+	joined, isJoined := membership.Published()
 	for _, name := range names {
+		if isJoined && name != names[0] {
+			return Unit{name: "this host", own: Flags{serversFile: joined.Servers, CAFile: joined.CA, TokenFile: joined.Token}}
+		}
 		if pid := units[name].PID; pid != 0 {
 			if u := readUnit(name, fmt.Sprint("/proc/", pid)); u.name != "" {
 				return u
@@ -112,16 +117,15 @@ func serverURL(listen string, hasTLS bool) string {
 // variables leave out. A token that this user may not read is left out, since
 // not every command needs one; see [Unit.Locked].
 func (u Unit) Config(f Flags) (client.Config, error) {
-	f.Server = cmp.Or(f.Server, u.own.Server)
+	f.Server, f.serversFile = cmp.Or(f.Server, u.own.Server), u.own.serversFile
 	f.CAFile = cmp.Or(f.caFile(), u.own.CAFile)
 	if !f.hasToken() && u.Locked(f) == nil {
 		f.TokenFile = u.own.TokenFile
 	}
-	cfg, err := f.Config()
-	if cfg.TLS == nil && u.certFile != "" {
-		cfg.TLS = trustOnly(u.certFile)
+	if u.certFile != "" {
+		f.trust = trustOnly(u.certFile)
 	}
-	return cfg, err
+	return f.Config()
 }
 
 // Locked says what to do if f has no token, and this user may not read the unit's.

@@ -47,8 +47,8 @@ func TestAUnitsSettingsStandInForMissingFlags(t *testing.T) {
 			proc := process(t, c.args, c.environ)
 			t.Setenv("BERTH_TOKEN", c.given)
 			cfg, err := readUnit("berth.service", proc).Config(Flags{})
-			if servers := strings.Join(cfg.Servers, " "); err != nil || servers != c.servers || cfg.Token != c.token {
-				t.Errorf("got %q with the token %q, %v; want %q with %q", servers, cfg.Token, err, c.servers, c.token)
+			if servers := strings.Join(cfg.Settings().Servers, " "); err != nil || servers != c.servers || cfg.Settings().Token != c.token {
+				t.Errorf("got %q with the token %q, %v; want %q with %q", servers, cfg.Settings().Token, err, c.servers, c.token)
 			}
 		})
 	}

@@ -3,7 +3,6 @@ package registry
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -43,9 +42,6 @@ func (r *Registry) PutToken(ctx context.Context, t api.Token, replace bool) (sto
 	})
 	return stored, changed, err
 }
-
-// NewSecret returns a token's secret. The prefix lets scanners find leaked ones.
-func NewSecret() string { return "berth_" + rand.Text() }
 
 // RevokeToken ends a token, and reports whether there was one.
 func (r *Registry) RevokeToken(ctx context.Context, name string) (existed bool, err error) {
@@ -93,4 +89,14 @@ func (r *Registry) Redeem(ctx context.Context, invite api.Token, req api.HostReq
 // SetServer gives a node's host the right to become a server, or takes it back.
 func (r *Registry) SetServer(ctx context.Context, node string, may bool) error {
 	return r.transact(ctx, func(s *ledger.State) ledger.Step { return s.SetServer(api.HostToken(node), may) })
+}
+
+// RevokeHost ends the credential with which a node has joined, if it has.
+func (r *Registry) RevokeHost(ctx context.Context, node string) error {
+	return r.transact(ctx, func(s *ledger.State) ledger.Step {
+		if t, _ := s.Token(api.HostToken(node)); t.Role == api.RoleHost {
+			return s.RevokeToken(t.Name)
+		}
+		return ledger.Step{}
+	})
 }

@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"log/slog"
 	"net"
+	"net/http"
 	"slices"
 	"time"
 
@@ -47,7 +48,10 @@ type Config struct {
 	// Name, if set, is how the server announces itself to the others.
 	Name string
 	// AdminSecret and Node are as in [server.Config].
-	AdminSecret, Node string
+	AdminSecret func() string
+	Node        string
+	// Cluster is nil unless the server takes other hosts by invite.
+	Cluster *Cluster
 	// Resolvers, if set, are asked for named sources in place of the host's.
 	Resolvers []string
 	// Starting, if set, says what the process must still do before a claim can work.
@@ -55,12 +59,24 @@ type Config struct {
 	Log      *slog.Logger
 }
 
+// Cluster is how a server meets the other hosts of its cluster.
+type Cluster struct {
+	// API and XDS are plain listeners, which the server closes. TLS is used on both.
+	API, XDS net.Listener
+	TLS      *tls.Config
+	// Name replaces that of the Config.
+	Name string
+	// Seat is called once, before any request.
+	Seat func(*registry.Registry) server.Cluster
+}
+
 // Server is a running server.
 type Server struct {
 	// URL is where a client on this host reaches the API.
 	URL string
-	// Client has the admin token, and reaches the API without the network.
-	Client *client.Client
+	// Client is an admin's. It reaches the API without the network, through Transport.
+	Client    *client.Client
+	Transport http.RoundTripper
 	// DialXDS reaches xDS without the network, for sidecars in this process.
 	DialXDS  func(context.Context) (net.Conn, error)
 	Registry *registry.Registry
@@ -77,7 +93,8 @@ func Start(cfg Config) (*Server, error) {
 	apiPipe, xdsPipe := server.NewPipe(), bufconn.Listen(64<<10)
 	s := &Server{URL: localURL(cfg), DialXDS: xdsPipe.DialContext, Registry: registry.New(cfg.Store, cfg.Registry), failed: make(chan error, 1)}
 	var err error
-	s.Client, err = client.New(client.Config{Servers: []string{s.URL}, Token: cfg.AdminSecret, Transport: apiPipe.Transport()})
+	s.Transport = apiPipe.Transport()
+	s.Client, err = client.New(client.Config{Servers: []string{s.URL}, Transport: s.Transport})
 	if err != nil {
 		return nil, err
 	}
@@ -91,6 +108,17 @@ func Start(cfg Config) (*Server, error) {
 	apiConfig := server.Config{Registry: s.Registry, AdminSecret: cfg.AdminSecret, Node: cfg.Node, NotReady: cfg.notReady, Metrics: metrics, Log: cfg.Log}
 	if cfg.XDS != nil {
 		apiConfig.XDS = cfg.XDS.Addr().String()
+	}
+	apiListeners, xdsListeners := []net.Listener{cfg.API, apiPipe}, []net.Listener{xdsPipe}
+	if cfg.TLS != nil {
+		apiListeners[0] = tls.NewListener(cfg.API, cfg.TLS)
+	}
+	if c := cfg.Cluster; c != nil {
+		apiConfig.Cluster, cfg.Name = c.Seat(s.Registry), c.Name
+		forGRPC := c.TLS.Clone()
+		forGRPC.NextProtos = []string{"h2"}
+		apiListeners = append(apiListeners, tls.NewListener(connections.Listen(c.API), c.TLS))
+		xdsListeners = append(xdsListeners, tls.NewListener(connections.Listen(c.XDS), forGRPC))
 	}
 	s.API = server.New(apiConfig)
 	ads := xds.NewServer(xds.Config{
@@ -106,23 +134,23 @@ func Start(cfg Config) (*Server, error) {
 			func() float64 { return float64(cfg.CertificateExpires().Unix()) }))
 		s.spawn(cfg.watchCertificate)
 	}
-	s.spawn(func(ctx context.Context) error { return ads.Serve(ctx, cfg.XDS, xdsPipe) })
+	s.spawn(func(ctx context.Context) error { return ads.Serve(ctx, cfg.XDS, xdsListeners...) })
 	if cfg.DNS != nil {
 		s.spawn(func(ctx context.Context) error { return dns.Serve(ctx, cfg.DNS, s.Registry) })
 	}
 	if cfg.Name != "" {
 		s.spawn(func(ctx context.Context) error {
 			s.Registry.Announce(ctx, func() api.Server {
-				return api.Server{Name: cfg.Name, Version: version.String(), XDSStreams: ads.Streams(), CertificateExpires: cfg.certificateExpires()}
+				self := api.Server{Name: cfg.Name, Version: version.String(), XDSStreams: ads.Streams(), CertificateExpires: cfg.certificateExpires()}
+				if cfg.Cluster != nil {
+					self.Member = apiConfig.Cluster.Self()
+				}
+				return self
 			})
 			return nil
 		})
 	}
-	listener := cfg.API
-	if cfg.TLS != nil {
-		listener = tls.NewListener(listener, cfg.TLS)
-	}
-	s.spawn(func(ctx context.Context) error { return s.API.Serve(ctx, listener, apiPipe) })
+	s.spawn(func(ctx context.Context) error { return s.API.Serve(ctx, apiListeners...) })
 	return s, nil
 }
 

@@ -43,7 +43,9 @@ func must[T any](v T, err error) func(*testing.T) T {
 
 // start runs a server that has a range, and fills in the listeners.
 func start(t *testing.T, cfg *serve.Config) *serve.Server {
-	cfg.Store, cfg.AdminSecret = servertest.OpenStore(t), secret
+	if cfg.Store = servertest.OpenStore(t); secret != "" {
+		cfg.AdminSecret = func() string { return secret }
+	}
 	cfg.API, cfg.XDS = must(net.Listen("tcp", "127.0.0.1:0"))(t), must(net.Listen("tcp", "127.0.0.1:0"))(t)
 	s := must(serve.Start(*cfg))(t)
 	t.Cleanup(s.Stop)
@@ -135,7 +137,7 @@ func TestACertificatesEndIsToldInTime(t *testing.T) {
 				}
 				return nil
 			})
-			findings, skipped := doctor.Certificates(t.Context(), s.Client)
+			findings, skipped := doctor.Servers(t.Context(), s.Client)
 			if got := append(findings, doctor.Finding{})[0].Severity; got != c.finding || len(skipped) > 0 {
 				t.Errorf("doctor found %+v, and skipped %q", findings, skipped)
 			}

@@ -18,6 +18,15 @@ import (
 // Authenticate returns the token that has this secret. On a server without an
 // admin token, a caller who shows no known token has the rights of its user.
 func (s *Server) Authenticate(ctx context.Context, secret string, from Peer) (api.Token, error) {
+	token, err := s.identify(ctx, secret, from)
+	if token.Role == api.RoleInvite {
+		return api.Token{}, api.Errorf(api.CodeForbidden, "an invite is good only for joining")
+	}
+	return token, err
+}
+
+// identify is Authenticate for callers who may have an invite.
+func (s *Server) identify(ctx context.Context, secret string, from Peer) (api.Token, error) {
 	token, err := s.tokenOf(ctx, secret, from)
 	if err == nil {
 		gate.Know(from.remote, token)
@@ -26,8 +35,8 @@ func (s *Server) Authenticate(ctx context.Context, secret string, from Peer) (ap
 }
 
 func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Token, error) {
-	open := s.cfg.AdminSecret == ""
-	if !open && subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret)) == 1 {
+	open := s.goesByUser(from.local)
+	if s.isAdminSecret(secret) || secret == "" && from.isThisProcess() {
 		return adminToken(), nil
 	}
 	if secret != "" {
@@ -46,15 +55,24 @@ func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Tok
 	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
 }
 
+func (s *Server) isAdminSecret(secret string) bool {
+	return s.cfg.AdminSecret != nil && subtle.ConstantTimeCompare([]byte(secret), []byte(s.cfg.AdminSecret())) == 1
+}
+
+// goesByUser reports whether callers at a local address need no token.
+func (s *Server) goesByUser(local net.Addr) bool {
+	return s.cfg.AdminSecret == nil && !s.fromCluster(local)
+}
+
 // callerOf authenticates a request.
 func (s *Server) callerOf(r *http.Request) (api.Token, error) {
 	from, known := r.Context().Value(peerKey{}).(Peer)
-	if local, connected := r.Context().Value(http.LocalAddrContextKey).(net.Addr); !known && connected {
+	if local := localAddress(r); !known && local != nil {
 		// Another http.Server than Serve's has the connection.
 		remote, _ := netip.ParseAddrPort(r.RemoteAddr) // without one, no user is found
 		from = PeerAt(local, net.TCPAddrFromAddrPort(remote))
 	}
-	return s.Authenticate(r.Context(), bearer(r), from)
+	return s.identify(r.Context(), bearer(r), from)
 }
 
 func bearer(r *http.Request) string {

@@ -22,7 +22,7 @@ func serve(handler http.Handler, method, path string, body io.Reader) *httptest.
 }
 
 func TestAServerWithoutTheStateIsAliveButNotReady(t *testing.T) {
-	handler := server.New(server.Config{Registry: registry.New(nil, registry.Config{}), AdminSecret: adminSecret})
+	handler := server.New(server.Config{Registry: registry.New(nil, registry.Config{}), AdminSecret: func() string { return adminSecret }})
 	for path, want := range map[string]int{"/healthz": 200, "/metrics": 200, "/readyz": 503, "/v1/ranges": 503, "/v1/claims": 503, "/v1/watch": 503} {
 		if got := serve(handler, http.MethodGet, path, nil); got.Code != want {
 			t.Errorf("%s: got %d %s, want %d", path, got.Code, got.Body, want)
@@ -31,7 +31,7 @@ func TestAServerWithoutTheStateIsAliveButNotReady(t *testing.T) {
 }
 
 func TestOverloadIsToldWhenToComeBack(t *testing.T) {
-	handler := server.New(server.Config{Registry: servertest.Start(t).Registry, AdminSecret: adminSecret, MaxInFlight: 1})
+	handler := server.New(server.Config{Registry: servertest.Start(t).Registry, AdminSecret: func() string { return adminSecret }, MaxInFlight: 1})
 	body, writer := io.Pipe()
 	slow := make(chan int)
 	go func() { slow <- serve(handler, http.MethodPut, "/v1/ranges/a", body).Code }()

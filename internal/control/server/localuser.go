@@ -19,21 +19,23 @@ import (
 // by the user who has that end.
 type Peer struct {
 	// token is what its user may do without showing one.
-	token  func() api.Token
-	remote net.Addr
+	token         func() api.Token
+	local, remote net.Addr
 }
 
 // PeerAt returns the peer of the connection that has these addresses.
 func PeerAt(local, remote net.Addr) Peer {
-	return Peer{sync.OnceValue(func() api.Token { return localToken(local, remote) }), remote}
+	return Peer{sync.OnceValue(func() api.Token { return localToken(local, remote) }), local, remote}
+}
+
+// isThisProcess reports whether the connection never left the process.
+func (p Peer) isThisProcess() bool {
+	return p.remote != nil && (p.remote.Network() == "pipe" || p.remote.Network() == "bufconn")
 }
 
 // localToken makes root and this process's user admins, and all others readers.
 // A reader's name has a space, so no stored token has it.
 func localToken(local, remote net.Addr) api.Token {
-	if network := remote.Network(); network == "pipe" || network == "bufconn" {
-		return adminToken() // the caller is this process
-	}
 	server, serverErr := netip.ParseAddrPort(local.String())
 	caller, callerErr := netip.ParseAddrPort(remote.String())
 	if serverErr != nil || callerErr != nil {

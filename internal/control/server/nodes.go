@@ -68,14 +68,17 @@ func (s *Server) putNode(c *call, n api.Node) (api.Node, error) {
 }
 
 func (s *Server) removeNode(c *call, name string) error {
+	if s.cfg.Cluster != nil && s.cfg.Cluster.Has(name) {
+		return api.Errorf(api.CodeExists, "node %s is one of the servers; first run: berth servers remove %[1]s", name)
+	}
 	force, err := c.force()
 	if err == nil {
 		err = s.registry.RemoveNode(c.r.Context(), name, force)
 	}
 	if err == nil {
-		s.audit(c, "node removed", "node", name, "force", force)
+		err = s.registry.RevokeHost(c.r.Context(), name)
 	}
-	return err
+	return s.audited(c, err, "node removed", "node", name, "force", force)
 }
 
 // force reads the parameter with which an admin lets a change open ports.

@@ -50,6 +50,12 @@ func access() [][3]string {
 		{"GET /v1/info", "", anyToken},
 		{"GET /v1/servers", "", "adapter reader"},
 		{"GET /v1/backup", "", ""},
+		{"GET /v1/cluster", "", anyToken},
+		{"POST /v1/cluster/ca", "", ""},
+		{"POST /v1/cluster/recover", "", ""},
+		{"POST /v1/hosts", " {}", ""},
+		{"POST /v1/servers", " {}", ""},
+		{"DELETE /v1/servers/{name}", "n1", ""},
 		{"GET /v1/watch", "", mostTokens},
 		{"GET /v1/watch", "?node=n2", "adapter reader"},
 
@@ -175,6 +181,9 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 				want = http.StatusUnauthorized
 			}
 			if slices.Contains(allowed, role) || role == "stranger" && slices.Contains(allowed, "nobody") {
+				if got.status == http.StatusNotFound && strings.Contains(got.body, "berth up --cluster") {
+					continue // it was let through, to a server that is in no cluster
+				}
 				want, got.status = http.StatusOK, got.status/100*100
 			}
 			got.expect(t, role+": "+request, want, "")

@@ -21,9 +21,11 @@ import (
 // Config describes a server.
 type Config struct {
 	Registry *registry.Registry
-	// AdminSecret is the admin token. If it is empty, root and this process's user are
+	// AdminSecret gives the admin token. If it is nil, root and this process's user are
 	// admins, other users are readers, and the server must listen on loopback only.
-	AdminSecret string
+	AdminSecret func() string
+	// Cluster is nil unless the server takes other hosts by invite.
+	Cluster Cluster
 	// Node and XDS are reported in api.Info.
 	Node, XDS string
 	// NotReady, if set, says what else keeps the process from serving. /readyz
@@ -76,14 +78,14 @@ func New(cfg Config) *Server {
 // routes is the one table behind the mux, authorisation and OpenAPI.
 func (s *Server) routes() []route {
 	var all []route
-	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.tokenRoutes(), s.discoveryRoutes(), s.meshRoutes()} {
+	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.tokenRoutes(), s.discoveryRoutes(), s.meshRoutes(), s.clusterRoutes()} {
 		all = append(all, group...)
 	}
 	return all
 }
 
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if s.cfg.AdminSecret == "" {
+	if s.goesByUser(localAddress(r)) {
 		if err := checkLocal(r); err != nil {
 			s.refuse(w, err)
 			return

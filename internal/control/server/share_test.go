@@ -45,7 +45,7 @@ func TestOneTokensStalledRequestsHoldUpNobodyElseAndNoRelease(t *testing.T) {
 	s.AddRange(t, "default", "7000-7099")
 	s.AddNode(t, "n1", "10.0.0.1")
 	greedy, modest := s.Token(t, api.Token{Name: "greedy", Role: api.RoleWorkload}), s.Token(t, api.Token{Name: "modest", Role: api.RoleWorkload})
-	handler := server.New(server.Config{Registry: s.Registry, AdminSecret: "admin", MaxInFlight: 3})
+	handler := server.New(server.Config{Registry: s.Registry, AdminSecret: func() string { return "admin" }, MaxInFlight: 3})
 	call := func(token, method, name string, body io.Reader) int {
 		recorder, req := httptest.NewRecorder(), httptest.NewRequest(method, "/v1/claims/"+name, body)
 		req.Header.Set("Authorization", "Bearer "+token)

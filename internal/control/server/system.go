@@ -38,8 +38,6 @@ func (s *Server) systemRoutes() []route {
 				return c.send("application/json", body)
 			}},
 		get(route{path: "/v1/info", summary: "Describe the server and the caller", roles: andAccess(everyone())}, s.info),
-		get(route{path: "/v1/servers", summary: "List the running servers and their xDS streams", roles: observers(), query: paging()},
-			listing(s, func(*ledger.State) []api.Server { return s.registry.Servers() }, func(server api.Server) string { return server.Name })),
 		{method: http.MethodGet, path: "/{$}", public: true, handle: serveWeb},
 		{method: http.MethodGet, path: "/ui/{file}", public: true, handle: serveWeb},
 		s.watchRoute(),
@@ -79,6 +77,12 @@ func (s *Server) ready(c *call) error {
 
 func (s *Server) info(c *call) (api.Info, error) {
 	info := api.Info{Version: version.String(), Node: s.cfg.Node, XDS: s.cfg.XDS, Token: c.caller.Name, Role: c.caller.Role, ManagedBy: c.caller.ManagedBy}
+	if s.fromCluster(localAddress(c.r)) {
+		// The caller is on another host, which may run berth up too.
+		if info.XDS, info.Node = s.cfg.Cluster.XDS(), ""; c.caller.Role == api.RoleHost {
+			info.Node = c.caller.Nodes[0]
+		}
+	}
 	err := s.registry.Read(c.r.Context(), func(state *ledger.State) { info.Epoch = state.Epoch().ID })
 	if why := s.registry.Incomplete(); why != nil {
 		info.Incomplete = why.Error()

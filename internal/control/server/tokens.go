@@ -5,7 +5,6 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
-	"github.com/berth/berth/internal/control/registry"
 )
 
 func (s *Server) tokenRoutes() []route {
@@ -22,7 +21,7 @@ func (s *Server) createToken(c *call, t api.Token) (api.Token, error) {
 	if t.Secret != "" {
 		return api.Token{}, api.Errorf(api.CodeInvalid, "here the server chooses the secret; to give your own, PUT /v1/tokens/NAME").At("secret")
 	}
-	t.Secret = registry.NewSecret()
+	t.Secret = api.NewSecret()
 	stored, err := s.storeToken(c, t, false)
 	stored.Secret = t.Secret
 	c.createdIf(true)
@@ -31,7 +30,7 @@ func (s *Server) createToken(c *call, t api.Token) (api.Token, error) {
 }
 
 func (s *Server) putToken(c *call, t api.Token) (api.Token, error) {
-	if t.Secret == "" || t.Secret == s.cfg.AdminSecret {
+	if t.Secret == "" || s.isAdminSecret(t.Secret) {
 		return api.Token{}, api.Errorf(api.CodeInvalid, "give a secret other than the admin token's, or POST /v1/tokens to have one made").At("secret")
 	}
 	if err := c.adoptName(&t.Name); err != nil {
@@ -50,7 +49,7 @@ func (s *Server) storeToken(c *call, t api.Token, replace bool) (api.Token, erro
 
 func (s *Server) revokeToken(c *call, name string) error {
 	if name == api.AdminToken {
-		return api.Errorf(api.CodeInvalid, "the admin token is the one in each server's token file; replace that file and restart the server")
+		return api.Errorf(api.CodeInvalid, "the admin token is the one in each server's token file; replace that file")
 	}
 	// Only a name that exists is logged: a mistaken one may be a secret.
 	existed, err := s.registry.RevokeToken(c.r.Context(), name)

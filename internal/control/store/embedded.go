@@ -32,7 +32,9 @@ type Embedded struct {
 	Quota int64
 	// History is how long old revisions are kept at least. Zero means a minute.
 	History time.Duration
-	Log     *slog.Logger
+	// Peers is nil for an etcd that listens on no port.
+	Peers *Peers
+	Log   *slog.Logger
 }
 
 type embedded struct {
@@ -47,11 +49,10 @@ type embedded struct {
 	written atomic.Int64
 
 	stopUpkeep context.CancelFunc
-	upkeepDone chan struct{}
 }
 
-// Open starts a single etcd member that listens on no port, and keeps it
-// compacted and defragmented.
+// Open starts an etcd member, and keeps it compacted and defragmented. With
+// Peers, it does not wait for a leader.
 func Open(ctx context.Context, cfg Embedded) (*Store, error) {
 	cfg.Quota, cfg.History = cmp.Or(cfg.Quota, DefaultQuota), cmp.Or(cfg.History, time.Minute)
 	cfg.Log = cmp.Or(cfg.Log, slog.New(slog.DiscardHandler))
@@ -64,14 +65,15 @@ func Open(ctx context.Context, cfg Embedded) (*Store, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("locking the data directory: %w", err)
 	}
-	e := &embedded{Embedded: cfg, lock: lock, upkeepDone: make(chan struct{})}
+	e := &embedded{Embedded: cfg, lock: lock}
 	if err := e.start(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("starting etcd in %s: %w", cfg.Dir, err), lock.Close())
 	}
 	e.keepSpareFile()
 	upkeepCtx, stop := context.WithCancel(context.Background())
 	e.stopUpkeep = stop
-	go e.upkeep(upkeepCtx)
+	// etcd keeps its database open until this has returned, also when it stops by itself.
+	e.server.Server.GoAttach(func() { e.upkeep(upkeepCtx) })
 	return &Store{etcd: e.client, prefix: DefaultPrefix, embedded: e}, nil
 }
 
@@ -97,16 +99,27 @@ func (e *embedded) start(ctx context.Context) (err error) {
 		}
 	}()
 	cfg.ListenClientUrls, cfg.ListenPeerUrls = nil, nil
-	cfg.TickMs, cfg.ElectionMs = 10, 50 // a lone member waits out one election before it leads
 	cfg.QuotaBackendBytes = e.hardQuota()
 	cfg.SnapshotCount, cfg.SnapshotCatchUpEntries = 2000, 100 // entries stay in memory until then, and no follower needs them
+	if e.Peers == nil {
+		cfg.TickMs, cfg.ElectionMs = 10, 50 // a lone member waits out one election before it leads
+	} else {
+		e.Peers.configure(cfg)
+	}
 	cfg.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.New(logBridge{e.Log}))
 	if e.server, err = embed.StartEtcd(cfg); err != nil {
 		return err
 	}
+	e.client = v3client.New(e.server.Server)
+	if e.Peers != nil {
+		return nil
+	}
+	if n := len(e.server.Server.Cluster().Members()); n > 1 {
+		e.server.Close()
+		return fmt.Errorf("it is one of %d servers, and cannot run without the folder cluster beside it", n)
+	}
 	select {
 	case <-e.server.Server.ReadyNotify():
-		e.client = v3client.New(e.server.Server)
 		return nil
 	case <-e.server.Server.StopNotify():
 		err = errors.New("it stopped while starting")
@@ -119,7 +132,6 @@ func (e *embedded) start(ctx context.Context) (err error) {
 
 func (e *embedded) close() {
 	e.stopUpkeep()
-	<-e.upkeepDone
 	_ = e.client.Close() // it reports only that it was cancelled
 	e.server.Close()
 	_ = e.lock.Close()
@@ -155,6 +167,3 @@ func (b logBridge) Write(entry zapcore.Entry, fields []zapcore.Field) error {
 	b.log.LogAttrs(context.Background(), level, "etcd: "+entry.Message, attrs...)
 	return nil
 }
-
-// HasData reports whether an embedded etcd has ever run in the directory.
-func HasData(dir string) bool { return fileutil.Exist(filepath.Join(dir, "etcd")) }

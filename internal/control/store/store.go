@@ -5,7 +5,6 @@ package store
 import (
 	"context"
 	"crypto/rand"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"slices"
@@ -16,6 +15,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	etcdcredentials "go.etcd.io/etcd/client/v3/credentials"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/berth/berth/internal/control/ledger"
+	"github.com/berth/berth/internal/pki"
 )
 
 // DefaultPrefix is where Berth's keys are, unless another prefix is given.
@@ -73,7 +74,7 @@ type External struct {
 	Endpoints []string
 	// Prefix lets several Berth clusters share one etcd. Empty means DefaultPrefix.
 	Prefix string
-	TLS    *tls.Config
+	TLS    pki.Client
 	// Username and Password are for an etcd with authentication turned on.
 	Username, Password string
 	// Quota is etcd's, in bytes. Zero means the one that etcd tells, which it does from 3.6 on, or else its default.
@@ -86,13 +87,17 @@ func Connect(cfg External) (*Store, error) {
 	retry := backoff.DefaultConfig
 	retry.BaseDelay, retry.MaxDelay = 100*time.Millisecond, 2*time.Second
 	etcdCfg := clientv3.Config{
-		Endpoints: cfg.Endpoints, TLS: cfg.TLS, Username: cfg.Username, Password: cfg.Password,
+		Endpoints: cfg.Endpoints, Username: cfg.Username, Password: cfg.Password,
 		DialKeepAliveTime: 10 * time.Second, DialKeepAliveTimeout: 3 * time.Second,
 		DialOptions: []grpc.DialOption{
 			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 3 * time.Second}),
 			grpc.WithChainUnaryInterceptor(keepCause),
 		},
 		Logger: zap.NewNop(),
+	}
+	if cfg.TLS != nil {
+		etcdCfg.TLS = cfg.TLS()
+		etcdCfg.DialOptions = append(etcdCfg.DialOptions, grpc.WithTransportCredentials(cfg.TLS.Credentials(etcdcredentials.NewTransportCredential)))
 	}
 	if cfg.Username != "" {
 		etcdCfg.DialTimeout = 10 * time.Second
@@ -138,11 +143,20 @@ func (s *Store) record(kv *mvccpb.KeyValue) (ledger.Record, bool) {
 
 // Epoch reads the epoch. Its ID is empty if the store has no data.
 func (s *Store) Epoch(ctx context.Context) (ledger.Epoch, error) {
-	resp, err := s.etcd.Get(ctx, s.path(ledger.EpochKey()))
-	if err != nil || len(resp.Kvs) == 0 {
-		return ledger.Epoch{}, translate(err)
+	value, err := s.Get(ctx, ledger.EpochKey())
+	if value == nil {
+		return ledger.Epoch{}, err
 	}
-	return ledger.ParseEpoch(resp.Kvs[0].Value)
+	return ledger.ParseEpoch(value)
+}
+
+// Get reads one record's value, which is nil if there is none.
+func (s *Store) Get(ctx context.Context, key ledger.Key) ([]byte, error) {
+	resp, err := s.etcd.Get(ctx, s.path(key))
+	if err != nil || len(resp.Kvs) == 0 {
+		return nil, translate(err)
+	}
+	return resp.Kvs[0].Value, nil
 }
 
 // Init starts the first epoch, unless the store has data.
@@ -191,6 +205,11 @@ func (s *Store) Commit(ctx context.Context, shared []ledger.Condition, parts ...
 			return Outcome{}, err
 		}
 		defer s.embedded.count(parts)
+		if s.embedded.Peers != nil {
+			var cancel context.CancelFunc
+			ctx, cancel = s.embedded.underLeader(ctx)
+			defer cancel()
+		}
 	}
 	var ops []clientv3.Op
 	flat := len(parts) == 1 && len(parts[0].Conditions) == 0 // etcd checks a nested write once for each level

@@ -2,16 +2,17 @@ package store
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
 // upkeep drops old history, gives freed space back to the disk, and lifts
 // etcd's quota alarm once there is room. etcd does none of it unasked.
 func (e *embedded) upkeep(ctx context.Context) {
-	defer close(e.upkeepDone)
 	tick := time.NewTicker(min(e.History, time.Second))
 	defer tick.Stop()
 	old, noted := e.server.Server.KV().Rev(), time.Now()
@@ -19,11 +20,14 @@ func (e *embedded) upkeep(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
+		case <-e.server.Server.StoppingNotify():
+			return
 		case <-tick.C:
 		}
 		e.keepSpareFile()
 		var err error
 		switch {
+		case e.server.Server.Lead() == 0:
 		case e.checkRoom(0) != nil: // even compaction writes
 		case len(e.server.Server.Alarms()) > 0:
 			err = e.relieve(ctx)
@@ -64,7 +68,7 @@ func (e *embedded) shedAll(ctx context.Context, worth int64) error {
 // than worth bytes. Defragmenting stops all reads and writes while it lasts.
 func (e *embedded) shed(ctx context.Context, revision, worth int64) error {
 	if revision > e.server.Server.KV().FirstRev() {
-		if _, err := e.client.Compact(ctx, revision, clientv3.WithCompactPhysical()); err != nil {
+		if _, err := e.client.Compact(ctx, revision, clientv3.WithCompactPhysical()); err != nil && !errors.Is(err, rpctypes.ErrCompacted) { // by another member
 			return err
 		}
 	}

@@ -27,14 +27,14 @@ const drainPause = 10 * time.Millisecond
 func stopping() error { return status.Error(codes.Unavailable, "this server is stopping; try another") }
 
 // Serve accepts streams until ctx ends, then drains them and closes the
-// listeners. Outside, unless nil, has the configured TLS; those within this
-// process have none.
-func (s *Server) Serve(ctx context.Context, outside net.Listener, within ...net.Listener) error {
+// listeners. Outside, unless nil, has the configured TLS; the others are within
+// this process, or have their own.
+func (s *Server) Serve(ctx context.Context, outside net.Listener, others ...net.Listener) error {
 	servers := map[net.Listener]*grpc.Server{}
 	if outside != nil {
 		servers[outside] = s.grpcServer(s.cfg.TLS != nil)
 	}
-	for _, l := range within {
+	for _, l := range others {
 		servers[l] = s.grpcServer(false)
 	}
 	var background sync.WaitGroup

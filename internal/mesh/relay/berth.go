@@ -2,10 +2,13 @@ package relay
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"net/url"
+	"slices"
 	"sync"
 	"time"
 
@@ -15,31 +18,47 @@ import (
 // ForBerth returns the configuration of a relay to the servers of an API
 // client. It asks each of them where it serves xDS.
 func ForBerth(servers client.Config, log *slog.Logger) Config {
-	servers.RetryFor, servers.Timeout = -1, 2*time.Second
-	urls := servers.Servers
-	if len(urls) == 0 {
-		urls = []string{client.DefaultServer}
+	cfg := Config{TLS: servers.Settings().TLS, Log: log}
+	if cfg.TLS != nil {
+		cfg.FollowTLS = func() *tls.Config { return servers.Settings().TLS }
 	}
-	var finders []*finder
-	for _, one := range urls {
-		servers.Servers = []string{one}
-		if berth, err := client.New(servers); err == nil { // else the caller's own client has said why
-			finders = append(finders, &finder{berth: berth, log: log})
+	finders := map[string]*finder{}
+	cfg.Discover = func(ctx context.Context) (all []Address) {
+		urls := servers.Settings().Servers
+		if len(urls) == 0 {
+			urls = []string{client.DefaultServer}
 		}
-	}
-	return Config{TLS: servers.TLS, Log: log, Discover: func(ctx context.Context) (all []Address) {
+		maps.DeleteFunc(finders, func(url string, _ *finder) bool { return !slices.Contains(urls, url) })
 		var asking sync.WaitGroup
+		for _, url := range urls {
+			if finders[url] == nil {
+				finders[url] = newFinder(servers, url, log)
+			}
+		}
 		for _, f := range finders {
 			asking.Go(func() { f.refresh(ctx) })
 		}
 		asking.Wait()
-		for _, f := range finders {
-			if f.found.Port != 0 {
-				all = append(all, f.found)
+		for _, url := range urls {
+			if found := finders[url].found; found.Port != 0 {
+				all = append(all, found)
 			}
 		}
 		return all
-	}}
+	}
+	return cfg
+}
+
+func newFinder(servers client.Config, url string, log *slog.Logger) *finder {
+	one := servers
+	one.RetryFor, one.Timeout = -1, 2*time.Second
+	one.Follow = func() client.Settings {
+		s := servers.Settings()
+		s.Servers = []string{url}
+		return s
+	}
+	berth, _ := client.New(one) // the caller's own client has said what is wrong
+	return &finder{berth: berth, log: log}
 }
 
 // finder knows where one server serves xDS. It keeps the answer while the server is down.
@@ -53,7 +72,7 @@ type finder struct {
 }
 
 func (f *finder) refresh(ctx context.Context) {
-	if time.Since(f.answered) < time.Minute {
+	if f.berth == nil || time.Since(f.answered) < time.Minute {
 		return
 	}
 	defer f.berth.Close()

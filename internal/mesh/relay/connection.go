@@ -45,7 +45,15 @@ func (r *Relay) route(a, at Address) route {
 	config := cmp.Or(r.cfg.TLS, &tls.Config{MinVersion: tls.VersionTLS12}).Clone()
 	config.ServerName = cmp.Or(a.serverName, config.ServerName)
 	// Consul's gRPC port negotiates no ALPN, which gRPC's usual credentials insist on.
-	return route{at, expcredentials.NewTLSWithALPNDisabled(config), cmp.Or(config.ServerName, a.String())}
+	creds := expcredentials.NewTLSWithALPNDisabled(config)
+	if r.cfg.FollowTLS != nil {
+		creds = r.cfg.FollowTLS.Credentials(func(current *tls.Config) credentials.TransportCredentials {
+			next := config.Clone()
+			next.RootCAs = current.RootCAs
+			return expcredentials.NewTLSWithALPNDisabled(next)
+		})
+	}
+	return route{at, creds, cmp.Or(config.ServerName, a.String())}
 }
 
 func dialSocket(ctx context.Context, at Address) (net.Conn, error) {

@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/berth/berth/internal/discovery/xds"
+	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -42,6 +43,8 @@ type Config struct {
 	// http://. If it is nil, loopback is spoken to in plain text, and all other
 	// servers are checked against the system's CAs.
 	TLS *tls.Config
+	// FollowTLS, if set, has the CAs for each new connection, in place of those of TLS.
+	FollowTLS pki.Client
 	// ConsulNode is put into each proxy's node metadata as node_name, unless it has one.
 	ConsulNode string
 	// Consul, if set, is asked again and again for the node's name and further

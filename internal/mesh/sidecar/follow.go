@@ -86,7 +86,7 @@ type session struct {
 }
 
 func (s *session) run(ctx context.Context) (err error) {
-	ctx, cancel := context.WithCancel(metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.cfg.Token))
+	ctx, cancel := context.WithCancel(metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.cfg.Token()))
 	defer cancel()
 	if s.stream, err = discoveryv3.NewAggregatedDiscoveryServiceClient(s.conn).StreamAggregatedResources(ctx); err != nil {
 		return err

@@ -25,7 +25,7 @@ type Config struct {
 	Issue identity.Issuer
 	// Dial connects to an xDS server or relay that speaks plain text. Token is sent to it.
 	Dial  func(context.Context) (net.Conn, error)
-	Token string
+	Token func() string
 	// Drain is how long open connections get at the stop. Zero means 5 seconds.
 	Drain time.Duration
 	Log   *slog.Logger

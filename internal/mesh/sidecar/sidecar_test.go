@@ -112,7 +112,7 @@ func (m *mesh) prepare(claim string) *instance {
 			Claim: claim, Service: service, Listen: lab.FreeAddress(m.t), Local: api.TargetPort(local.Port()),
 			Upstreams: []api.Upstream{{Service: "counting", LocalPort: api.TargetPort(in.upstream.Port())}},
 		},
-		Issue: m.issue, Token: service, Drain: m.drain, Log: slog.New(slog.DiscardHandler),
+		Issue: m.issue, Token: func() string { return service }, Drain: m.drain, Log: slog.New(slog.DiscardHandler),
 		Dial: func(ctx context.Context) (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "tcp", address) },
 	}
 	return in
@@ -249,9 +249,14 @@ func TestOtherProxiesNeitherGetNorOweAConfirmation(t *testing.T) {
 		}
 	}()
 	m.publish("counting-1", address)
-	if name, err := m.run("dashboard-1").call(); name != "other-kind" {
-		t.Errorf("got %q and %v", name, err)
-	}
+	dashboard := m.run("dashboard-1")
+	// Its first configuration may still have the old address.
+	lab.Eventually(t, "a call to the other proxy", func() error {
+		if name, err := dashboard.call(); name != "other-kind" {
+			return fmt.Errorf("got %q and %w", name, err)
+		}
+		return nil
+	})
 }
 
 func TestOnlyTheMeshsCertificatesOverTLS13AreLetIn(t *testing.T) {
@@ -345,7 +350,7 @@ func TestStartFailsAndLeavesNothingListening(t *testing.T) {
 			_, taken := listen(t)
 			in.Upstreams[0].LocalPort = api.TargetPort(taken.Port())
 		},
-		"limited to the services": func(_ *mesh, in *instance) { in.Token = "other" },
+		"limited to the services": func(_ *mesh, in *instance) { in.Token = func() string { return "other" } },
 		"deadline exceeded":       func(m *mesh, _ *instance) { m.Unload() },
 	} {
 		m := newMesh(t)

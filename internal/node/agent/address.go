@@ -17,7 +17,7 @@ type hostAddresses struct{ routed, any netip.Addr }
 
 func lookAtAddresses() hostAddresses {
 	for _, far := range []string{"203.0.113.1", "2001:db8::1"} { // these are set aside for documentation
-		if address := addressTo(netip.MustParseAddr(far)); address.IsGlobalUnicast() {
+		if address := AddressTo(netip.MustParseAddr(far)); address.IsGlobalUnicast() {
 			return hostAddresses{address, address}
 		}
 	}
@@ -30,8 +30,8 @@ func lookAtAddresses() hostAddresses {
 	return hostAddresses{}
 }
 
-// addressTo returns the address from which this host would call a peer, or zero.
-func addressTo(peer netip.Addr) netip.Addr {
+// AddressTo returns the address from which this host would call a peer, or zero.
+func AddressTo(peer netip.Addr) netip.Addr {
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(peer, 9))) // that picks a route, and sends nothing
 	if err != nil {
 		return netip.Addr{}
@@ -42,7 +42,7 @@ func addressTo(peer netip.Addr) netip.Addr {
 
 // interfaceTo returns the name of the interface that has that address, or "".
 func interfaceTo(peer netip.Addr) string {
-	link, _ := interfaceWith(addressTo(peer))
+	link, _ := interfaceWith(AddressTo(peer))
 	return link.Name
 }
 

@@ -19,6 +19,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/proc"
 	"github.com/berth/berth/internal/node/sockets"
@@ -418,7 +419,7 @@ func TestRestore(t *testing.T) {
 
 func TestReadLocalFindsOnlyALiveAgent(t *testing.T) {
 	t.Setenv("BERTH_RUN_DIR", t.TempDir())
-	path := filepath.Join(runDirs()[0], localName("agent", ".json"))
+	path := filepath.Join(disk.RunDirs()[0], localName("agent", ".json"))
 	check(t, os.WriteFile(path, []byte(`{"node":"stale"}`), 0o644))
 	if local, ok := ReadLocal(); ok {
 		t.Errorf("a stale file gave %+v", local)

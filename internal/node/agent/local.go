@@ -6,9 +6,9 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -24,7 +24,7 @@ type Local struct {
 // ReadLocal describes the agent that runs in this network namespace. It
 // returns false if there is none, whatever files a dead one has left.
 func ReadLocal() (Local, bool) {
-	for _, dir := range runDirs() {
+	for _, dir := range disk.RunDirs() {
 		if local, ok := readLocal(filepath.Join(dir, localName("agent", ".json"))); ok {
 			return local, true
 		}
@@ -45,30 +45,7 @@ func readLocal(path string) (local Local, ok bool) {
 }
 
 // RunDir returns the directory in which an agent of this user keeps its socket and its sign of life.
-func RunDir() string { return runDirs()[0] }
-
-// runDirs returns where to look for an agent; the first is this user's own.
-// None is writable by other users, since commands send their token to the
-// servers that they read there.
-func runDirs() []string {
-	if dir := os.Getenv("BERTH_RUN_DIR"); dir != "" {
-		return []string{dir}
-	}
-	system := "/var/run/berth"
-	if runtime.GOOS == "linux" {
-		system = "/run/berth"
-	}
-	if os.Geteuid() == 0 {
-		return []string{system}
-	}
-	if dir := os.Getenv("XDG_RUNTIME_DIR"); dir != "" {
-		return []string{filepath.Join(dir, "berth"), system}
-	}
-	if dir, err := os.UserCacheDir(); err == nil {
-		return []string{filepath.Join(dir, "berth", "run"), system}
-	}
-	return []string{system}
-}
+func RunDir() string { return disk.RunDirs()[0] }
 
 // localName differs between network namespaces, which are different nodes
 // even where they share their files.

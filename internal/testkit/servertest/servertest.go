@@ -72,7 +72,11 @@ func StartWith(t testing.TB, opts Options) *Server {
 	}
 	listener, err := net.Listen("tcp", opts.Listen)
 	check(t, err)
-	running, err := serve.Start(serve.Config{Store: opts.Store, Registry: opts.Registry, API: listener, AdminSecret: opts.AdminSecret, Node: opts.Node, Resolvers: []string{opts.Resolver}, Log: opts.Log})
+	cfg := serve.Config{Store: opts.Store, Registry: opts.Registry, API: listener, Node: opts.Node, Resolvers: []string{opts.Resolver}, Log: opts.Log}
+	if opts.AdminSecret != "" {
+		cfg.AdminSecret = func() string { return opts.AdminSecret }
+	}
+	running, err := serve.Start(cfg)
 	check(t, err)
 	s := &Server{URL: running.URL, Store: opts.Store, Registry: running.Registry, API: running.API, Stop: running.Stop}
 	s.Client = s.ClientFor(t, opts.AdminSecret)

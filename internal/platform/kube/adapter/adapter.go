@@ -41,8 +41,8 @@ type Config struct {
 	Berth *client.Client
 	// Admin, if set, has an admin token, with which PortRanges and Tokens are applied.
 	Admin *client.Client
-	// Tokens are kept in Berth, with their secrets.
-	Tokens []api.Token
+	// Tokens, which Admin needs, gives those to keep in Berth, with their present secrets.
+	Tokens func() []api.Token
 	// ConfigMap, if set, names one in Namespace with the chart's ranges and service policies.
 	ConfigMap string
 	// RequireAgent gives a node capacity, and lets a Pod become Ready, only once

@@ -83,7 +83,7 @@ func (k *keeper) pass(ctx context.Context) error {
 		problems = errors.Join(problems, k.keepServices(ctx, v))
 	}
 	// The tokens go last, so that no agent meets a server without ranges.
-	for _, token := range k.config.Tokens {
+	for _, token := range k.config.Tokens() {
 		if _, err := k.admin.PutToken(ctx, token); err != nil {
 			problems = errors.Join(problems, fmt.Errorf("token %q: %w", token.Name, err))
 		}

@@ -1,4 +1,5 @@
-package cli
+// Package disk writes files whole, and follows those that others replace.
+package disk
 
 import (
 	"errors"
@@ -9,23 +10,23 @@ import (
 	"syscall"
 )
 
-// createFile writes a new file whole or not at all. It fails with
+// Create writes a new file whole or not at all. It fails with
 // fs.ErrExist if there is one.
-func createFile(path string, mode fs.FileMode, data []byte) error {
+func Create(path string, mode fs.FileMode, data []byte) error {
 	return writeVia(path, mode, data, os.Link)
 }
 
-// replaceFile writes a file whole, or leaves the old one as it was.
-func replaceFile(path string, mode fs.FileMode, data []byte) error {
+// Replace writes a file whole, or leaves the old one as it was.
+func Replace(path string, mode fs.FileMode, data []byte) error {
 	return writeVia(path, mode, data, os.Rename)
 }
 
-// renewFile is replaceFile for a file that another user reads: it keeps the
+// Renew is Replace for a file that another user reads: it keeps the
 // old one's owner, group and mode. The mode given is for a first file.
-func renewFile(path string, mode fs.FileMode, data []byte) error {
+func Renew(path string, mode fs.FileMode, data []byte) error {
 	old, err := os.Stat(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return replaceFile(path, mode, data)
+		return Replace(path, mode, data)
 	} else if err != nil {
 		return err
 	}
