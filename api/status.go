@@ -55,6 +55,7 @@ const (
 	CauseTableUnknown   Cause = "table_unknown"
 	CauseKeptSources    Cause = "sources_kept"
 	CauseKernelLacks    Cause = "kernel_lacks_feature"
+	CauseOtherPortsLate Cause = "other_ports_close_late"
 )
 
 // Notice is something that an agent has found at some of its node's numbers.

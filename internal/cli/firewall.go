@@ -22,7 +22,7 @@ func firewallCommand() *cobra.Command {
 		Short:   "Show this host's rules and drops, restore or remove the rules, or export the ranges",
 		Example: "  sudo berth firewall show",
 	}
-	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallOpenCommand(), firewallRestoreCommand(), firewallRemoveCommand(), firewallExportCommand())
+	cmd.AddCommand(firewallShowCommand(), firewallDropsCommand(), firewallOpenCommand(), firewallRestoreCommand(), firewallFollowDockerCommand(), firewallRemoveCommand(), firewallExportCommand())
 	return cmd
 }
 

@@ -97,6 +97,8 @@ func condition(n api.Node, e api.Condition) []Finding {
 		f.Severity, f.Fix = Warning, "sources are probably forged; filter the flood ahead of the node"
 	case api.CauseKernelLacks:
 		f.Severity, f.Fix = Warning, "load that module with modprobe and restart the agent, or run a kernel that has it"
+	case api.CauseOtherPortsLate:
+		f.Severity, f.Fix = Warning, `run Docker as docker.service with the drop-in berth-docker.conf, under cgroup v2 on a kernel that has nft_socket. Where that cannot be, set "userland-proxy": false in Docker's daemon.json and begin the names of its bridges with br-; that closes the gap, though this warning stays`
 	case api.CauseKeptBans:
 		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover --force"
 	case api.CauseKeptSources:

@@ -135,6 +135,12 @@ func (sc scope) effectOf(n api.Notice) api.FirewallState {
 	if n.Cause == api.CauseTableUnknown || n.Cause == api.CauseKeptSources {
 		return api.Enforced // the node may have no range of the servers'
 	}
+	if n.Cause == api.CauseOtherPortsLate {
+		if sc.claim == nil && slices.ContainsFunc(sc.ranges, api.Range.IsOther) {
+			return api.Enforced // it is about containers that have no claim yet
+		}
+		return ""
+	}
 	if !n.Ports.Overlaps(sc.ports()) {
 		return ""
 	}

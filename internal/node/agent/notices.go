@@ -36,7 +36,8 @@ func (r *reporter) notices() (all []api.Notice) {
 			all = append(all, api.Notice{Cause: cause, Ports: ports, Text: fmt.Sprintf(format, args...)}.Shortened())
 			err = errors.New(all[len(all)-1].Text)
 		}
-		if cause != api.CauseMachinery && cause != api.CauseCutOff && cause != api.CauseTableUnknown { // which are in the log already
+		// The first three are in the log already. The last holds for a moment whenever Docker stops.
+		if cause != api.CauseMachinery && cause != api.CauseCutOff && cause != api.CauseTableUnknown && cause != api.CauseOtherPortsLate {
 			r.warn(strings.ReplaceAll(string(cause), "_", " "), err)
 		}
 	}
@@ -62,6 +63,11 @@ func (r *reporter) notices() (all []api.Notice) {
 	if names := r.known.Frozen.SourceNames(); names != "" {
 		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; that ends once berth apply has defined them, and a refresh has worked", names)
 	}
+	var unseen api.Spans
+	if r.health.DockerGap != "" && r.Containers != nil && r.containerProblem == "" {
+		unseen = api.Spans{{First: 1, Last: api.MaxPort}}
+	}
+	add(api.CauseOtherPortsLate, bothProtocols(unseen), "%s; so over IPv6, or on a bridge with a name of your own, a newly published port can be open until an agent has seen its container", r.health.DockerGap)
 	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
 	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)
 	add(api.CauseLimitFull, bothProtocols(full), "range %s has more callers than perSource can count, so new ones get in without a limit", strings.Join(fullRanges, ", "))

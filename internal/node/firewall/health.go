@@ -14,6 +14,8 @@ type Health struct {
 	Opened api.Spans
 	// Losses say what is not in force because the kernel lacks a feature.
 	Losses []Loss
+	// DockerGap says why the range of other ports cannot tell the sockets of a Docker that runs, if it cannot.
+	DockerGap string
 }
 
 // Loss is a part of the rules that is not in force at some numbers.

@@ -16,6 +16,8 @@ type Listener struct {
 	Port    api.HostPort
 	// Socket is zero on a system that does not tell.
 	Socket Socket
+	// Cgroup is the id of the one in which the socket was made, or zero if the system does not tell.
+	Cgroup uint64
 }
 
 // Socket identifies a socket, and the user who made it.

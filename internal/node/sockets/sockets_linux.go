@@ -71,9 +71,21 @@ func (t table) ask() ([]Listener, error) {
 			address = netip.AddrFrom4([4]byte(msg[8:12]))
 		}
 		socket := Socket{Inode: binary.NativeEndian.Uint32(msg[68:]), UID: binary.NativeEndian.Uint32(msg[64:])}
-		found = append(found, Listener{t.protocol, address, api.HostPort(binary.BigEndian.Uint16(msg[4:])), socket})
+		found = append(found, Listener{t.protocol, address, api.HostPort(binary.BigEndian.Uint16(msg[4:])), socket, cgroupOf(msg[72:])})
 	}
 	return found, nil
+}
+
+// cgroupOf reads the attributes of a reply.
+func cgroupOf(attributes []byte) uint64 {
+	const cgroupID = 21 // INET_DIAG_CGROUP_ID
+	decoder, err := netlink.NewAttributeDecoder(attributes)
+	for err == nil && decoder.Next() {
+		if decoder.Type() == cgroupID {
+			return decoder.Uint64()
+		}
+	}
+	return 0
 }
 
 // read uses /proc, for kernels without sock_diag.

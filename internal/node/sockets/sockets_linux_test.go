@@ -37,10 +37,13 @@ func TestListenersFindsRealSockets(t *testing.T) {
 	}
 	as := func(a net.Addr) Listener {
 		at := netip.MustParseAddrPort(a.String())
-		return Listener{api.Protocol(a.Network()), at.Addr(), api.HostPort(at.Port()), sockets[a.String()]}
+		return Listener{api.Protocol(a.Network()), at.Addr(), api.HostPort(at.Port()), sockets[a.String()], 0}
 	}
 
 	all, err := Listeners()
+	for i := range all {
+		all[i].Cgroup = 0 // it depends on the host
+	}
 	if err != nil || !slices.Contains(all, as(tcp.Addr())) || !slices.Contains(all, as(udp.LocalAddr())) || slices.Contains(all, as(caller.LocalAddr())) {
 		t.Errorf("want %v and %v but not %v; got %v, %v", tcp.Addr(), udp.LocalAddr(), caller.LocalAddr(), all, err)
 	}

@@ -19,9 +19,9 @@ udp6       0      0  fe80::1%lo0.123 *.*
 udp4       0      0  *.*             *.*
 `)
 	want := []Listener{
-		{api.TCP, netip.MustParseAddr("127.0.0.1"), 7000, Socket{}},
-		{api.TCP, netip.IPv6Unspecified(), 7001, Socket{}},
-		{api.UDP, netip.MustParseAddr("fe80::1"), 123, Socket{}},
+		{api.TCP, netip.MustParseAddr("127.0.0.1"), 7000, Socket{}, 0},
+		{api.TCP, netip.IPv6Unspecified(), 7001, Socket{}, 0},
+		{api.UDP, netip.MustParseAddr("fe80::1"), 123, Socket{}, 0},
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)

@@ -151,7 +151,8 @@ func TestTheManualsPage(t *testing.T) {
 		"berth claims":   `(?s)db.shop +tcp-5432 +5432/tcp +db .*enforced.*game.shop +udp-7654 +70\d\d/udp +game .*enforced`,
 		"berth services": `(game.shop +udp-7654 +udp +198.51.100.1:70\d\d .*\n){2}`,
 		"berth explain":  `does not allow this source`,
-		"berth doctor":   `Found nothing wrong`,
+		// The one finding is that this Docker is no unit of systemd's.
+		"berth doctor": `^warning: .*\[other_ports_close_late\]\n  fix: .*\n(not checked: .*\n)*$`,
 	}
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(page), -1) {
 		for line := range strings.Lines(here.Replace(block[1])) {

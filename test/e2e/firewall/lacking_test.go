@@ -3,6 +3,7 @@
 package firewall_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/berth/berth/api"
@@ -56,4 +57,16 @@ func TestAKernelWithoutLimitsOnFlowsLosesOnlyThose(t *testing.T) {
 	d.awaitStatus("a", api.Enforced, "nft_connlimit), so perSource.flows is not in force")
 	d.awaitDoctor("kernel_lacks_feature")
 	d.nft("list set inet berth rate4_1000.tools")
+}
+
+func TestAKernelThatCannotMatchSocketsStillHasOtherPorts(t *testing.T) {
+	lab.RemoveModule(t, "nft_socket")
+	s := newSite(t)
+	k := s.firewall(append(standardRanges(), api.Range{Name: "rest", Ports: api.OtherPorts()}), api.Claim{Name: "box", ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 9000}}})
+	serve(s.node, 9000, 9001)
+	s.answers(s.outside, "node", "tcp 10.1.0.1:9001")
+	s.closed(s.outside, "tcp 10.1.0.1:9000")
+	if health, err := k.Health(); err != nil || !strings.Contains(health.DockerGap, "nft_socket") {
+		t.Errorf("the gap is %q, %v", health.DockerGap, err)
+	}
 }

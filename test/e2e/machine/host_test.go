@@ -21,6 +21,7 @@ func TestOneHost(t *testing.T) {
 	manual := section(t, "production.md", "One host", 3)
 	g.follow(t, manual...)
 	g.startServices(t, "berth claim", "")
+	g.addOtherPorts(t)
 
 	step(t, "the manual's set-up lets in the office alone", func(t *testing.T) {
 		g.keepsOut(t, func() { g.reaches(t, g.office, private()...) })
@@ -58,12 +59,20 @@ func TestOneHost(t *testing.T) {
 		g.prints(t, started+"; systemctl is-active docker.socket docker.service", `^(0|`+before+`)\nactive\ninactive$`)
 		g.run(t, "systemctl start docker; docker rename db database")
 		g.await(t, "berth claims", `docker\.database\.`)
+		g.prints(t, "nft list set inet berth docker_cgroup", `"system.slice/docker.service"`)
+		// What Docker's unit writes is no damage to the table.
+		if out := g.run(t, "berth doctor || true; journalctl -b -u berth"); strings.Contains(out, "other_ports_close_late") || strings.Contains(out, "built it anew") {
+			t.Errorf("with the drop-in, Berth says:\n%s", out)
+		}
 	})
 	t.Run("with a broken file, the last good rules are in force", func(t *testing.T) {
 		g.run(t, breakFile)
 		g.prints(t, "berth doctor || echo status $?", `(?s)berth.yaml:\d+.*mangedBy.*file_broken.*status 1`)
+		// From here until the file is mended, no agent runs.
+		g.run(t, "systemctl stop berth")
+		g.closesOnlyTheStray(t, func() { g.startStray(t) })
 		g.keepsOut(t, func() {
-			g.reboot(t)
+			g.closesOnlyTheStray(t, func() { g.reboot(t) })
 			g.await(t, "docker ps", `5432->80`)
 			g.reaches(t, g.office, plainPort)
 			g.prints(t, "berth doctor", `file_broken`)
@@ -73,7 +82,7 @@ func TestOneHost(t *testing.T) {
 		}
 		g.keepsOut(t, func() {
 			// Docker's rules were flushed too.
-			g.run(t, "systemctl restart docker")
+			g.closesOnlyTheStray(t, func() { g.run(t, "systemctl restart docker") })
 			// systemd's default is to give up after five.
 			g.await(t, "systemctl show --value --property NRestarts berth", `^([6-9]|\d\d+)$`)
 			g.run(t, mendFile)

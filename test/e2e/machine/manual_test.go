@@ -53,7 +53,7 @@ func (g *guest) follow(t *testing.T, blocks ...block) (out string) {
 }
 
 // bootWithBerth starts a guest with Docker, nftables.service and the package.
-// It has this test binary as /mnt/helper.
+// It has this test binary as /mnt/helper, and test/peers/echo as /mnt/echo.
 func bootWithBerth(t *testing.T) *guest {
 	files := t.TempDir()
 	if *deb != "" {
@@ -64,7 +64,7 @@ func bootWithBerth(t *testing.T) *guest {
 	}
 	self, err := os.Executable()
 	must(t, err)
-	sh(t, "cp "+self+" "+files+"/helper")
+	sh(t, "cp "+self+" "+files+"/helper; CGO_ENABLED=0 go build -o "+files+" ./test/peers/echo")
 	g := boot(t, files)
 	g.run(t, "ln -s /mnt/*.deb .; systemctl enable --now nftables; systemctl enable --now --no-block containerd docker.socket docker")
 	g.follow(t, section(t, "production.md", "Install", 1)...)

@@ -120,6 +120,12 @@ func addressType(e end) field {
 	}}
 }
 
+// socketCgroup is the cgroup, so far from the root, of the host's socket that would get the packet.
+// Without such a socket, or such a cgroup, the rule ends.
+func socketCgroup(level uint32) field {
+	return field{size: 8, load: func(r uint32) expr.Any { return &expr.Socket{Key: expr.SocketKeyCgroupv2, Level: level, Register: r} }}
+}
+
 // family is IPv4 or IPv6. Its value ends the names of its sets.
 type family string
 

@@ -27,6 +27,7 @@ var (
 	featureNAT      = feature{"address translation", "nft_chain_nat nft_nat nft_masq", true}
 	featureRate     = feature{"rate limits", "nft_limit", true}
 	featureFlows    = feature{"limits on flows", "nft_connlimit", true}
+	featureSocket   = feature{"matching a socket's cgroup", "nft_socket, from Linux 5.13", true}
 )
 
 // trial is a chain that uses a feature.
@@ -47,6 +48,7 @@ func trials() []trial {
 		{featureNAT, nftables.ChainTypeNAT, []step{translate, masquerade()}},
 		{featureRate, filter, []step{{&expr.Limit{Rate: 1, Unit: expr.LimitTimeSecond}}}},
 		{featureFlows, filter, []step{{&expr.Connlimit{Count: 1}}}},
+		{featureSocket, filter, []step{{socketCgroup(1).load(first)}}},
 	}
 }
 
@@ -60,10 +62,14 @@ func mayLack(refusal error) bool {
 func (l *link) lacking(trials []trial) (map[feature]bool, error) {
 	lacks := map[feature]bool{}
 	for _, t := range trials {
+		at := nftables.ChainHookPrerouting
+		if t.kind == nftables.ChainTypeNAT {
+			at = nftables.ChainHookPostrouting
+		}
 		// The trial table is gone again within the same transaction, so no packet meets it.
 		err := l.transact(func(tx *transaction) {
 			in := tx.conn.AddTable(&nftables.Table{Name: firewall.TableName + "_trial", Family: nftables.TableFamilyINet})
-			c := tx.conn.AddChain(&nftables.Chain{Table: in, Name: "trial", Type: t.kind, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource})
+			c := tx.conn.AddChain(&nftables.Chain{Table: in, Name: "trial", Type: t.kind, Hooknum: at, Priority: nftables.ChainPriorityNATSource})
 			for _, r := range t.rules {
 				tx.conn.AddRule(&nftables.Rule{Table: in, Chain: c, Exprs: r})
 			}

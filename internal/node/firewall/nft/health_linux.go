@@ -15,7 +15,7 @@ func (k *Kernel) Health() (h firewall.Health, err error) {
 	k.mu.Lock()
 	forwards := k.rules != nil && k.forwards()
 	if k.rules != nil {
-		h.Losses = k.losses()
+		h.Losses, h.DockerGap = k.losses(), k.dockerGap()
 	}
 	if k.rules != nil && k.lacks[featureNAT] {
 		h.Stopped = k.rules.Forwarded()

@@ -14,6 +14,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/addresses"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/dockerd"
 	"github.com/berth/berth/internal/node/firewall/flows"
 	"github.com/berth/berth/internal/wait"
 )
@@ -31,6 +32,7 @@ type Kernel struct {
 	queued  chan struct{} // tells the backlog's writer the same
 	cuts    flows.CutList
 	routes  *addresses.Watcher
+	docker  dockerd.Finder
 
 	// Reads have their own connection, so that no change waits for one.
 	reading sync.Mutex
@@ -77,7 +79,7 @@ func (k *Kernel) open() error {
 	if _, err := k.reader.installed(); err != nil {
 		return err
 	}
-	for _, start := range []func() (func(), error){lockNamespace, k.startMonitor, k.startHostWatch, k.startSweeper, k.startCutExpiry, k.startExpiry, k.startBacklog} {
+	for _, start := range []func() (func(), error){lockNamespace, k.startMonitor, k.startHostWatch, k.startSweeper, k.startCutExpiry, k.startExpiry, k.startBacklog, k.startDockerWatch} {
 		stop, err := start()
 		if err != nil {
 			return err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/dockerd"
 )
 
 // Supported reports whether this system has the kernel part.
@@ -59,6 +60,9 @@ func (*Kernel) RecentDrops() (firewall.RecentDrops, error) { return ShowDrops() 
 
 // OpenByHand fails on this system.
 func OpenByHand(api.Spans, time.Duration) error { return errUnsupported }
+
+// FollowDocker fails on this system.
+func FollowDocker(func() (dockerd.Service, error)) (bool, error) { return false, errUnsupported }
 
 // Close does nothing on this system.
 func (*Kernel) Close() {}

@@ -67,7 +67,7 @@ func ignoreSender(monitor, sender *netlink.Conn) error {
 }
 
 // concernsTable relies on the table's name being attribute 1 of every object.
-// It passes over the ports that an operator opens by hand.
+// It passes over the ports that an operator opens by hand, and what Docker's unit writes.
 func concernsTable(m netlink.Message) bool {
 	kind := m.Header.Type & 0xff
 	if len(m.Data) < 4 || m.Data[0] != unix.NFPROTO_INET || kind == unix.NFT_MSG_NEWGEN {
@@ -82,5 +82,5 @@ func concernsTable(m netlink.Message) bool {
 			set = attributes.String()
 		}
 	}
-	return table == firewall.TableName && set != setOpened
+	return table == firewall.TableName && set != setOpened && set != setDockerCgroup && set != setDockerOwn
 }

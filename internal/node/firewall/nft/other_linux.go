@@ -3,12 +3,17 @@ package nft
 import (
 	"slices"
 
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/node/firewall/dockerd"
 	"github.com/berth/berth/internal/node/firewall/flows"
 )
 
 // This file has the chains for the range of other ports. It has those that the agent
-// knows containers to publish. The rest are told by where Docker's translation leads them.
+// knows containers to publish. The rest are told by the socket with which Docker holds
+// their number, and by where its translation leads them.
 
 // unranged returns what becomes of a packet for a port that no range has by its numbers.
 func (b *builder) unranged() step {
@@ -16,6 +21,7 @@ func (b *builder) unranged() step {
 	if other := b.rules.Other(); other != nil {
 		published = rangeChain(other.Name, other.Mode)
 		unseen = []step{rule(isFirstPacket(), notIn(setOpened, dport()), setLabel(flows.LabelUnranged))}
+		unseen = append(unseen, b.closeDockersSockets(other)...)
 	}
 	rules := slices.Concat([]step{discarded()}, each(b.setsOf(firewall.KindOther), goTo(published)), unseen)
 	if len(rules) == 1 {
@@ -23,6 +29,25 @@ func (b *builder) unranged() step {
 	}
 	b.chain("unranged", rules...)
 	return goTo("unranged")
+}
+
+// closeDockersSockets drops a call to a port that Docker holds for a container. That covers
+// the userland proxy, for which nothing is translated, and a bridge of any name.
+func (b *builder) closeDockersSockets(other *firewall.Guard) []step {
+	if b.lacks[featureSocket] {
+		return nil
+	}
+	b.set(nftables.Set{Name: setDockerCgroup, KeyType: nftables.TypeCGroupV2, KeyByteOrder: binaryutil.NativeEndian})
+	b.set(nftables.Set{Name: setDockerOwn, KeyType: nftables.MustConcatSetType(nftables.TypeInetProto, nftables.TypeInetService)})
+	// Only a socket in a cgroup below Docker's has one at that level. Containers can be put there.
+	below := notIn(setDockerCgroup, socketCgroup(dockerd.Level+1))
+	b.chain("docker_socket", slices.Concat(
+		[]step{rule(in(setDockerOwn, l4proto(), dport()), accept()), rule(below, accept())},
+		atHost.refusal(firewall.DropUnclaimed, other.Name),
+	)...)
+	toDocker := rule(in(setDockerCgroup, socketCgroup(dockerd.Level)), goTo("docker_socket"))
+	// Not only the first datagram: a caller may have begun to send before Docker had the port.
+	return []step{rule(isSYN(), toDocker), rule(isUDP(), isNew(), toDocker)}
 }
 
 // closeUnseenContainers drops a translated packet that no range has judged, if it is for a

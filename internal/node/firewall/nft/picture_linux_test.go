@@ -219,6 +219,8 @@ func ruleText(exprs []expr.Any) string {
 			load(e.Register, register{field: names[e.Key]})
 		case *expr.Fib:
 			load(e.Register, register{field: map[bool]string{true: "saddr", false: "daddr"}[e.FlagSADDR] + " type"})
+		case *expr.Socket:
+			load(e.Register, register{field: fmt.Sprint("socket's cgroup at level ", e.Level)})
 		case *expr.Immediate:
 			load(e.Register, register{data: e.Data})
 		case *expr.Ct:

@@ -40,6 +40,7 @@ func (k *Kernel) increment(u update) error {
 		tx.removeAccess(k.classes, u.access)
 		tx.removeNetworks(u.lists)
 		tx.migrate(d)
+		k.fillDockerSets(tx, d)
 		tx.addNetworks(u.lists)
 		tx.addEntries(u.entries.Add)
 		tx.addAccess(&k.plan, u.access)
@@ -112,6 +113,7 @@ func (k *Kernel) replaceTable() error {
 	d := layout{}.diff(k.layout)
 	err := k.writer.transact(func(tx *transaction) {
 		tx.replaceTable(d, k.rules)
+		k.fillDockerSets(tx, d)
 		tx.cut(cuts)
 		tx.reopen(opened)
 		if !apart {

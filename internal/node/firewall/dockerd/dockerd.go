@@ -1,0 +1,121 @@
+// Package dockerd finds out what tells Docker's sockets from the host's own. Docker listens on
+// each port that it publishes, from the cgroup of docker.service, in which no container runs.
+package dockerd
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/sockets"
+)
+
+const (
+	cgroupPath = "system.slice/docker.service"
+	// Level is how far that cgroup is from the root.
+	Level = 2
+)
+
+// Service is docker.service at one moment. It is zero while that has no cgroup.
+type Service struct {
+	// Cgroup is the id of its cgroup, which changes at each start.
+	Cgroup uint64
+	// Own are the ports on which it listens for itself, such as its API's. Without the
+	// userland proxy they include the published ones, since dockerd then holds those.
+	Own api.PortSet
+}
+
+// Without returns the service with some ports no longer among its own.
+func (s Service) Without(published api.PortSet) Service {
+	s.Own = api.PortSet{TCP: s.Own.TCP.Without(published.TCP), UDP: s.Own.UDP.Without(published.UDP)}
+	return s
+}
+
+// Finder looks at the service. Its zero value is for this host, and it is safe for concurrent use.
+type Finder struct {
+	// root is where the host's files are, if not at /.
+	root string
+
+	// Each published number has a proxy, so those are read only when the listeners have changed.
+	mu        sync.Mutex
+	listeners []sockets.Listener
+	own       api.PortSet
+}
+
+// Look describes the service as it is now.
+func (f *Finder) Look() (Service, error) { return f.look(sockets.Listeners) }
+
+func (f *Finder) look(list func() ([]sockets.Listener, error)) (Service, error) {
+	dir, id := f.cgroup()
+	if id == 0 {
+		return Service{}, nil
+	}
+	listeners, err := list()
+	if err != nil {
+		return Service{}, err
+	}
+	// A socket whose cgroup the kernel does not tell may be dockerd's.
+	listeners = slices.DeleteFunc(listeners, func(l sockets.Listener) bool { return l.Address.IsLoopback() || l.Cgroup != id && l.Cgroup != 0 })
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !slices.Equal(listeners, f.listeners) {
+		proxied, err := f.proxied(dir)
+		if err != nil {
+			return Service{}, err
+		}
+		f.listeners, f.own = listeners, Service{Own: sockets.Ports(listeners)}.Without(proxied).Own
+	}
+	return Service{id, f.own}, nil
+}
+
+// cgroup finds the service in the unified hierarchy, whether or not the host has older ones beside it.
+func (f *Finder) cgroup() (dir string, id uint64) {
+	for _, mount := range []string{"/sys/fs/cgroup", "/sys/fs/cgroup/unified"} {
+		dir = filepath.Join(f.root, mount, cgroupPath)
+		if info, err := os.Stat(dir); err == nil {
+			return dir, inode(info)
+		}
+	}
+	return "", 0
+}
+
+// proxied returns the host ports of the userland proxies in a cgroup. They
+// are told by their arguments, since Docker can be given any program for one.
+func (f *Finder) proxied(cgroup string) (api.PortSet, error) {
+	pids, err := os.ReadFile(filepath.Join(cgroup, "cgroup.procs"))
+	if err != nil {
+		return api.PortSet{}, fmt.Errorf("listing Docker's processes: %w", err)
+	}
+	var proxies []sockets.Listener
+	for pid := range strings.FieldsSeq(string(pids)) {
+		line, _ := os.ReadFile(filepath.Join(f.root, "/proc", pid, "cmdline")) // it may have ended
+		argument := func(name string) string {
+			_, rest, _ := strings.Cut(string(line), "\x00"+name+"\x00")
+			value, _, _ := strings.Cut(rest, "\x00")
+			return value
+		}
+		l := sockets.Listener{Protocol: api.Protocol(argument("-proto"))}
+		if _, err := fmt.Sscan(argument("-host-port"), &l.Port); err == nil {
+			proxies = append(proxies, l)
+		}
+	}
+	return sockets.Ports(proxies), nil
+}
+
+// Gap says why the rules cannot follow a Docker that runs, or is empty.
+func (f *Finder) Gap() string {
+	if _, id := f.cgroup(); id == 0 {
+		return "Docker does not run as " + cgroupPath + " under cgroup v2"
+	}
+	for _, units := range []string{"/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"} {
+		// The pattern is well formed.
+		if found, _ := filepath.Glob(filepath.Join(f.root, units, "systemd/system/docker.service.d/berth*.conf")); len(found) > 0 {
+			return ""
+		}
+	}
+	return "docker.service lacks the drop-in berth-docker.conf, which tells the rules of its restarts"
+}
