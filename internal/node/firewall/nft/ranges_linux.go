@@ -109,21 +109,29 @@ func (b *builder) sourcesRules(s side, g firewall.Guard) []step {
 	return slices.Concat(b.banRules(s, g), b.allowRules(s, g), refusal)
 }
 
-// banRules drop what a ban or the range's deny has.
+// banRules drop what a ban or the range's deny has, and count it for the range.
 func (b *builder) banRules(s side, g firewall.Guard) []step {
-	banned := string(s) + "banned"
-	return b.unlessExempt(string(s)+"bans_"+g.Name, g, source, slices.Concat(
-		when(len(b.bans[""]) > 0, jump(s.bansChain())),
-		b.ifBanned(b.bans[g.Name], source, banned),
-		b.ifAmong("deny_"+g.Name, g.Deny, source, goTo(banned)),
-	))
+	if len(b.bans[""])+len(b.bans[g.Name]) == 0 && g.Deny.IsZero() {
+		return nil
+	}
+	bans, banned := string(s)+"bans_"+g.Name, string(s)+"banned_"+g.Name
+	if b.first(bans) {
+		b.chain(bans, slices.Concat(
+			b.ifAmong("exempt_"+g.Name, g.Exempt, source, leave()),
+			b.ifBanned(slices.Concat(b.bans[""], b.bans[g.Name]), source, banned),
+			b.ifAmong("deny_"+g.Name, g.Deny, source, goTo(banned)),
+		)...)
+		// A ban holds also where the workload has sent first.
+		b.chain(banned, jump(s.spareChain()), rule(tally(dropsPrefix+g.Name), goTo(dropChain(firewall.DropBanned))))
+	}
+	return []step{jump(bans)}
 }
 
 // ifBanned sends a packet whose peer is in a class of bans to a chain.
 func (b *builder) ifBanned(classes []firewall.AccessClass, peer end, to string) (rules []step) {
 	for _, class := range classes {
 		f, next := accessFamily(class), goTo(to)
-		if name := to + "_if_" + shortened(class.List); class.List != "" {
+		if name := to + "/if_" + shortened(class.List); class.List != "" {
 			if next = jump(name); b.first(name) {
 				b.chain(name, b.ifAmong("", firewall.Callers{Names: []string{class.List}}, peer, goTo(to))...)
 			}

@@ -29,9 +29,6 @@ func (s side) spareChain() string { return string(s) + "spare" }
 // excuseChain also lets in the replies to a workload's own calls.
 func (s side) excuseChain() string { return string(s) + "excuse" }
 
-// bansChain drops what is banned from all ranges.
-func (s side) bansChain() string { return string(s) + "bans" }
-
 func (s side) sourcesChain(rangeName string) string {
 	if rangeName == "" {
 		return string(s) + "no_sources"
@@ -52,11 +49,6 @@ func (s side) refusal(cause firewall.DropCause, rangeName string) []step {
 func (b *builder) refusalsAt(s side) {
 	b.chain(s.excuseChain(), jump(s.spareChain()), rule(isReply(), labelled(flows.LabelCalled), unlabelled(flows.LabelServed), accept()))
 	b.chain(s.sourcesChain(""), s.refusal(firewall.DropShut, "")...)
-	if b.shutsOut {
-		b.chain(s.bansChain(), b.ifBanned(b.bans[""], source, string(s)+"banned")...)
-		// A ban holds also where the workload has sent first.
-		b.chain(string(s)+"banned", jump(s.spareChain()), goTo(dropChain(firewall.DropBanned)))
-	}
 }
 
 func (b *builder) refusals() {
