@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -84,16 +85,38 @@ func listRules(t *table, listing firewall.Listing) {
 	}
 	t.row()
 	t.row("PORTS", "PROTOCOL", "AT", "RANGE", "RULE")
+	own := slices.DeleteFunc(slices.Clone(listing.Ports), func(p firewall.ListedPort) bool { return p.Action != firewall.ActionOwn })
+	allowsNobody := map[string]bool{}
+	for _, r := range listing.Ranges {
+		allowsNobody[r.Name] = r.Allowed().IsZero()
+	}
 	for _, p := range listing.Ports {
 		action := p.Action
+		if p.Action == firewall.ActionOpen {
+			if p.Ports = withoutOwnSources(p, own); len(p.Ports) == 0 {
+				continue
+			}
+		}
 		if p.To.IsValid() {
 			action += " to " + p.To.String()
 		}
-		if p.Action == firewall.ActionOwn {
+		if p.Action == firewall.ActionOwn || p.Action == firewall.ActionOpen && allowsNobody[p.Range] {
 			action = "only from " + cmp.Or(p.Allow, "this host")
 		}
 		t.row(p.Ports, p.Protocol, ruleAddressText(p.Address), p.Range, action)
 	}
+}
+
+// withoutOwnSources returns the claimed numbers that go by their range's sources.
+// The others have rows of their own.
+func withoutOwnSources(open firewall.ListedPort, own []firewall.ListedPort) api.Spans {
+	var taken []api.Span
+	for _, p := range own {
+		if p.Protocol == open.Protocol && (!p.Address.IsValid() || p.Address == open.Address) && open.Ports.Overlaps(p.Ports[0]) {
+			taken = append(taken, p.Ports...)
+		}
+	}
+	return open.Ports.Without(api.MergeSpans(taken...))
 }
 
 // listAccess gives a ban one row, however many networks it has.
