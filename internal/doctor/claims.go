@@ -92,7 +92,7 @@ func ContainerLabels(ctx context.Context, berth *client.Client) (findings []Find
 		return nil, []string{fmt.Sprintf("the containers' labels: %v", err)}
 	}
 	for _, c := range claims {
-		if problem := c.Labels[docker.ProblemLabel]; problem != "" {
+		if problem := c.Labels[api.ContainerProblemLabel]; problem != "" {
 			findings = append(findings, Finding{Error, string(api.CauseNotPermitted), fmt.Sprintf("the container of claim %q: %s", c.Name, problem),
 				"correct its label " + docker.AllowLabel + " and make the container anew, or change the sources or the range in berth.yaml"})
 		}

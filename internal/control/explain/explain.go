@@ -119,6 +119,12 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 			if holdsDestination(c, port, p, atTarget) {
 				e.Holders = append(e.Holders, api.Holder{Claim: c.Name, Port: port.Name, Service: c.Service, Owner: c.Owner})
 				answers = answers || port.Family == "" || port.Family == family
+				if port.HostAddress.IsValid() && v.Reason == firewall.ReasonUnclaimed {
+					e.Why = fmt.Sprintf("dropped: port %q of claim %q has this number only at %s, and range %q closes it at this address", port.Name, c.Name, port.HostAddress, v.Range)
+				}
+				if problem := c.Labels[api.ContainerProblemLabel]; problem != "" && ports.Closed(port) {
+					e.Caveats = append(e.Caveats, fmt.Sprintf("the container of claim %q has a berth.allow label that cannot be honoured: %s", c.Name, problem))
+				}
 			}
 		}
 	}

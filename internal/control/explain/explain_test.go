@@ -68,3 +68,28 @@ func TestWhatANodeSaysOfAPortDecidesTheAnswer(t *testing.T) {
 		}
 	}
 }
+
+func TestAHolderAtAnotherAddressIsSaidToBeThere(t *testing.T) {
+	f := factsWith(api.Port{Name: "p", Protocol: api.TCP, HostPort: 7000, HostAddress: netip.MustParseAddr("10.0.0.6")})
+	e := f.Explain(api.Question{From: netip.MustParseAddr("10.1.0.7"), Port: 7000, Protocol: api.TCP})
+	if want := `dropped: port "p" of claim "web" has this number only at 10.0.0.6, and range "game" closes it at this address`; e.Allowed || e.Why != want {
+		t.Errorf("got %q, want %q", e.Why, want)
+	}
+}
+
+func TestALabelThatClosedAPortIsNamed(t *testing.T) {
+	const problem = `label berth.allow: there is no source "ofice"`
+	closed := []api.Source{api.NoSource}
+	f := factsWith(
+		api.Port{Name: "ranged", Protocol: api.TCP, HostPort: 7000, Allow: closed},
+		api.Port{Name: "unranged", Protocol: api.TCP, HostPort: 9000, Allow: closed},
+		api.Port{Name: "open", Protocol: api.TCP, HostPort: 7001},
+	)
+	f.Claims[0].Labels = api.Labels{api.ContainerProblemLabel: problem}
+	for port, want := range map[api.HostPort]bool{7000: true, 9000: true, 7001: false} {
+		e := f.Explain(api.Question{From: netip.MustParseAddr("10.1.0.7"), Port: port, Protocol: api.TCP})
+		if strings.Contains(strings.Join(e.Caveats, "\n"), problem) != want {
+			t.Errorf("port %d has the notes %q", port, e.Caveats)
+		}
+	}
+}

@@ -14,9 +14,6 @@ import (
 // With a dot and a target port after it, it is for that port only.
 const AllowLabel = "berth.allow"
 
-// ProblemLabel is the label of a claim that says why one of those cannot be honoured.
-const ProblemLabel = "berth.docker.problem"
-
 // IsAllowLabel reports whether a key is meant as an [AllowLabel], even if it is mistyped.
 func IsAllowLabel(key string) bool { return strings.HasPrefix(strings.ToLower(key), AllowLabel) }
 

@@ -28,6 +28,9 @@ ranges:
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:7000", "tcp 198.51.100.1:9000", "tcp 198.51.100.1:9002")
 	s.isKeptFrom(s.office, "tcp 10.1.0.1:9000", "tcp 10.1.0.1:9003")
 	s.await("berth doctor || true", `(?s)docker.typo.*no source "ofice"`)
+	s.await("berth explain shop:9003 --from 10.1.0.2", `Note: .*berth.allow.*no source "ofice"`)
+	// This Docker is no unit of systemd's.
+	s.await("berth doctor || true", `(?s)docker.service.*over IPv6.*other_ports_close_late.*userland-proxy`)
 
 	t.Log("the same holds at the containers' own addresses")
 	s.office.Route("172.16.0.0/12", "10.1.0.1")

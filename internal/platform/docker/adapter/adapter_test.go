@@ -309,7 +309,7 @@ func TestALabelIsJudgedByTheServersSourcesAlsoAtTheContainersAddress(t *testing.
 		must(t, err)
 		targets, err := w.Engine.targets(t.Context(), *w.closed.Load())
 		must(t, err)
-		if problem := c.Labels[docker.ProblemLabel]; fmt.Sprint(c.Ports[0].Allow) != step.want || c.Ports[0].Range != "rest" || (problem == "") != (step.problem == "") ||
+		if problem := c.Labels[api.ContainerProblemLabel]; fmt.Sprint(c.Ports[0].Allow) != step.want || c.Ports[0].Range != "rest" || (problem == "") != (step.problem == "") ||
 			!strings.Contains(problem, step.problem) || !strings.Contains(w.log.String(), step.problem) || fmt.Sprint(targets[address][0].Allow) != step.want {
 			t.Errorf("with office %q, got %+v and the targets %+v", step.office, c, targets)
 		}

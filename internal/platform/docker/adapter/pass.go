@@ -75,7 +75,7 @@ func (p *pass) add(container running) {
 	for _, text := range problems.Labels {
 		// No event tells of a source or a range that would mend it.
 		p.problems.Retryf(container.Name, "%s", text)
-		labels[docker.ProblemLabel] = fmt.Sprintf("%.1000s", problems.Labels[0])
+		labels[api.ContainerProblemLabel] = fmt.Sprintf("%.1000s", problems.Labels[0])
 	}
 	if len(claimed) == 0 {
 		return
