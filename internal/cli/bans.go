@@ -184,6 +184,8 @@ func whoIsBanned(b api.Ban) string {
 	switch {
 	case b.Source == "":
 		return someSources(b.From)
+	case api.Source(b.Source).IsName() && b.Size == 0: // such as an interface
+		return "source " + b.Source
 	case api.Source(b.Source).IsName():
 		return fmt.Sprintf("source %s (%s)", b.Source, countOf(b.Size, "network"))
 	}
