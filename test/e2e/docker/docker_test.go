@@ -117,7 +117,7 @@ func TestAnAgentFollowsDockerWithoutTheUserlandProxy(t *testing.T) {
 	s.sh("berth apply -f berth.yaml; berth token create n1 --role node --node n1 >node.token; berth token create docker-n1 --role workload --node n1 --managed-by docker >docker.token")
 	const agent = "berth agent --node n1 --address 10.1.0.1 --token-file node.token --docker"
 	refused := s.start(agent)
-	refused.Await("give --docker-token-file a token.*--managed-by docker")
+	refused.Await("give --docker-token-file a token.*--role host")
 	refused.Await("agent ready")
 	refused.end("TERM")
 	s.start(agent + " --docker-token-file docker.token").Await("agent ready")
