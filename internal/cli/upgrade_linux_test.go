@@ -83,6 +83,16 @@ func (u *installedUp) stillRuns(p api.Process) {
 	}
 }
 
+func (u *installedUp) awaitGone(p api.Process) {
+	u.t.Helper()
+	lab.Eventually(u.t, "the workload to end", func() error {
+		if !proc.Gone(p) {
+			return errors.New("it runs")
+		}
+		return nil
+	})
+}
+
 func (u *installedUp) claim(name string) api.Claim {
 	u.t.Helper()
 	c, err := u.api.Claim(u.t.Context(), name)
@@ -148,12 +158,17 @@ func TestAKilledUpLeavesNoWorkloadAfterAnUpgrade(t *testing.T) {
 	u.upgrade()
 	u.stillRuns(workload)
 	u.Kill()
-	lab.Eventually(t, "the workload to end", func() error {
-		if !proc.Gone(workload) {
-			return errors.New("it runs")
-		}
-		return nil
-	})
+	u.awaitGone(workload)
+}
+
+func TestASignalToStopIsNotLostInAnUpgrade(t *testing.T) {
+	u := startInstalled(t, idler)
+	workload := u.run(1)
+	reload := u.start("reload", "--upgrade")
+	u.Await("msg=upgrading")
+	u.Stop()
+	reload.Wait()
+	u.awaitGone(workload)
 }
 
 func TestAnUpgradeLosesNoLineAndNoStatus(t *testing.T) {

@@ -66,7 +66,10 @@ func readFile(doc yamldoc.Node, dir string) File {
 	ranges, err := api.NormalizeRanges(each(filled(doc.Get("ranges")), sources.readRange))
 	doc.Check(err)
 	file := File{Sources: defined, Ranges: ranges, Services: readServices(filled(doc.Get("services"))), Workloads: readWorkloads(doc.Get("workloads"))}
-	sources.checkPorts(doc.Get("workloads"), file.Workloads)
+	// A file of workloads alone relies on a cluster's ranges, and so on its sources.
+	if doc.Get("ranges").Written() || doc.Get("sources").Written() {
+		sources.checkPorts(doc.Get("workloads"), file.Workloads)
+	}
 	return file
 }
 

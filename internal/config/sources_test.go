@@ -66,19 +66,19 @@ workloads: [{name: w, command: [x], ports: [{name: a, allow: [office]}, "b,allow
 func TestAGuessAtASourceIsShownTheWay(t *testing.T) {
 	allow := func(item string) string { return "ranges: [{name: a, ports: 1, allow: [" + item + "]}]" }
 	for text, want := range map[string]string{
-		allow("tailscale0"):                                               "{interface: tailscale0}",
-		allow("wg0"):                                                      "{interface: wg0}",
-		allow("{interface: wg0}"):                                         "use only its name here",
-		allow("home.example.net"):                                         "{dns: home.example.net}",
-		allow(`"https://cdn.example/ips"`):                                `{url: "https://cdn.example/ips"}`,
-		"sources: {a: home.example.net}":                                  "{dns: NAME}",
-		"sources: {a: [home.example.net]}":                                "{dns: home.example.net}",
-		"sources: {a: {}}":                                                "{dns: NAME}",
-		"sources: {a: {dns: a.b, url: x}}":                                "only one of",
-		"sources: {a: {url: http://a.b/x}}":                               "write https://",
-		"sources: {a: {file: /etc/hostname}}":                             "no files beside",
-		"sources: {a: [], A: []}":                                         "defined twice",
-		`workloads: [{name: w, command: [x], ports: ["a,allow=office"]}]`: `source "office" is not`,
+		allow("tailscale0"):                   "{interface: tailscale0}",
+		allow("wg0"):                          "{interface: wg0}",
+		allow("{interface: wg0}"):             "use only its name here",
+		allow("home.example.net"):             "{dns: home.example.net}",
+		allow(`"https://cdn.example/ips"`):    `{url: "https://cdn.example/ips"}`,
+		"sources: {a: home.example.net}":      "{dns: NAME}",
+		"sources: {a: [home.example.net]}":    "{dns: home.example.net}",
+		"sources: {a: {}}":                    "{dns: NAME}",
+		"sources: {a: {dns: a.b, url: x}}":    "only one of",
+		"sources: {a: {url: http://a.b/x}}":   "write https://",
+		"sources: {a: {file: /etc/hostname}}": "no files beside",
+		"sources: {a: [], A: []}":             "defined twice",
+		`{ranges: [], workloads: [{name: w, command: [x], ports: ["a,allow=office"]}]}`: `source "office" is not`,
 	} {
 		if _, err := Parse("f", []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", text, err, want)

@@ -54,6 +54,10 @@ type Config struct {
 	// GivesUpRanges says that the servers' ranges come from this host's own file,
 	// so that they replace any others, also after lost data.
 	GivesUpRanges bool
+	// Window, if set, is opened once the saved state is in force.
+	Window *Window
+	// Spares, if set, names the claims that are about to pass to another process, and so are not freed with their last.
+	Spares func(name, uid string) bool
 	// CAFile and Relay are passed on to local commands; see [ReadLocal].
 	CAFile, Relay string
 	// Log defaults to discarding.
@@ -184,6 +188,7 @@ func (a *agent) run(ctx context.Context) error {
 		return err
 	}
 	a.checkDataPath()
+	a.Window.open(a)
 	ctx, cancel := context.WithCancel(ctx)
 	var tasks sync.WaitGroup
 	var refusal error

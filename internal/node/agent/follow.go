@@ -23,7 +23,10 @@ func (a *agent) follow(ctx context.Context) error {
 	const topic = "cannot follow the servers; the rules stay as they are"
 	options := client.WatchOptions{WatchFilter: api.WatchFilter{Node: a.Node, Access: true}}
 	options.Trim = func(e *api.Event) {
-		a.spool.trim(e)
+		services, removed := e.Services, e.Removed.Services
+		if a.spool.trim(e); a.Window != nil { // no rule uses them, but the window shows them
+			e.Services, e.Removed.Services = services, removed
+		}
 		if e.More {
 			wait.Wake(a.dirty) // a large snapshot must not pile up in memory
 		}
@@ -47,7 +50,9 @@ func (a *agent) follow(ctx context.Context) error {
 				connected = true
 				a.complain(topic, nil)
 			}
-			a.apply(e)
+			if a.apply(e); e.Type == api.EventSnapshot {
+				a.Window.noteSnapshot()
+			}
 			return nil
 		})
 		delay := time.Second

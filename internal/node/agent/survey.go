@@ -107,7 +107,7 @@ func (a *agent) reap(ctx context.Context) {
 	for wait.For(ctx, surveyInterval) {
 		gone := map[string]api.Process{}
 		for _, c := range a.claimsOfProcesses() {
-			if !proc.Gone(c.process) {
+			if !proc.Gone(c.process) || a.Spares != nil && a.Spares(c.name, c.uid) {
 				continue
 			}
 			if gone[c.uid] = c.process; suspects[c.uid] != c.process || !a.stillHeld(c) {

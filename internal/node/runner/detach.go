@@ -71,7 +71,7 @@ func (g *Group) Attach(ctx context.Context, d *Detached, complete func(Spec) Spe
 	g.lines = d.lines
 	var starting sync.WaitGroup
 	for _, m := range d.members {
-		in := g.restore(m.savedMember, complete)
+		in := g.restore(complete(m.Spec.spec()), m.savedMember)
 		g.records.edit(in.Claim.Name, func(r *record) { *r = m.Record })
 		if m.Claim != nil {
 			claims = append(claims, *m.Claim)

@@ -22,6 +22,9 @@ func (r *Runner) enforceBy() time.Time { return time.Now().Add(cmp.Or(r.patience
 // so that its program never listens before them. An error means that the
 // program must not start.
 func (r *Runner) awaitEnforced(ctx context.Context, in *instance, deadline time.Time) error {
+	if r.Agent != nil {
+		return r.awaitAgent(ctx, in, deadline)
+	}
 	state, err := r.enforcement(ctx, api.Wait{Claim: in.granted.Name}, deadline)
 	if ctx.Err() != nil || state.Firewall == api.Enforced {
 		return ctx.Err()
@@ -35,12 +38,16 @@ func (r *Runner) awaitEnforced(ctx context.Context, in *instance, deadline time.
 			return err
 		}
 	}
+	r.warnUnenforced(ctx, in, reason)
+	return nil
+}
+
+func (r *Runner) warnUnenforced(ctx context.Context, in *instance, reason string) {
 	level := slog.LevelWarn
 	if r.FirewallOff {
 		level = slog.LevelDebug
 	}
 	in.log.Log(ctx, level, "starting, although not all of the claim's rules are in force", "reason", reason)
-	return nil
 }
 
 // checkPrivatePorts asks about only the ranges that are to keep somebody from
@@ -74,6 +81,9 @@ func (r *Runner) CheckEnforced(ctx context.Context, node string, specs []Spec, r
 	}
 	if r.Unguarded || len(private) == 0 {
 		return nil
+	}
+	if r.Agent != nil {
+		return refusal(private, r.Agent.Enforcement())
 	}
 	state, err := r.enforcement(ctx, api.Wait{Node: node}, r.enforceBy())
 	if err != nil {

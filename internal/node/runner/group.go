@@ -48,19 +48,26 @@ func (g *Group) Used() bool { return g.used }
 // If one gets no ports, is not enforced or cannot be started, Start returns at once,
 // and the caller is to close the group. With keepGoing, the others start, and that
 // one is tried again as one that has ended is; the error then names all that failed.
+// On a host of a cluster, so it is with any that fails because the servers are [Away].
 func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed func([]api.Claim)) error {
-	var spoken []api.Port
-	for _, spec := range specs {
-		spoken = append(spoken, spokenFor(spec.Claim)...)
-	}
+	spoken := allSpokenFor(specs)
 	g.records.keepOnly(g.watches) // the others begin anew, or are gone
 	var failures []error
-	fail := func(name string, err error) {
+	// away is set once the servers have kept a program waiting, so that they do not keep each.
+	var away error
+	// fail returns an error if the start is to end.
+	fail := func(name string, err error) error {
 		failures = append(failures, fmt.Errorf("%s: %w", name, err))
 		g.records.failed(name, err)
-		if keepGoing && ctx.Err() == nil {
+		if g.Agent != nil && Away(err) {
+			away = err
+		} else if !keepGoing {
+			return failures[len(failures)-1]
+		}
+		if ctx.Err() == nil {
 			g.Log.Error("cannot start the program; the others run, and it is tried again", "claim", name, "error", err)
 		}
+		return nil
 	}
 	var granted []*instance
 	// In order, so that numbers do not depend on a race.
@@ -69,15 +76,18 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 		if g.watches(name) {
 			continue
 		}
-		g.lines.fit(name)
-		in, err := g.admit(ctx, spec, spoken)
+		in, err := g.enrol(ctx, spec, spoken)
+		if err == nil && away != nil && in.lease == nil {
+			err = away
+		} else if err == nil {
+			err = g.admit(ctx, in)
+		}
 		if err == nil {
 			granted = append(granted, in)
 			continue
 		}
-		fail(name, err)
-		if !keepGoing {
-			return failures[0]
+		if err := fail(name, err); err != nil {
+			return err
 		}
 		if in != nil {
 			g.watch(in, nil)
@@ -95,10 +105,9 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 			enforced, claims = append(enforced, in), append(claims, in.granted)
 			continue
 		}
-		in.close()
-		fail(in.Claim.Name, err)
-		if !keepGoing {
-			return failures[0]
+		in.refused(ctx)
+		if err := fail(in.Claim.Name, err); err != nil {
+			return err
 		}
 		g.watch(in, nil)
 	}
@@ -109,36 +118,54 @@ func (g *Group) Start(ctx context.Context, specs []Spec, keepGoing bool, claimed
 	for _, in := range enforced {
 		first, err := g.lines.start(in)
 		if err != nil {
-			fail(in.Claim.Name, err)
-		}
-		if err != nil && !keepGoing {
-			return failures[0]
+			if err := fail(in.Claim.Name, err); err != nil {
+				return err
+			}
 		}
 		g.watch(in, first)
 	}
 	return errors.Join(failures...)
 }
 
-// admit makes a program a member that holds its claim. With an error, the
-// instance is nil unless it is worth another try.
-func (g *Group) admit(ctx context.Context, spec Spec, spoken []api.Port) (*instance, error) {
+func allSpokenFor(specs []Spec) (spoken []api.Port) {
+	for _, spec := range specs {
+		spoken = append(spoken, spokenFor(spec.Claim)...)
+	}
+	return spoken
+}
+
+// enrol makes a program a member. It holds a claim only if Stop or Resume has kept one.
+func (g *Group) enrol(ctx context.Context, spec Spec, spoken []api.Port) (*instance, error) {
 	g.used = true
-	if m := g.members[spec.Claim.Name]; m != nil { // Stop has kept its claim
+	g.lines.fit(spec.Claim.Name)
+	if m := g.members[spec.Claim.Name]; m != nil {
 		request := m.in.Claim
 		m.spec, m.in.Spec = spec, spec
 		m.in.Claim = request
-		err := g.prepareAgain(ctx, m.in)
-		if err != nil {
-			m.in.close()
-		}
-		return m.in, err
+		return m.in, nil
 	}
 	in, err := g.newInstance(ctx, spec, spoken)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		g.members[spec.Claim.Name] = &member{spec: spec, in: in}
 	}
-	g.members[spec.Claim.Name] = &member{spec: spec, in: in}
-	return in, g.open(ctx, in)
+	return in, err
+}
+
+// admit gets a member its claim and its companions, and works out its command.
+func (g *Group) admit(ctx context.Context, in *instance) error {
+	if in.lease == nil {
+		brief, cancel := g.briefly(ctx)
+		defer cancel()
+		return g.open(brief, in)
+	}
+	err := g.accompanyHeld(ctx, in)
+	if err == nil {
+		err = g.prepareAgain(ctx, in)
+	}
+	if err != nil {
+		in.refused(ctx)
+	}
+	return err
 }
 
 func (g *Group) watches(claim string) bool {

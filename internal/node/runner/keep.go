@@ -19,7 +19,7 @@ const (
 // keepRunning attends a program and restarts it, until ctx ends. P is nil if its
 // first start failed. It returns the program if that is detached, and not stopped.
 func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) *piped {
-	pause := shortestPause
+	pause, reconnected := shortestPause, g.Agent.Reconnected()
 	for {
 		if p != nil {
 			began := g.records.started(in.Claim.Name, time.Now())
@@ -27,6 +27,7 @@ func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) *piped 
 				return p
 			}
 			status := g.end(in, p)
+			reconnected = g.Agent.Reconnected()
 			if ctx.Err() != nil {
 				return nil
 			}
@@ -34,13 +35,19 @@ func (g *Group) keepRunning(ctx context.Context, in *instance, p *piped) *piped 
 			if time.Since(began) > longestPause {
 				pause = shortestPause
 			}
-			in.log.Warn("the program ended; restarting it on the same ports", "status", status, "in", pause)
+			if !in.lease.isDisplaced() {
+				in.log.Warn("the program ended; restarting it on the same ports", "status", status, "in", pause)
+			}
 		} else if in.lease != nil {
 			in.lease.setReady(false) // a claim without checks begins as ready
 		}
-		if !wait.For(ctx, pause) {
+		select {
+		case <-time.After(pause):
+		case <-reconnected: // the last try may have failed for want of the servers
+		case <-ctx.Done():
 			return nil
 		}
+		reconnected = g.Agent.Reconnected()
 		pause = min(2*pause, longestPause)
 		var err error
 		if p, err = g.restart(ctx, in, g.lines); err != nil && ctx.Err() == nil {
@@ -61,13 +68,11 @@ func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*pi
 		}
 		in.log.Info("claimed again", "ports", describe(in.granted.Ports))
 	}
-	if err := in.accompany(ctx); err != nil {
+	if err := r.accompanyHeld(ctx, in); err != nil {
 		return nil, err
 	}
 	if err := r.awaitEnforced(ctx, in, r.enforceBy()); err != nil {
-		if ctx.Err() == nil { // after a halt, Stop decides whether the claim is kept
-			in.close()
-		}
+		in.refused(ctx)
 		return nil, err
 	}
 	if err := r.prepareAgain(ctx, in); err != nil {
@@ -76,8 +81,16 @@ func (r *Runner) restart(ctx context.Context, in *instance, lines *console) (*pi
 	return lines.start(in)
 }
 
-// attend has the claim follow the checks until the program or ctx ends. It starts
-// the companions of a program that was running before them.
+// refused gives up the claim of a program that may not start. A host of a cluster keeps
+// it, since it might not get it back. After a halt, Stop decides whether it is kept.
+func (in *instance) refused(ctx context.Context) {
+	if ctx.Err() == nil && in.lease.Holdings == nil {
+		in.close()
+	}
+}
+
+// attend has the claim follow the checks until the program or ctx ends, or the program
+// must move. It starts the companions of a program that was running before them.
 func (in *instance) attend(ctx context.Context, p *piped) {
 	defer in.followChecks()()
 	ctx, cancel := context.WithCancel(ctx)
@@ -88,7 +101,11 @@ func (in *instance) attend(ctx context.Context, p *piped) {
 			wait.For(ctx, time.Second)
 		}
 	})
-	wait.Until(ctx, p.exited)
+	select {
+	case <-p.exited:
+	case <-in.lease.displaced:
+	case <-ctx.Done():
+	}
 	cancel()
 	starting.Wait()
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/config"
 	"github.com/berth/berth/internal/discovery/traefik"
+	"github.com/berth/berth/internal/node/agent"
 )
 
 // Runner holds what all the programs of one command share.
@@ -33,6 +34,11 @@ type Runner struct {
 	FirewallOff bool
 	// Unguarded starts a program even if its ports' sources are not enforced.
 	Unguarded bool
+
+	// Agent and Holdings are set on a host of a cluster. Its programs then start
+	// on the claims that it holds, whether or not the servers answer.
+	Agent    *agent.Window
+	Holdings *Holdings
 
 	// patience replaces enforceWithin, if it is set.
 	patience time.Duration
@@ -63,6 +69,8 @@ type Companion func(ctx context.Context, claim api.Claim, node api.Node) (env []
 // instance is a Spec that holds its claim and is ready to be started.
 type instance struct {
 	Spec
+	// asked is the claim as the Spec first had it.
+	asked api.Claim
 	log   *slog.Logger
 	node  api.Node
 	lease *lease
@@ -85,13 +93,13 @@ func (s Spec) request() (api.Claim, error) {
 
 // newInstance holds nothing yet. Its dynamic ports will keep clear of the spoken ones.
 func (r *Runner) newInstance(ctx context.Context, spec Spec, spoken []api.Port) (*instance, error) {
-	in := &instance{Spec: spec, log: r.Log.With("claim", spec.Claim.Name)}
+	in := &instance{Spec: spec, asked: spec.Claim, log: r.Log.With("claim", spec.Claim.Name)}
 	var err error
 	if in.Claim, err = spec.request(); err != nil {
 		return nil, err
 	}
 	in.Claim.Avoid = keepClear(in.Claim, spoken)
-	if in.node, err = r.Client.Node(ctx, in.Claim.Node); api.CodeOf(err) == api.CodeNotFound {
+	if in.node, err = r.Node(ctx, in.Claim.Node); api.CodeOf(err) == api.CodeNotFound {
 		return nil, api.Errorf(api.CodeNodeUnknown, "node %q is not registered; start berth agent on this host, or choose one from: berth nodes", in.Claim.Node)
 	} else if err != nil {
 		return nil, err
@@ -117,10 +125,16 @@ func (r *Runner) claim(ctx context.Context, in *instance) (err error) {
 	if len(in.sockets) > 0 { // they are the listeners that it would warn of
 		listenerLog = slog.New(slog.DiscardHandler)
 	}
+	if err := r.mayAsk(); err != nil {
+		return err
+	}
+	if err := r.releaseUnused(ctx, in.Claim.Name); err != nil {
+		return err
+	}
 	if in.granted, err = acquire(ctx, r.Client, in.Claim, listenerLog); err != nil {
 		return err
 	}
-	in.lease = keep(r.Client, in.granted, false, in.log)
+	in.lease = r.keep(in, false)
 	if err := in.accompany(ctx); err != nil {
 		return err
 	}
@@ -168,7 +182,7 @@ func (r *Runner) prepare(in *instance) (err error) {
 
 // prepareAgain is prepare for a later start, at which the node may have another address.
 func (r *Runner) prepareAgain(ctx context.Context, in *instance) error {
-	node, err := r.Client.Node(ctx, in.Claim.Node)
+	node, err := r.Node(ctx, in.Claim.Node)
 	if err != nil {
 		return err
 	}

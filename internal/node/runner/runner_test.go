@@ -152,7 +152,7 @@ func TestAnExpiredClaimIsMadeAgainButAReleasedOneIsNot(t *testing.T) {
 		granted, err := r.Client.PutClaim(t.Context(), req)
 		must(t, err)
 		must(t, r.Client.Release(t.Context(), "w", granted.UID))
-		l := &lease{berth: r.Client, claim: granted, ready: true, renewed: time.Now()}
+		l := &lease{Runner: r, claim: granted, ready: true, renewed: time.Now()}
 		if expired {
 			l.renewed = l.renewed.Add(-2 * time.Hour)
 		}

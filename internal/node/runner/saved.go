@@ -2,10 +2,12 @@ package runner
 
 import (
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/node/proc"
 )
 
 // savedMember is a member of a group, as another release of Berth may read it.
@@ -70,16 +72,19 @@ func (s savedSpec) spec() Spec {
 	return spec
 }
 
-// restore makes a member of a saved one. Complete adds what is not saved: the companions.
-func (g *Group) restore(s savedMember, complete func(Spec) Spec) *instance {
-	spec := complete(s.Spec.spec())
-	in := &instance{Spec: spec, log: g.Log.With("claim", spec.Claim.Name), node: s.Node}
+// restore makes a member of a saved one. Its claim passes to this process.
+func (g *Group) restore(spec Spec, s savedMember) *instance {
+	in := &instance{Spec: spec, asked: spec.Claim, log: g.Log.With("claim", spec.Claim.Name), node: s.Node}
 	if request, err := spec.request(); err == nil { // else the servers say what is wrong with it, if it is ever made again
 		in.Claim = request
 	}
 	in.Claim.Avoid = s.Avoid
 	if s.Claim != nil {
-		in.granted, in.lease = *s.Claim, keep(g.Client, *s.Claim, true, in.log)
+		in.granted = *s.Claim
+		if self, err := proc.Identify(os.Getpid()); err == nil { // else it stays the last process's, and is spared
+			in.granted.Process = &self
+		}
+		in.lease = g.keep(in, true)
 	}
 	g.used, g.members[spec.Claim.Name] = true, &member{spec: spec, in: in}
 	g.lines.fit(spec.Claim.Name)

@@ -17,6 +17,9 @@ type workloads struct {
 	Node     string           `json:"node"`
 	Troubles []runner.Trouble `json:"troubles"`
 	Kept     []Kept           `json:"kept"`
+	// Untaken says why the file's ranges, sources and services are not in force, and MovedOn that they no longer are.
+	Untaken string   `json:"untaken,omitempty"`
+	MovedOn []string `json:"movedOn,omitempty"`
 	// Replaced is the path of the program, if the file there is not the one that runs. Version is that of the latter.
 	Replaced string `json:"replaced,omitempty"`
 	Version  string `json:"version,omitempty"`
@@ -24,6 +27,11 @@ type workloads struct {
 
 func (h Host) describe(group *runner.Group) workloads {
 	all := workloads{Node: h.Agent.Node, Troubles: group.Troubles(), Kept: *h.kept.Load(), Version: version.String()}
+	if why := h.untaken.Load(); why != nil {
+		all.Untaken = *why
+	} else {
+		all.MovedOn = h.movedOn()
+	}
 	if h.Self != nil && isReplaced(h.Self.path) {
 		all.Replaced = h.Self.path
 	}
@@ -51,6 +59,13 @@ func Examine(ctx context.Context, node string) (findings []doctor.Finding, skipp
 			f.Severity = doctor.Error
 		}
 		findings = append(findings, f)
+	}
+	if all.Untaken != "" {
+		findings = append(findings, doctor.Finding{Severity: doctor.Error, Code: "file_not_applied", Message: all.Untaken, Fix: "mend that cause, and run berth reload"})
+	}
+	for _, message := range all.MovedOn {
+		findings = append(findings, doctor.Finding{Severity: doctor.Warning, Code: "file_outdated", Message: message,
+			Fix: "write the cluster's into the file or take them out of it, and run berth reload; to go back to the file's, give it to berth apply"})
 	}
 	switch {
 	case all.Version == "":

@@ -17,8 +17,9 @@ type stored struct {
 	reservations []api.Reservation
 }
 
+// look is for a change of ranges, which any node's claims may stand in the way of.
 func (h Host) look(ctx context.Context) (s stored, err error) {
-	berth := h.Runner.Client
+	berth := h.admin()
 	if s.ranges, err = berth.Ranges(ctx); err != nil {
 		return s, err
 	}

@@ -35,7 +35,12 @@ var errGivenUp = errors.New("its caller has given up, or does not answer")
 type reloading struct {
 	Reloaded
 	specs  []runner.Spec
-	change api.Apply
+	policy policy
+	// away is why the servers of a cluster cannot be asked, or nil.
+	away error
+	// setsRanges is false if the stored ranges stay, and change and first are empty.
+	setsRanges bool
+	change     api.Apply
 	// first is the part of the change that needs no program to stop.
 	first api.Apply
 }
@@ -78,6 +83,8 @@ func (h Host) awaitChange(ctx context.Context, limit time.Duration) error {
 	if limit == 0 {
 		return nil
 	}
+	ctx, cancel := context.WithTimeout(ctx, limit+serversWithin)
+	defer cancel()
 	waited, failed := h.Runner.Client.Wait(ctx, api.Wait{Node: h.Agent.Node, For: api.Duration(limit)})
 	if lag := cmp.Or(failed, waited.Err()); lag != nil {
 		return fmt.Errorf("the reload is done, but the wait for it failed: %w", lag)
@@ -98,50 +105,55 @@ func (h Host) readPlan() (Plan, error) {
 
 // prepareReload reads the file, and works out the steps. It changes nothing.
 func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloading, err error) {
-	berth := h.Runner.Client
 	plan, err := h.readPlan()
 	if err != nil {
 		return r, err
 	}
+	r.File, r.specs, r.policy = h.Path, h.specs(plan), policyOf(plan.File)
+	var now stored
+	if plan.File, now, err = h.ground(ctx, plan.File, &r); err != nil {
+		return r, err
+	}
 	file := plan.File
-	node, err := berth.Node(ctx, h.Agent.Node)
+	node, err := h.Runner.Node(ctx, h.Agent.Node)
 	if err != nil {
 		return r, err
 	}
 	if err := plan.check(h.Runner, h.Path, node, ports.Ranges(file.Ranges).On(node.Labels)); err != nil {
 		return r, err
 	}
-	now, err := h.look(ctx)
-	if err != nil {
-		return r, err
-	}
 	displaced := map[string]bool{}
 	var own, others []api.Claim
 	for _, c := range now.claims {
-		if c.Node == node.Name && c.Process != nil && c.Process.PID == os.Getpid() {
-			displaced[c.Name] = now.displacedBy(file.Ranges, c)
+		if c.Node == node.Name && c.Process != nil && c.Process.PID == os.Getpid() || h.Runner.Holdings.Has(c.Name, c.UID) {
+			displaced[c.Name] = r.setsRanges && now.displacedBy(file.Ranges, c)
 			own = append(own, c)
 		} else {
 			others = append(others, c)
 		}
 	}
-	r.File, r.specs = h.Path, h.specs(plan)
 	r.Steps = append([]runner.Step{}, group.Steps(r.specs, displaced)...)
+	if i := slices.IndexFunc(r.Steps, func(s runner.Step) bool { return s.Action != runner.Stop && !s.KeepsClaim }); i >= 0 && r.away != nil {
+		return r, fmt.Errorf("%s: %s needs a new claim, and %w", h.Path, r.Steps[i].Claim, r.away)
+	}
 	kept := slices.DeleteFunc(own, func(c api.Claim) bool { return r.replaces(c.Name) })
-	if err := h.checkFree(r, slices.Concat(kept, others)); err != nil {
+	if err := h.checkFree(r, file.Ranges, slices.Concat(kept, others)); err != nil {
 		return r, err
 	}
 	restarted := slices.DeleteFunc(slices.Clone(r.specs), func(s runner.Spec) bool { return !r.restarts(s.Claim.Name) })
 	if err := h.Runner.CheckEnforced(ctx, node.Name, restarted, ports.Ranges(file.Ranges).On(node.Labels)); err != nil {
 		return r, fmt.Errorf("%s: a workload would be stopped and not start again: %w", h.Path, err)
 	}
+	r.Warnings = append(r.Warnings, plan.warnings()...)
+	if !r.setsRanges {
+		return r, nil
+	}
 	r.change, r.Kept = now.replaceRanges(file, others)
-	r.Warnings = plan.warnings()
 	r.first, _ = now.replaceRanges(file, now.claims)
 
 	trial := r.first
 	trial.DryRun = true
-	if r.Applied, err = berth.Apply(ctx, trial); err != nil {
+	if r.Applied, err = h.admin().Apply(ctx, trial); err != nil {
 		return r, fmt.Errorf("%s: %w", h.Path, err)
 	}
 	// The server cannot be asked about the whole change while the programs that are about to stop still hold their numbers.
@@ -151,8 +163,34 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	return r, nil
 }
 
+// ground decides whether a reload sets the ranges. It returns the file with the
+// ranges and sources that its workloads will have, and what is stored.
+func (h Host) ground(ctx context.Context, file config.File, r *reloading) (config.File, stored, error) {
+	changed := h.Cluster == nil || r.policy.Digest != h.taken().Digest
+	r.setsRanges = h.setsRanges(r.policy) && (changed || len(*h.kept.Load()) > 0)
+	if h.Cluster != nil {
+		r.away = h.reach(ctx)
+	}
+	var err error
+	switch {
+	case r.away != nil && (r.setsRanges || changed && len(r.policy.Parts) > 0):
+		err = fmt.Errorf("%s has new ranges, sources or services, and %w", h.Path, r.away)
+	case r.setsRanges:
+		now, err := h.look(ctx)
+		return file, now, err
+	case changed:
+		err = h.checkJoined(r.policy)
+	default:
+		r.Warnings = h.movedOn()
+	}
+	view := h.Runner.Agent.View()
+	cluster := asFile(view)
+	cluster.Workloads = file.Workloads
+	return cluster, stored{ranges: cluster.Ranges, claims: byName(view.Claims)}, err
+}
+
 // checkFree refuses new claims whose names or fixed numbers a staying claim has.
-func (h Host) checkFree(r reloading, staying []api.Claim) error {
+func (h Host) checkFree(r reloading, ranges ports.Ranges, staying []api.Claim) error {
 	for _, spec := range r.specs {
 		want := spec.Claim
 		if !r.replaces(want.Name) {
@@ -164,7 +202,7 @@ func (h Host) checkFree(r reloading, staying []api.Claim) error {
 			}
 			for _, p := range want.Ports {
 				// The server gives a port of a range with a network its address, and judges it then.
-				if in, _ := ports.Ranges(r.change.Ranges).Named(p.Range); in.Network.IsValid() {
+				if in, _ := ranges.Named(p.Range); in.Network.IsValid() {
 					continue
 				}
 				if c.Node == want.Node && slices.ContainsFunc(c.Ports, func(held api.Port) bool { return ports.ShareNumber(p, held) }) {
@@ -188,15 +226,20 @@ func (r reloading) restarts(claim string) bool {
 // carryOut narrows sources before it waits for any program, and takes numbers
 // from ranges once the programs that held them have stopped.
 func (h Host) carryOut(ctx context.Context, group *runner.Group, r *reloading) error {
-	berth := h.Runner.Client
-	if _, err := berth.Apply(ctx, r.first); err != nil {
-		return fmt.Errorf("%s: %w; no workload was touched", h.Path, err)
+	if r.setsRanges {
+		if _, err := h.admin().Apply(ctx, r.first); err != nil {
+			return fmt.Errorf("%s: %w; no workload was touched", h.Path, err)
+		}
+		r.Warnings = append(r.Warnings, h.awaitSources(ctx)...)
 	}
-	r.Warnings = append(r.Warnings, h.awaitSources(ctx)...)
 	group.Stop(r.Steps)
-	_, rangeErr := berth.Apply(ctx, r.change)
+	var rangeErr error
+	if r.setsRanges {
+		_, rangeErr = h.admin().Apply(ctx, r.change)
+	}
 	if rangeErr == nil {
 		h.noteKept(r.Kept)
+		h.take(r.policy)
 	}
 	startErr := group.Start(ctx, r.specs, true, func([]api.Claim) {})
 	if startErr != nil {

@@ -1,4 +1,4 @@
-// Package up runs one host on a server of its own: the ranges, the agent and
+// Package up runs one host, alone or in a cluster: the ranges, the agent and
 // the workloads of a berth.yaml.
 package up
 
@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +25,8 @@ import (
 type Host struct {
 	// Self is what [Live] has given. Without it the host cannot be upgraded.
 	Self *Self
+	// Cluster is nil for a single host.
+	Cluster *Cluster
 	// Path is the file's name, and empty if there is none. Plan is what it held at the start.
 	Path string
 	Plan Plan
@@ -46,68 +47,109 @@ type Host struct {
 
 	// kept is as of the last change of the ranges.
 	kept *atomic.Pointer[[]Kept]
+	// untaken says why the policy of the file that the host has started with is not in force, or is nil.
+	untaken *atomic.Pointer[string]
 }
 
-// Run runs the host on a server that is ready, until ctx ends, or until its
-// workloads are to be handed to a new program.
+// Run runs the host until ctx ends, or until its workloads are to be handed to a
+// new program. Unless it is one of a cluster, its server must be ready.
 func (h Host) Run(ctx context.Context) (err error) {
-	berth := h.Runner.Client
-	h.Agent.Client, h.Agent.Log, h.Agent.Sole = berth, h.Runner.Log, true
-	// The file's ranges replace all others, also those of a table that was found in place.
-	h.Agent.GivesUpRanges = h.Path != ""
-	h.Runner.FirewallOff = !h.Agent.Firewall
-	h.kept = &atomic.Pointer[[]Kept]{}
-	h.noteKept(nil)
-	var earlier firewall.Listing
-	arrived := h.Self.arrived()
-	if arrived != nil {
-		h.noteKept(arrived.Kept)
-	} else if earlier, err = h.begin(ctx); err != nil {
+	if err := h.setUp(); err != nil {
 		return err
 	}
-	stopAgent, err := startAgent(ctx, h.Agent)
+	var earlier firewall.Listing
+	arrived := h.Self.arrived()
+	switch {
+	case arrived != nil:
+		h.noteKept(arrived.Kept)
+	case h.Cluster != nil:
+		err = h.beginInCluster(ctx)
+	default:
+		earlier, err = h.begin(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	running, err := startAgent(ctx, h.Agent)
 	if err != nil {
 		return err
 	}
 	group := h.Runner.NewGroup(h.Out)
 	defer func() {
 		group.Close()
-		if h.Agent.Firewall && group.Used() {
+		if h.Agent.Firewall && group.Used() && h.Runner.Holdings.Empty() {
 			h.closePorts()
 		}
-		stopAgent()
+		running.stop()
 	}()
-	ranges, err := berth.Ranges(ctx)
-	if err != nil {
-		return err
+	w := watched{group: group, agent: running}
+	if h.Cluster != nil && arrived == nil {
+		if w.unsettled, err = h.settleOrPostpone(ctx); err != nil {
+			return err
+		}
 	}
-	node, err := berth.Node(ctx, h.Agent.Node)
+	node, ranges, err := h.place(ctx)
 	if err != nil {
 		return err
 	}
 	h.warn(unfiltered(earlier, ports.Ranges(ranges).On(node.Labels)))
-	address, inherited := node.Address, (*os.File)(nil)
-	if arrived != nil {
+	var inherited *os.File
+	if w.address = node.Address; arrived != nil {
 		h.Self.commit()
-		address, inherited = arrived.Address, arrived.socket
+		w.address, inherited = arrived.Address, arrived.socket
 	}
-	socket := serveSocket(h.Runner.Log, inherited, func() workloads { return h.describe(group) })
-	defer socket.close()
+	w.socket = serveSocket(h.Runner.Log, inherited, func() workloads { return h.describe(group) })
+	defer w.socket.close()
 	h.Ready(node, ranges)
 	h.warn(h.Plan.warnings())
-	if arrived != nil {
+	switch {
+	case arrived != nil:
 		h.takeOver(ctx, group, arrived)
-	} else if err := group.Start(ctx, h.specs(h.Plan), h.KeepGoing, h.Claimed); err != nil && !h.KeepGoing {
+	case h.Cluster != nil:
+		err = h.startInCluster(ctx, group, running.ready)
+	default:
+		if err = group.Start(ctx, h.specs(h.Plan), h.KeepGoing, h.Claimed); h.KeepGoing {
+			err = nil
+		}
+	}
+	if err != nil {
 		return err
 	}
-	h.attend(ctx, group, address, socket)
-	return nil
+	defer h.keepReleasing()()
+	return h.attend(ctx, w)
 }
+
+func (h *Host) setUp() error {
+	h.Agent.Client, h.Agent.Log, h.Agent.Sole = h.Runner.Client, h.Runner.Log, h.Cluster == nil
+	// A single host's file replaces all other ranges, also those of a table that was found in place.
+	h.Agent.GivesUpRanges = h.Cluster == nil && h.Path != ""
+	h.Runner.FirewallOff = !h.Agent.Firewall
+	h.kept, h.untaken = &atomic.Pointer[[]Kept]{}, &atomic.Pointer[string]{}
+	h.noteKept(nil)
+	if h.Cluster == nil {
+		return nil
+	}
+	return h.linkAgent()
+}
+
+// place returns the node and all ranges.
+func (h Host) place(ctx context.Context) (node api.Node, ranges []api.Range, err error) {
+	if node, err = h.Runner.Node(ctx, h.Agent.Node); err != nil {
+		return node, nil, err
+	}
+	if h.Cluster != nil {
+		return node, byName(h.Runner.Agent.View().Ranges), nil
+	}
+	ranges, err = h.Runner.Client.Ranges(ctx)
+	return node, ranges, err
+}
+
+func (h Host) notePath() string { return filepath.Join(h.DataDir, "up.json") }
 
 // begin clears up after the last run, and stores the file's ranges. It returns the rules that it has found in place.
 func (h Host) begin(ctx context.Context) (earlier firewall.Listing, err error) {
 	// Dead claims go first, or they would keep their ranges from being pruned.
-	if err := h.Runner.Succeed(ctx, filepath.Join(h.DataDir, "up.json")); err != nil {
+	if err := h.Runner.Succeed(ctx, h.notePath(), ""); err != nil {
 		return earlier, err
 	}
 	if h.Agent.Firewall && h.Agent.GivesUpRanges {
@@ -123,25 +165,47 @@ func (h Host) begin(ctx context.Context) (earlier firewall.Listing, err error) {
 	return earlier, nil
 }
 
+// watched is what a host attends to.
+type watched struct {
+	group  *runner.Group
+	agent  *runningAgent
+	socket *socket
+	// address is the node's, as the workloads know it.
+	address netip.Addr
+	// unsettled is closed when the servers are back, if the file's policy waits for them.
+	unsettled <-chan struct{}
+}
+
 // attend takes reloads, and tells the workloads when the agent has moved the node, until ctx ends or an upgrade begins.
-func (h Host) attend(ctx context.Context, group *runner.Group, address netip.Addr, socket *socket) {
+func (h Host) attend(ctx context.Context, w watched) error {
 	look := time.NewTicker(time.Second)
 	defer look.Stop()
 	for {
 		select {
 		case <-ctx.Done():
-			return
-		case <-look.C:
-			if node, err := h.Runner.Client.Node(ctx, h.Agent.Node); err == nil && node.Address != address {
-				h.Runner.Log.Warn("the default route has another address, and the node has followed it; --address would keep it in place", "address", node.Address, "was", address)
-				group.Moved(ctx, address)
-				address = node.Address
+			return nil
+		case err := <-w.agent.failed:
+			return err
+		case <-w.unsettled:
+			var err error
+			if w.unsettled, err = h.settleOrPostpone(ctx); err != nil {
+				h.Runner.Log.Error("the file is not in force as it is written, but its workloads run on", "error", err)
 			}
-		case req := <-socket.requests:
-			if !req.Upgrade {
-				req.reply <- h.reload(ctx, group, req)
-			} else if h.upgrade(ctx, group, socket, address, req) {
-				return
+		case <-look.C:
+			if node, err := h.Runner.Node(ctx, h.Agent.Node); err == nil && node.Address != w.address {
+				h.Runner.Log.Warn("the default route has another address, and the node has followed it; --address would keep it in place", "address", node.Address, "was", w.address)
+				w.group.Moved(ctx, w.address)
+				w.address = node.Address
+			}
+		case req := <-w.socket.requests:
+			if req.Upgrade && h.upgrade(ctx, w, req) {
+				return nil
+			} else if req.Upgrade {
+				continue
+			}
+			done := h.reload(ctx, w.group, req)
+			if req.reply <- done; done.Steps != nil && !req.DryRun { // it has taken a later file
+				w.unsettled = nil
 			}
 		}
 	}
@@ -166,6 +230,7 @@ func (h Host) specs(p Plan) []runner.Spec {
 	specs := slices.Clone(p.Specs)
 	for i := range specs {
 		specs[i] = h.withSidecar(specs[i])
+		specs[i].Claim.Name = h.claimName(specs[i].Claim.Name)
 	}
 	return specs
 }
@@ -177,56 +242,31 @@ func (h Host) withSidecar(spec runner.Spec) runner.Spec {
 	return spec
 }
 
+// setsRanges reports whether a file replaces the stored ranges. In a cluster, one that has only workloads leaves them alone.
+func (h Host) setsRanges(p policy) bool {
+	return h.admin() != nil && h.Path != "" && (h.Cluster == nil || len(p.Parts) > 0)
+}
+
+// applyRanges stores the file's ranges, or else the default ones if there are none.
 func (h Host) applyRanges(ctx context.Context) error {
-	berth := h.Runner.Client
-	if h.Path != "" {
-		now, err := h.look(ctx)
-		if err != nil {
-			return err
-		}
+	now, err := h.look(ctx)
+	if err != nil {
+		return err
+	}
+	p := policyOf(h.Plan.File)
+	if h.setsRanges(p) {
 		change, kept := now.replaceRanges(h.Plan.File, now.claims)
-		if _, err := berth.Apply(ctx, change); err != nil {
+		if _, err := h.admin().Apply(ctx, change); err != nil {
 			return fmt.Errorf("%s: %w", h.Path, err)
 		}
 		h.noteKept(kept)
-		return nil
-	}
-	stored, err := berth.Ranges(ctx)
-	if err == nil && len(stored) == 0 {
-		_, err = berth.Apply(ctx, api.Apply{Ranges: api.DefaultRanges()})
-	}
-	return err
-}
-
-// startAgent returns once the agent's rules are in force. Ctx bounds only that
-// wait: the agent must outlast the workloads.
-func startAgent(ctx context.Context, cfg agent.Config) (stop func(), err error) {
-	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	ready, failed, refused := make(chan struct{}), make(chan error, 1), make(chan error, 1)
-	cfg.Ready = func() { close(ready) }
-	cfg.Refused = func(err error) {
-		select {
-		case refused <- err:
-		default: // once the agent is ready, the log and the node's status tell
+	} else if len(now.ranges) == 0 {
+		if _, err := h.admin().Apply(ctx, api.Apply{Ranges: api.DefaultRanges()}); err != nil {
+			return err
 		}
 	}
-	var ended sync.WaitGroup
-	ended.Go(func() { failed <- agent.Run(running, cfg) })
-	stop = func() {
-		cancel()
-		ended.Wait()
-	}
-	select {
-	case <-ready:
-		return stop, nil
-	case err = <-failed:
-	case err = <-refused:
-		err = cannotEnforce(fmt.Errorf("the kernel keeps refusing the firewall rules: %w", err))
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	stop()
-	return nil, err
+	h.take(p)
+	return nil
 }
 
 // closePorts waits until the rules which stay behind have the last releases, whatever else is wrong with them.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"os"
 	"runtime"
 	"slices"
@@ -23,14 +22,14 @@ type Upgrade struct {
 
 // upgrade reports whether the host is to end, so that the new program can take
 // over. That one then answers the request.
-func (h Host) upgrade(ctx context.Context, group *runner.Group, socket *socket, address netip.Addr, req reloadRequest) (leaving bool) {
-	t, err := h.prepareUpgrade(ctx, group, req)
+func (h Host) upgrade(ctx context.Context, w watched, req reloadRequest) (leaving bool) {
+	t, err := h.prepareUpgrade(ctx, w.group, req)
 	if err == nil && req.DryRun {
 		req.reply <- Reloaded{File: h.Path, Steps: []runner.Step{}, Upgrade: &t.Upgrade}
 		return false
 	}
 	if err == nil {
-		err = t.open(socket, req)
+		err = t.open(w.socket, req)
 	}
 	if err != nil {
 		if !req.DryRun {
@@ -46,8 +45,8 @@ func (h Host) upgrade(ctx context.Context, group *runner.Group, socket *socket, 
 		_ = t.fail(nil)
 		return true
 	}
-	socket.keepPath()
-	t.Address, t.Kept, t.workloads = address, *h.kept.Load(), group.Detach()
+	w.socket.keepPath()
+	t.Address, t.Kept, t.workloads = w.address, *h.kept.Load(), w.group.Detach()
 	h.Self.leave(t)
 	return true
 }
@@ -108,8 +107,8 @@ func (h Host) takeOver(ctx context.Context, group *runner.Group, t *transit) {
 	}
 	done.Upgrade = &Upgrade{t.Upgrade.Program, t.Upgrade.From, version.String()}
 	h.Runner.Log.Info("upgraded", "from", done.Upgrade.From, "to", done.Upgrade.To)
-	if plan, err := h.readPlan(); err == nil && len(group.Steps(h.specs(plan), nil)) > 0 {
-		done.Warnings = []string{fmt.Sprintf("the workloads of %s differ from those that run; to apply that, run berth reload", h.Path)}
+	if plan, err := h.readPlan(); err == nil && (len(group.Steps(h.specs(plan), nil)) > 0 || policyOf(plan.File).Digest != h.taken().Digest) {
+		done.Warnings = []string{fmt.Sprintf("%s differs from what runs; to apply that, run berth reload", h.Path)}
 	}
 	if err := h.awaitChange(ctx, t.Wait); err != nil {
 		done.Error = err.Error()

@@ -4,6 +4,7 @@ package firewall_test
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"path/filepath"
 	"strings"
@@ -25,12 +26,13 @@ while True:
 	return `{name: ` + name + `, command: [` + lab.Peer(d.t, "python3") + `, -u, ` + script + `], ports: ["p,range=tools,protocol=udp"]}`
 }
 
-// staysGuarded checks until the test ends that the office, and only the office, reaches a port.
-func (d *deployment) staysGuarded(target string) {
+// staysGuarded checks until the test ends that the office, and only the office, reaches a UDP port.
+func (d *deployment) staysGuarded(port int) {
+	target := fmt.Sprint("udp 10.1.0.1:", port)
 	u := &upgrade{deployment: d}
 	flow := d.connect(d.office, target)
 	u.throughout(func(context.Context) error { return losesNothing(flow) })
-	u.throughout(func(context.Context) error { return knocks(d.outside, target) })
+	u.throughout(func(context.Context) error { return knocks(d.outside, fmt.Sprint("udp 198.51.100.1:", port)) })
 	u.throughout(func(ctx context.Context) error {
 		network, address, _ := strings.Cut(target, " ")
 		newcomer, err := d.office.Dial(context.WithoutCancel(ctx), network, address)
@@ -52,7 +54,7 @@ func TestAnUpgradeInPlaceCutsNobodyAndOpensNothing(t *testing.T) {
 	cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+notify.LocalAddr().String())
 	up := d.node.StartCmd(cmd)
 	up.Await(`w-1 \| pid`)
-	d.staysGuarded("udp 10.1.0.1:7100")
+	d.staysGuarded(7100)
 	for range 3 {
 		must(t, prints(d.node, "upgraded berth up", d.berth, "reload", "--upgrade", "--wait"))
 		must(t, prints(d.node, `w-1 .*enforced`, d.berth, "claims"))

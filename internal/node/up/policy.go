@@ -1,0 +1,92 @@
+package up
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/config"
+)
+
+// policy is what a file says of the whole cluster, in digests: its ranges, sources and services.
+type policy struct {
+	// Digest changes with any of it. It is empty for a host that has taken no file yet.
+	Digest string `json:"digest"`
+	// Parts has what the servers would show of each, under names such as "range game".
+	Parts map[string]string `json:"parts,omitempty"`
+}
+
+func digest[T any](value T) string {
+	text, _ := json.Marshal(value) // the API's types always have an encoding
+	return fmt.Sprintf("%.16x", sha256.Sum256(text))
+}
+
+func policyOf(file config.File) policy {
+	p := policy{Digest: digest(api.Apply{Sources: file.Sources, Ranges: file.Ranges, Services: file.Services}), Parts: map[string]string{}}
+	for _, r := range file.Ranges {
+		p.Parts["range "+r.Name] = digest(r)
+	}
+	for _, s := range file.Services {
+		p.Parts["service "+s.Name] = digest(slices.Compact(slices.Sorted(slices.Values(s.AllowFrom))))
+	}
+	for _, s := range file.Sources {
+		shown := api.NamedSource{DNS: s.DNS, URL: s.Header().URL, Every: s.Every, Interface: s.Interface}
+		if !s.Refreshes() {
+			shown.Networks = s.Networks
+		}
+		p.Parts["source "+s.Name] = digest(shown)
+	}
+	return p
+}
+
+// asFile returns the cluster's policy as a file would have it.
+func asFile(view api.View) config.File {
+	return config.File{Sources: byName(view.Sources), Ranges: byName(view.Ranges), Services: byName(view.Services)}
+}
+
+func byName[T any](all map[string]T) (list []T) {
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		list = append(list, all[name])
+	}
+	return list
+}
+
+// differences names the parts that the cluster lacks or has otherwise, or is empty. It may have more.
+func (p policy) differences(view api.View) string {
+	cluster := policyOf(asFile(view))
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(p.Parts)), func(name string) bool { return p.Parts[name] == cluster.Parts[name] })
+	return strings.Join(names, ", ")
+}
+
+func (h Host) policyPath() string { return filepath.Join(h.DataDir, "policy.json") }
+
+// taken returns the policy that this host last took from its file.
+func (h Host) taken() (p policy) {
+	if text, err := os.ReadFile(h.policyPath()); err != nil || json.Unmarshal(text, &p) != nil {
+		return policy{} // the file's then counts as new
+	}
+	return p
+}
+
+// take notes that the file's policy has been acted on.
+func (h Host) take(p policy) {
+	h.untaken.Store(nil)
+	if p.Digest == h.taken().Digest {
+		return
+	}
+	text, err := json.Marshal(p)
+	if err == nil {
+		err = renameio.WriteFile(h.policyPath(), text, 0o600, renameio.WithTempDir(h.DataDir))
+	}
+	if err != nil {
+		h.Runner.Log.Warn("cannot note the file's ranges, so the next start takes them for new", "error", err)
+	}
+}
