@@ -24,7 +24,8 @@ func postGuard() *guard {
 		return nil
 	}
 	defer func() { _ = read.Close() }()
-	cmd := exec.Command("/bin/sh", "-c", `read group || exit; read never; kill -s KILL -- "-$group"`, "berth-guard")
+	// Its name lacks Berth's, so that whoever kills Berth by name leaves it to do its work.
+	cmd := exec.Command("/bin/sh", "-c", `read group || exit; read never; kill -s KILL -- "-$group"`, "port-guard")
 	cmd.Stdin, cmd.Env, cmd.SysProcAttr = read, []string{}, &syscall.SysProcAttr{Setsid: true}
 	if cmd.Start() != nil {
 		_ = write.Close()
