@@ -138,7 +138,7 @@ func (f *clusterFlags) enter(ctx context.Context, m *cluster.Member, e arrival) 
 		if err != nil || seat == record.Seat {
 			return err
 		}
-		if len(record.Cluster.Servers) > 1 || record.Joining {
+		if !record.IsOnlyServer() {
 			return usagef("the other servers know this one at %s; to move it, run berth servers remove %s, and join again", record.Seat, record.Node)
 		}
 		return m.Found(ctx, e.node, seat)

@@ -83,21 +83,28 @@ func (f *sidecarFlags) attach(spec *runner.Spec, conn *connection, berth *client
 	if err != nil {
 		return err
 	}
-	upstream := relay.ForBerth(servers, log)
+	var prefer *relay.Address
 	if local, _ := agent.ReadLocal(); sharesServer(berth, local) {
 		if address, err := relay.ParseUpstream(local.Relay); err == nil {
-			address.Scheme, upstream.Prefer = "http", &address
+			address.Scheme, prefer = "http", &address
 		}
 	}
 	start := startBuiltIn
 	if f.envoyDir != "" {
 		start = f.prepareEnvoy
 	}
-	cfg := sidecar.Config{Issue: berth.IssueIdentity, Token: func() string { return servers.Settings().Token }, Log: log}
-	spec.Companions = append(spec.Companions, sidecarCompanion(cfg, func(ctx context.Context, cfg sidecar.Config) (func(), error) {
-		return start(ctx, cfg, relay.New(upstream))
-	}))
+	spec.Companions = append(spec.Companions, relayedSidecar(servers, prefer, berth, log, start))
 	return nil
+}
+
+// relayedSidecar gives each sidecar a relay of its own to the servers. Prefer may be nil.
+func relayedSidecar(servers client.Config, prefer *relay.Address, berth *client.Client, log *slog.Logger, start func(context.Context, sidecar.Config, *relay.Relay) (func(), error)) runner.Companion {
+	cfg := sidecar.Config{Issue: berth.IssueIdentity, Token: func() string { return servers.Settings().Token }, Log: log}
+	return sidecarCompanion(cfg, func(ctx context.Context, cfg sidecar.Config) (func(), error) {
+		upstream := relay.ForBerth(servers, log)
+		upstream.Prefer = prefer
+		return start(ctx, cfg, relay.New(upstream))
+	})
 }
 
 func sidecarCompanion(shared sidecar.Config, start func(context.Context, sidecar.Config) (stop func(), err error)) runner.Companion {

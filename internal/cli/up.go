@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/cluster"
 	"github.com/berth/berth/internal/control/serve"
 	"github.com/berth/berth/internal/control/store"
 	"github.com/berth/berth/internal/mesh/sidecar"
@@ -30,6 +32,8 @@ type upFlags struct {
 	logging              logging
 	stopping             *stopFlags
 	docker               *dockerFlag
+	cluster              *clusterFlags
+	as                   *choice
 	agent                agent.Config
 	file, data           string
 	keepGoing, unguarded bool
@@ -52,9 +56,15 @@ berth reload.
 The file's ranges replace those that are stored. With no file and nothing
 stored, it creates the ranges default and sidecar.
 
+With --cluster it also listens for other hosts, which join with the line of berth
+invite. If berth up runs here already, that one becomes the cluster's first
+server, and its workloads run on. A joined host's file has only workloads.
+
 It opens each port only to its range's sources, which needs Linux and root.
 Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 		Example: `  sudo berth up -f berth.yaml --data /var/lib/berth
+  sudo berth up -f berth.yaml --cluster
+  sudo berth up --join berth_invite_... -f games.yaml
   berth up --firewall=false -f examples/arena/berth.yaml`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -62,7 +72,8 @@ Where it cannot, it starts nothing, unless it is given --firewall=false.`,
 		},
 	}
 	f.server, f.logging, f.stopping = addServerFlags(cmd), addLogging(cmd), addStopFlags(cmd)
-	f.docker = addDocker(cmd)
+	f.docker, f.cluster = addDocker(cmd), addClusterFlags(cmd)
+	f.as = addChoice(cmd, "as", "", "what to join as", "invited", "node", "server")
 	flags := cmd.Flags()
 	flags.StringVarP(&f.file, "file", "f", "", "the berth.yaml `FILE` with the ranges and workloads")
 	flags.StringVar(&f.data, "data", "", "`DIR` for the state (default $XDG_STATE_HOME/berth, else ~/.local/state/berth)")
@@ -92,21 +103,27 @@ func defaultDataDir() (string, error) {
 }
 
 // complete fills in the defaults, and checks all that can be before anything starts.
-func (f *upFlags) complete() (err error) {
+func (f *upFlags) complete(cmd *cobra.Command, log *slog.Logger) (m *cluster.Member, a arrival, err error) {
 	if f.agent.GuardStrangers && !f.agent.Firewall {
-		return usagef("--guard-strangers needs the firewall; leave it out, or --firewall=false")
+		return m, a, usagef("--guard-strangers needs the firewall; leave it out, or --firewall=false")
 	}
 	if f.data == "" {
 		if f.data, err = defaultDataDir(); err != nil {
-			return err
+			return m, a, err
 		}
 	}
-	f.agent.Node, f.agent.DataDir = cmp.Or(f.agent.Node, agent.DefaultNodeName()), filepath.Join(f.data, "agent")
-	f.agent.CNIResults = agent.DefaultCNIResults
-	if err := f.agent.Validate(); err != nil {
-		return usageError{err}
+	if m, err = f.server.memberOf(f.data, log); err != nil {
+		return m, a, err
 	}
-	return nil
+	if a, err = f.arrival(cmd, m.Host); err != nil {
+		return m, a, err
+	}
+	m.Public = f.agent.PublicAddress
+	f.agent.Node, f.agent.DataDir, f.agent.CNIResults, f.agent.Log = a.node, filepath.Join(f.data, "agent"), agent.DefaultCNIResults, log
+	if err := f.agent.Validate(); err != nil {
+		return m, a, usageError{err}
+	}
+	return m, a, f.server.check()
 }
 
 // load reads the file, if there is one. A program that takes over gets its workloads from the last one.
@@ -126,24 +143,32 @@ func (f *upFlags) load(cmd *cobra.Command, self *up.Self) (up.Plan, error) {
 }
 
 func (f *upFlags) run(cmd *cobra.Command, self *up.Self) error {
-	if err := f.complete(); err != nil {
-		return err
-	}
 	log, showLog := upLogger(cmd, f.logging)
 	defer showLog()
+	member, arrival, err := f.complete(cmd, log)
+	if err != nil {
+		return err
+	}
 	r, err := f.stopping.runner(nil, log)
 	if err != nil {
 		return err
 	}
 	r.Unguarded = f.unguarded
 	// A workload that speaks to systemd would do so in Berth's name.
-	r.Environ = slices.DeleteFunc(r.Environ, func(pair string) bool { return strings.HasPrefix(pair, "NOTIFY_SOCKET=") })
+	r.Environ = slices.DeleteFunc(r.Environ, func(pair string) bool {
+		return strings.HasPrefix(pair, "NOTIFY_SOCKET=") || strings.HasPrefix(pair, joinVariable+"=")
+	})
 	plan, err := f.load(cmd, self)
 	if err != nil {
 		return err
 	}
 	if f.trial { // the running program still has the firewall, the listeners and the data
-		return cmp.Or(f.server.check(), up.PassTrial(cmd.OutOrStdout()))
+		return up.PassTrial(cmd.OutOrStdout())
+	}
+	if f.cluster.begin && !self.TakesOver() {
+		if err := f.passOnCluster(cmd); !errors.Is(err, up.ErrNotRunning) {
+			return err
+		}
 	}
 	if f.agent.Firewall {
 		if err := up.CheckFirewall(); err != nil {
@@ -152,44 +177,56 @@ func (f *upFlags) run(cmd *cobra.Command, self *up.Self) error {
 	}
 	signalled, stop := untilSignalOrHangup(cmd.Context())
 	defer stop()
-	ctx, fail := context.WithCancelCause(signalled)
-	defer fail(nil)
-
-	f.server.config.Node, f.server.config.Starting = f.agent.Node, f.starting
-	s, stopServer, err := f.server.start(ctx, r.Log, f.openStore)
-	if err != nil {
+	if err := f.cluster.enter(signalled, member, arrival); err != nil {
 		return err
 	}
-	defer stopServer()
-	err = s.AwaitReady(ctx)
-	if err == nil {
-		go func() {
-			select {
-			case err := <-s.Failed():
-				fail(err)
-			case <-ctx.Done():
-			}
-		}()
-		r.Client, f.agent.Log = s.Client, r.Log
-		f.docker.attach(&f.agent, s.Client)
-		report := &upReport{out: cmd.OutOrStdout(), url: s.URL, firewall: f.agent.Firewall}
-		ready := func(node api.Node, ranges []api.Range) {
-			report.node, report.ranges = node, ranges
-			f.hosting.Store(true)
-			notifyReady(r.Log)
-		}
-		claimed := func(claims []api.Claim) {
-			report.print(claims)
-			showLog()
-		}
-		err = up.Host{
-			Self: self, Path: f.file, Plan: plan, Companions: f.sidecars(s), KeepGoing: f.keepGoing, DataDir: f.data,
-			Runner: r, Agent: f.agent, Out: report.out, Ready: ready, Claimed: claimed,
-		}.Run(ctx)
+	defer followCluster(member.Host, log)()
+
+	f.server.config.Node, f.server.config.Starting = f.agent.Node, f.starting
+	report := &upReport{out: cmd.OutOrStdout(), firewall: f.agent.Firewall}
+	host := up.Host{Self: self, Path: f.file, Plan: plan, KeepGoing: f.keepGoing, DataDir: f.data, Runner: r, Agent: f.agent, Out: report.out}
+	host.Ready = func(node api.Node, ranges []api.Range) {
+		report.node, report.ranges = node, ranges
+		f.hosting.Store(true)
+		notifyReady(log)
+	}
+	host.Claimed = func(claims []api.Claim) {
+		report.print(claims)
+		showLog()
+	}
+	if member.Host.Joined() {
+		err = f.runInCluster(signalled, host, member, report)
+	} else {
+		err = f.runAlone(signalled, host, report)
 	}
 	if signalled.Err() != nil {
 		return nil
 	}
+	return err
+}
+
+// runAlone runs the host on a server of its own, and fails if that does.
+func (f *upFlags) runAlone(ctx context.Context, host up.Host, report *upReport) error {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	s, stopServer, err := f.server.start(ctx, host.Runner.Log, f.openStore)
+	if err != nil {
+		return err
+	}
+	defer stopServer()
+	if err := s.AwaitReady(ctx); err != nil {
+		return err
+	}
+	go func() {
+		select {
+		case err := <-s.Failed():
+			fail(err)
+		case <-ctx.Done():
+		}
+	}()
+	host.Runner.Client, host.Companions, report.url = s.Client, f.sidecars(s), s.URL
+	f.docker.attach(&host.Agent, s.Client)
+	err = host.Run(ctx)
 	return cmp.Or(context.Cause(ctx), err)
 }
 

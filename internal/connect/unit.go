@@ -83,7 +83,7 @@ func readUnit(name, proc string) Unit {
 		}}
 	case "up", "server":
 		cert := file(setting(args, "--tls-cert"))
-		own := Flags{Server: serverURL(setting(args, "--listen"), cert != ""), TokenFile: file(setting(args, "--token-file"))}
+		own := Flags{Server: ServerURL(setting(args, "--listen"), cert != ""), TokenFile: file(setting(args, "--token-file"))}
 		return Unit{name: name, own: own, certFile: cert}
 	}
 	return Unit{}
@@ -101,8 +101,8 @@ func setting(words []string, name string) (value string) {
 	return value
 }
 
-// serverURL is where this host reaches a server that has this --listen.
-func serverURL(listen string, hasTLS bool) string {
+// ServerURL is where this host reaches a server that has this --listen.
+func ServerURL(listen string, hasTLS bool) string {
 	host, port, _ := net.SplitHostPort(cmp.Or(listen, strings.TrimPrefix(client.DefaultServer, "http://"))) // the server has checked it
 	if host == "" || net.ParseIP(host).IsUnspecified() {
 		host = "127.0.0.1"

@@ -33,13 +33,18 @@ type Record struct {
 	Secret string `json:"secret"`
 	// Cluster is zero until the servers have accepted the secret.
 	Cluster api.Cluster `json:"cluster,omitzero"`
-	// Invite is the secret of the last that was used, and is good no more.
-	Invite string `json:"invite,omitempty"`
+	// Invites are the secrets of those that it has used. A unit's flags may still have one.
+	Invites []string `json:"invites,omitempty"`
 	// Seat is the address of the host's own server, if it has one. Joining is set until that has a vote.
 	Seat    netip.AddrPort `json:"seat,omitzero"`
 	Joining bool           `json:"joining,omitzero"`
-	// First marks the server that began the cluster, whose file sets the ranges.
+	// First marks the host that began the cluster. While it is a server, its file sets the ranges.
 	First bool `json:"first,omitzero"`
+}
+
+// IsOnlyServer reports whether the cluster has this host's server, and no other.
+func (r Record) IsOnlyServer() bool {
+	return !r.Joining && slices.Equal(r.Cluster.Servers, []netip.AddrPort{r.Seat})
 }
 
 // Host keeps a Record. It is safe for concurrent use.

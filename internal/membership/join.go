@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,7 +17,7 @@ import (
 )
 
 // Used reports whether the host has joined with this invite.
-func (h *Host) Used(invite Invite) bool { return h.Record().Invite == invite.Secret }
+func (h *Host) Used(invite Invite) bool { return slices.Contains(h.Record().Invites, invite.Secret) }
 
 // Join uses up an invite. The host becomes a node, and with a valid seat it is to become a server there.
 // Accepted is called once the servers have let it in, and before that is saved.
@@ -71,7 +72,7 @@ func (h *Host) Join(ctx context.Context, invite Invite, node string, seat netip.
 		return err
 	}
 	return h.Update(func(r *Record) {
-		r.Node, r.Cluster, r.Invite = node, cluster, invite.Secret
+		r.Node, r.Cluster, r.Invites = node, cluster, append(r.Invites, invite.Secret)
 		if !r.Seat.IsValid() {
 			r.Seat, r.Joining = seat, seat.IsValid()
 		}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -55,17 +56,11 @@ func (m *Member) Found(ctx context.Context, node string, address netip.AddrPort)
 // Join is [membership.Host.Join] for a host that may have been a single one. Its
 // store is set aside, and its agent tells the cluster what it holds.
 func (m *Member) Join(ctx context.Context, invite membership.Invite, node string, seat netip.AddrPort) error {
-	var own *store.Store
-	if !m.Host.Record().Seat.IsValid() && store.HasData(m.Dir) {
-		// That fails if another process uses it.
-		var err error
-		if own, err = store.Open(ctx, store.Embedded{Dir: m.Dir, Quota: m.Quota, Log: m.Log}); err != nil {
-			return err
-		}
-		own.Close()
+	if store.InUse(m.Dir) {
+		return fmt.Errorf("another Berth process is using the data in %s; stop it, and then join", m.Dir)
 	}
 	return m.Host.Join(ctx, invite, node, seat, func() error {
-		if own == nil {
+		if m.Host.Record().Seat.IsValid() || !store.HasData(m.Dir) {
 			return nil
 		}
 		m.Log.Warn("this host had a store of its own, which is set aside as etcd.removed", "dir", m.Dir)

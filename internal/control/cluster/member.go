@@ -103,7 +103,7 @@ func (m *Member) leave() error {
 		return store.SetAside(m.Dir)
 	}
 	m.Log.Warn("this host is no longer one of the servers, and goes on as a node")
-	err := m.Host.Update(func(r *membership.Record) { r.Seat, r.First = netip.AddrPort{}, false })
+	err := m.Host.Update(func(r *membership.Record) { r.Seat = netip.AddrPort{} })
 	return errors.Join(err, store.SetAside(m.Dir), m.forgetAuthority())
 }
 
@@ -117,7 +117,7 @@ func (m *Member) serve(ctx context.Context, works func()) error {
 	}
 	defer closeAll(listeners)
 	peers := m.peers()
-	if !store.HasData(m.Dir) && !slices.Equal(record.Cluster.Servers, []netip.AddrPort{s.address}) {
+	if !store.HasData(m.Dir) && !record.IsOnlyServer() {
 		if peers.Join, err = m.askForSeat(ctx); err != nil {
 			return err
 		}
@@ -231,7 +231,7 @@ func CheckSeat(address netip.AddrPort) error {
 // PeersOf returns how the etcd in a data directory meets the other members, or nil if there are none.
 func PeersOf(dir string) (*store.Peers, error) {
 	host, err := membership.Open(dir)
-	if err != nil || !host.Record().Seat.IsValid() || len(host.Record().Cluster.Servers) < 2 || !store.HasData(dir) {
+	if err != nil || !host.Record().Seat.IsValid() || host.Record().IsOnlyServer() || !store.HasData(dir) {
 		return nil, err
 	}
 	return (&Member{Dir: dir, Host: host}).peers(), nil

@@ -156,4 +156,4 @@ func (s *State) SwapSecret(name string, old, next []byte) Step {
 
 // awaitsAgent reports whether the token may be one that was made again after
 // all data was lost, for an agent that is about to report live claims.
-func (t token) awaitsAgent() bool { return t.Has(api.RoleNode) && t.BeforeRanges }
+func (t token) awaitsAgent() bool { return t.Role == api.RoleNode && t.BeforeRanges }

@@ -39,9 +39,7 @@ func (s *Server) clusterRoutes() []route {
 		remove(route{path: "/v1/servers/{name}", summary: "Take a node out of the servers"}, func(c *call, name string) error {
 			return s.audited(c, cluster.Remove(c.r.Context(), name), "server removed", "node", name)
 		}),
-		get(route{method: http.MethodPost, path: "/v1/cluster/recover", summary: "Make this server the only one, after the quorum is lost for good"}, func(c *call) (struct{}, error) {
-			return struct{}{}, s.audited(c, cluster.Recover(c.r.Context()), "recovering as the only server")
-		}),
+		{method: http.MethodPost, path: "/v1/cluster/recover", summary: "Make this server the only one, after the quorum is lost for good", handle: s.recoverCluster},
 		get(route{method: http.MethodPost, path: "/v1/cluster/ca", summary: "Replace the cluster's CA, and get its serial"}, func(c *call) (int, error) {
 			serial, err := cluster.ReplaceCA(c.r.Context())
 			return serial, s.audited(c, err, "CA replaced", "serial", serial)
@@ -69,6 +67,14 @@ func (s *Server) listServers(c *call) (api.List[api.Server], error) {
 		return page(c, s.cfg.Cluster.Servers(c.r.Context()), name)
 	}
 	return listing(s, func(*ledger.State) []api.Server { return s.registry.Servers() }, name)(c)
+}
+
+func (s *Server) recoverCluster(c *call) error {
+	err := s.cfg.Cluster.Recover(c.r.Context())
+	if err == nil {
+		c.w.WriteHeader(http.StatusNoContent)
+	}
+	return s.audited(c, err, "recovering as the only server")
 }
 
 func (s *Server) redeem(c *call, req api.HostRequest) (api.Token, error) {

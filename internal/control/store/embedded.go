@@ -59,7 +59,7 @@ func Open(ctx context.Context, cfg Embedded) (*Store, error) {
 	if err := os.MkdirAll(cfg.Dir, 0o700); err != nil {
 		return nil, fmt.Errorf("making the data directory: %w", err)
 	}
-	lock, err := fileutil.TryLockFile(filepath.Join(cfg.Dir, "server.lock"), os.O_WRONLY|os.O_CREATE, 0o600)
+	lock, err := lockData(cfg.Dir)
 	if errors.Is(err, fileutil.ErrLocked) {
 		return nil, fmt.Errorf("another Berth process is using the data in %s; stop it, or give another --data", cfg.Dir)
 	} else if err != nil {
@@ -75,6 +75,19 @@ func Open(ctx context.Context, cfg Embedded) (*Store, error) {
 	// etcd keeps its database open until this has returned, also when it stops by itself.
 	e.server.Server.GoAttach(func() { e.upkeep(upkeepCtx) })
 	return &Store{etcd: e.client, prefix: DefaultPrefix, embedded: e}, nil
+}
+
+func lockData(dir string) (*fileutil.LockedFile, error) {
+	return fileutil.TryLockFile(filepath.Join(dir, "server.lock"), os.O_WRONLY|os.O_CREATE, 0o600)
+}
+
+// InUse reports whether a process has a store open in the directory.
+func InUse(dir string) bool {
+	lock, err := lockData(dir)
+	if err == nil {
+		_ = lock.Close() // nothing was written
+	}
+	return errors.Is(err, fileutil.ErrLocked)
 }
 
 func (e *embedded) start(ctx context.Context) (err error) {

@@ -64,7 +64,7 @@ func (s *Store) List(ctx context.Context, each func([]ledger.Record) error) (rev
 func (s *Store) page(ctx context.Context, from string, limit int, revision int64) (*clientv3.GetResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, pageTimeout)
 	defer cancel()
-	resp, err := s.etcd.Get(ctx, from, clientv3.WithRange(clientv3.GetPrefixRangeEnd(s.prefix)), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
+	resp, err := s.read(ctx, from, clientv3.WithRange(clientv3.GetPrefixRangeEnd(s.prefix)), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
 	return resp, translate(err)
 }
 

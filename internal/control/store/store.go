@@ -150,9 +150,18 @@ func (s *Store) Epoch(ctx context.Context) (ledger.Epoch, error) {
 	return ledger.ParseEpoch(value)
 }
 
+// read is etcd's Get. An embedded etcd has no client that would repeat one after an election.
+func (s *Store) read(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	for {
+		if resp, err := s.etcd.Get(ctx, key, opts...); !errors.Is(err, rpctypes.ErrLeaderChanged) {
+			return resp, err
+		}
+	}
+}
+
 // Get reads one record's value, which is nil if there is none.
 func (s *Store) Get(ctx context.Context, key ledger.Key) ([]byte, error) {
-	resp, err := s.etcd.Get(ctx, s.path(key))
+	resp, err := s.read(ctx, s.path(key))
 	if err != nil || len(resp.Kvs) == 0 {
 		return nil, translate(err)
 	}
@@ -180,7 +189,7 @@ func (s *Store) Head(ctx context.Context) (int64, error) { return s.Revision(ctx
 
 // Revision returns when a record was last written, or zero if it is absent.
 func (s *Store) Revision(ctx context.Context, key ledger.Key) (int64, error) {
-	resp, err := s.etcd.Get(ctx, s.path(key), clientv3.WithKeysOnly())
+	resp, err := s.read(ctx, s.path(key), clientv3.WithKeysOnly())
 	if err != nil || len(resp.Kvs) == 0 {
 		return 0, translate(err)
 	}

@@ -60,6 +60,8 @@ type Config struct {
 	Spares func(name, uid string) bool
 	// CAFile and Relay are passed on to local commands; see [ReadLocal].
 	CAFile, Relay string
+	// LocalServers, if set, are passed on in place of the client's.
+	LocalServers []string
 	// Log defaults to discarding.
 	Log *slog.Logger
 	// Ready, if set, is called once: when the node is registered, its rules

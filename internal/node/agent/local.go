@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/berth/berth/internal/disk"
@@ -66,13 +67,17 @@ func networkNamespace() string {
 // announce keeps the file that ReadLocal reads, unless another agent does.
 func (a *agent) announce(ctx context.Context) {
 	path := filepath.Join(RunDir(), localName("agent", ".json"))
-	local := Local{Node: a.Node, Servers: a.Client.Servers(), Relay: a.Relay}
+	local := Local{Node: a.Node, Relay: a.Relay}
 	if a.CAFile != "" {
 		local.CAFile, _ = filepath.Abs(a.CAFile)
 	}
 	var file *os.File
 	for {
-		if _, kept := readLocal(path); !kept {
+		told := local.Servers
+		if local.Servers = a.LocalServers; local.Servers == nil {
+			local.Servers = a.Client.Servers()
+		}
+		if _, kept := readLocal(path); !kept || file != nil && !slices.Equal(told, local.Servers) {
 			_ = file.Close() // nil at first
 			var err error
 			file, err = writeLocal(path, local)

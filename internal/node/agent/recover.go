@@ -1,12 +1,14 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/node/replica"
 )
 
 // errReported ends a watch whose snapshot a report has made obsolete.
@@ -31,7 +33,10 @@ func (a *agent) reportLoss(ctx context.Context, snapshot api.Event) error {
 		return nil
 	}
 	report.Agent = a.identity.ID
-	if err := a.send(ctx, report); err != nil {
+	if err := a.send(ctx, report); api.CodeOf(err) == api.CodeExists {
+		// The agent that the servers have just heard may be the one that this one succeeds.
+		return cmp.Or(a.challenge(ctx, replica.NodeOf(snapshot)), errNotJoined)
+	} else if err != nil {
 		return fmt.Errorf("the servers have lost data, and have not taken this node's report: %w", err)
 	}
 	if lost {

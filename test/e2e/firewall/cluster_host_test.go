@@ -19,7 +19,8 @@ import (
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
-// clusterHost is berth up on a host of a cluster, with a token of role host.
+// clusterHost is berth up on a host of a cluster. Its servers are in the same
+// network namespace, so a test can stop them and keep the host.
 type clusterHost struct {
 	*deployment
 	*lab.Process
@@ -28,20 +29,33 @@ type clusterHost struct {
 }
 
 func (d *deployment) newClusterHost(name string, flags ...string) *clusterHost {
-	token, err := d.api.CreateToken(d.t.Context(), api.Token{Name: api.HostToken(name), Role: api.RoleHost, Nodes: []string{name}})
-	must(d.t, err)
 	runDir, err := os.MkdirTemp("", "host") // the test's own may be too long for a socket's path
 	must(d.t, err)
 	d.t.Cleanup(func() { _ = os.RemoveAll(runDir) })
 	return &clusterHost{deployment: d, name: name, runDir: runDir,
-		flags: append([]string{"-node", name, "-address", node4, "-token", token.Secret, "-data", filepath.Join(d.dir, name), "-f", filepath.Join(d.dir, name+".yaml")}, flags...)}
+		flags: append([]string{"up", "--node", name, "--address", node4, "--data", filepath.Join(d.dir, name), "-f", filepath.Join(d.dir, name+".yaml")}, flags...)}
+}
+
+// newFirstHost has the server that d.api calls.
+func (d *deployment) newFirstHost(flags ...string) *clusterHost {
+	d.node.Env = append(d.node.Env, "BERTH_TOKEN="+adminToken)
+	return d.newClusterHost("n1", append(flags, "--token-file", d.file("token", adminToken))...)
+}
+
+func (d *deployment) startCluster() *lab.Process {
+	d.serverFlags = []string{"--cluster", "--cluster-address", "127.0.0.1"}
+	return d.startServer(newRange("tools", 7100, 7199, "10.1.0.0/24"))
+}
+
+func (d *deployment) join(args ...string) (flag string) {
+	return "--join=" + regexp.MustCompile(`berth_invite_\S+`).FindString(d.node.Run(d.berth, append([]string{"invite"}, args...)...))
 }
 
 // joinedHost runs the workloads a and b, on 7100 and 7101, which only the office may reach.
 func joinedHost(t *testing.T) (h *clusterHost, server *lab.Process) {
 	d := newDeployment(t)
-	server = d.startServer(newRange("tools", 7100, 7199, "10.1.0.0/24"))
-	h = d.newClusterHost("n1")
+	server = d.startCluster()
+	h = d.newClusterHost("n1", d.join())
 	h.write(h.workloads("a", "b"))
 	h.launch()
 	h.run("a", 1, 7100)
@@ -59,7 +73,7 @@ func (h *clusterHost) workloads(names ...string) string {
 }
 
 func (h *clusterHost) launch() {
-	cmd := h.node.Command(lab.Build(h.t, "./test/peers/host"), h.flags...)
+	cmd := h.node.Command(h.berth, h.flags...)
 	cmd.Env = append(cmd.Env, "BERTH_RUN_DIR="+h.runDir)
 	h.Process = h.node.StartCmd(cmd)
 }
@@ -128,7 +142,7 @@ func TestAHostRunsItsWorkloadsAfterARebootWithoutTheServers(t *testing.T) {
 	server.Kill()
 	h.reboot()
 	h.launch()
-	h.Await("host ready")
+	h.Await("Berth is up")
 	must(t, syscall.Kill(h.run("b", 1, 7101), syscall.SIGKILL))
 	h.run("a", 1, 7100)
 	h.run("b", 2, 7101)
@@ -166,7 +180,7 @@ func TestAHostStartsNothingOnNumbersThatItHasReleased(t *testing.T) {
 	h.holds()
 	server.Kill()
 	h.launch()
-	h.Await(`(?s)host ready.*cannot restart the program.*cannot restart the program`)
+	h.Await(`(?s)Berth is up.*cannot restart the program.*cannot restart the program`)
 	h.hasStarted(0)
 	h.launchServer()
 	h.holds("a-1.n1", "b-1.n1")
@@ -232,7 +246,6 @@ func TestServersThatHangStallNoHost(t *testing.T) {
 func TestRangesBelongToTheCluster(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	d.startServer()
 	policy := func(ports string) string {
 		return `sources: {office: [10.1.0.0/24], vpn: {interface: wg0}, list: {file: ` + d.file("list", "10.9.0.0/16\n") + `}}
 services: [{name: a, allowFrom: [y, x]}]
@@ -248,11 +261,12 @@ ranges: [{name: tools, ports: ` + ports + `, allow: [office, vpn, list]}]
 	}
 	// They share a network namespace, so they have no firewall, and their workloads bind nothing.
 	const games = `workloads: [{name: a, command: [sh, -c, "echo pid $$ port $PORT; exec sleep 600"], ports: ["p,range=tools,allow=office"]}]`
-	first, second, third := d.newClusterHost("n1", "-firewall=false", "-admin", adminToken), d.newClusterHost("n2", "-firewall=false"), d.newClusterHost("n3", "-firewall=false")
+	first := d.newFirstHost("--firewall=false", "--cluster")
 	first.write(policy("7100-7199") + games)
 	first.launch()
 	first.holds("a-1")
 
+	second, third := d.newClusterHost("n2", "--firewall=false", d.join()), d.newClusterHost("n3", "--firewall=false", d.join())
 	second.write(policy("7100-7150") + games)
 	second.launch()
 	if second.Wait() != 1 || !regexp.MustCompile(`differs from the cluster in range tools\. .*take them out.*berth apply`).MatchString(second.Output()) {
@@ -296,8 +310,8 @@ ranges: [{name: tools, ports: ` + ports + `, allow: [office, vpn, list]}]
 func TestAWorkloadDoesNotWaitForASidecarThatWaitsForTheServers(t *testing.T) {
 	t.Parallel()
 	d := newDeployment(t)
-	server := d.startServer(newRange("tools", 7100, 7199, "10.1.0.0/24"))
-	h := d.newClusterHost("n1")
+	server := d.startCluster()
+	h := d.newClusterHost("n1", d.join())
 	h.write(strings.Replace(h.workloads("a"), `protocol=udp"]`, `protocol=udp", "q,range=tools"], sidecar: {range: tools}`, 1))
 	h.launch()
 	h.run("a", 1, 7100)
@@ -306,17 +320,21 @@ func TestAWorkloadDoesNotWaitForASidecarThatWaitsForTheServers(t *testing.T) {
 	h.launch()
 	h.run("a", 1, 7100)
 	h.launchServer()
-	h.Await("sidecar started")
-	h.holds("a-1.n1")
+	ports := h.holds("a-1.n1")[0].Ports
+	port := ports[slices.IndexFunc(ports, func(p api.Port) bool { return p.Sidecar })]
+	lab.Eventually(t, "the sidecar to listen", func() error {
+		conn, err := h.office.Dial(t.Context(), "tcp", fmt.Sprint("10.1.0.1:", port.HostPort))
+		if err == nil {
+			_ = conn.Close()
+		}
+		return err
+	})
 	h.hasStarted(1)
 }
 
 func TestASingleHostBecomesTheFirstOfACluster(t *testing.T) {
 	d := newDeployment(t)
-	server := d.startServer()
-	h := d.newClusterHost("n1")
-	asHost := append(slices.Clone(h.flags), "-single=false", "-admin", adminToken)
-	h.flags = append(h.flags, "-single", "-token", adminToken)
+	h := d.newFirstHost()
 	h.write(officeOnly + h.workloads("a"))
 	h.launch()
 	h.run("a", 1, 7100)
@@ -337,26 +355,26 @@ func TestASingleHostBecomesTheFirstOfACluster(t *testing.T) {
 		})
 	}
 
-	done, err := up.Reload(t.Context(), up.ReloadOptions{AddArgs: asHost})
-	if must(t, err); done.Error != "" || len(done.Warnings) > 0 {
-		t.Fatalf("got %+v", done)
-	}
+	d.node.Run("env", "BERTH_RUN_DIR="+h.runDir, h.berth, "up", "--cluster")
 	h.reload("Nothing differs")
 	h.hasStarted(1)
 	doctorFinds("")
 	d.putRanges(newRange("tools", 7100, 7299, "10.1.0.0/24"))
 	doctorFinds("file_outdated")
 
-	// A change that it finds while the servers are away waits for them.
+	// A change that it finds while there is no quorum waits for one.
+	second := []string{"server", "--data", filepath.Join(d.dir, "second"), "--cluster-address", node4 + ":4792",
+		"--listen", "127.0.0.1:4790", "--xds-listen", "off", "--dns-listen", "off", d.join("--as", "server")}
+	server := d.node.Start(d.berth, second...)
+	server.Await("msg=ready")
 	server.Kill()
 	h.reboot()
-	h.flags = asHost
 	h.write(strings.Replace(officeOnly, "10.1.0.0/24", "any", 1) + h.workloads("a"))
 	h.launch()
 	h.run("a", 1, 7100)
 	doctorFinds("file_not_applied")
 	h.closed(h.outside, "udp 198.51.100.1:7100")
-	h.launchServer()
+	d.node.Start(d.berth, second...)
 	doctorFinds("")
 	h.answers(h.outside, "node", "udp 198.51.100.1:7100")
 	if h.holds("a-1")[0].UID != before.UID {

@@ -77,6 +77,18 @@ func TestACluster(t *testing.T) {
 	ranges := section(t, "production.md", "One host", 3)[0]
 	ranges.text, _, _ = strings.Cut(ranges.text, "workloads:")
 
+	step(t, "the manual's unit joins by an invite, and root needs no flag", func(t *testing.T) {
+		berth, data := lab.Build(t, "./cmd/berth"), t.TempDir()
+		first := g.servers.Start(berth, "server", "--data", data, "--cluster", "--cluster-address", "10.0.0.21")
+		defer first.Stop()
+		first.Await("msg=ready")
+		g.servers.Run("sh", "-ec", berth+" apply -f - <<END\n"+ranges.text+"END")
+		join := section(t, "production.md", "More hosts", 1)[0]
+		join.text = strings.Replace(join.text, "LINE", g.servers.Run("sh", "-c", berth+" invite 2>/dev/null"), 1)
+		g.follow(t, join)
+		g.run(t, "systemctl restart berth; berth claim db --port db,host=7160 --wait")
+		g.run(t, "systemctl disable --now berth; berth firewall remove; rm -rf /var/lib/berth/* /var/cache/berth/* /run/berth/*")
+	})
 	t.Run("the manual's server makes its token, and root needs no flag", func(t *testing.T) {
 		g.follow(t, ranges)
 		g.follow(t, section(t, "production.md", "Servers", 4)[:3]...)

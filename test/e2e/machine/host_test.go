@@ -104,6 +104,16 @@ func TestOneHost(t *testing.T) {
 		g.run(t, mendFile+"; systemctl unmask berth-firewall; systemctl start berth nginx")
 	})
 
+	t.Run("a package's upgrade, and beginning a cluster, restart no workload", func(t *testing.T) {
+		const workload = "pgrep -u www-data -f 'httpd -f -p 7100'"
+		g.await(t, workload, `^\d+$`)
+		before := g.run(t, workload)
+		g.prints(t, "dpkg -i berth_*.deb", `upgraded berth up`)
+		g.prints(t, "berth up --cluster", `now listens for other hosts`)
+		g.prints(t, "berth servers; berth invite", `(?s)leader.*berth_invite_`)
+		g.prints(t, "berth doctor | grep -c program_replaced || true; systemctl is-active berth; "+workload, `^0\nactive\n`+before+`$`)
+	})
+
 	g.write(t, "/etc/systemd/system/site.service", "[Service]\nExecStart=/bin/busybox httpd -f -p ${BERTH_PORT_HTTP}")
 	g.run(t, "install -D -m 644 -t /etc/systemd/system/site.service.d /usr/share/doc/berth/berth-claim.conf; systemctl daemon-reload")
 	t.Run("a service whose claim is refused does not start", func(t *testing.T) {
