@@ -42,6 +42,8 @@ type Grant struct {
 	Owner   string    `json:"owner,omitempty"`
 	Created time.Time `json:"created,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
+
+	Status *AccessStatus `json:"status,omitempty"`
 }
 
 // Ports returns those of a claim that the grant opens. They are none for a later holder of the name.
@@ -53,6 +55,7 @@ func (g Grant) Ports(c Claim) []Port {
 
 // Normalize checks everything that needs no knowledge of the cluster.
 func (g Grant) Normalize() (Grant, error) {
+	g.Status = nil
 	var err error
 	g.From, err = normalizeSources(g.From, MaxGrantSources)
 	if err == nil && g.For == 0 {
@@ -84,12 +87,14 @@ type Ban struct {
 	Owner   string    `json:"owner,omitempty"`
 	Created time.Time `json:"created,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
+
+	Status *AccessStatus `json:"status,omitempty"`
 }
 
 // Normalize checks everything that needs no knowledge of the cluster.
 func (b Ban) Normalize() (Ban, error) {
 	var err error
-	b.Size = 0
+	b.Size, b.Status = 0, nil
 	switch {
 	case b.IsPart():
 		err = invalid("name", "the name %s would be taken for a part of list %s, as earlier releases stored it; give another, and send a long list whole", b.Name, b.List())

@@ -16,8 +16,10 @@ type ClaimFilter struct {
 	Range   string
 	// ManagedBy matches observed claims by their manager, and the others as "berth".
 	ManagedBy Manager
-	// Port matches the claims that hold this number, in any protocol.
+	// Port matches the claims that hold this number, and with Range, hold it in that range.
 	Port HostPort
+	// Protocol narrows Port to TCP or UDP.
+	Protocol Protocol
 	// Search matches part of a claim's name, service or node, in any letter case.
 	Search string
 }

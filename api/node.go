@@ -181,6 +181,10 @@ func (n Node) validate() error {
 type NodePorts struct {
 	Held    []PortUse `json:"held"`
 	Cooling []PortUse `json:"cooling"`
+	// Reserved has the reservations, with their names in Claim.
+	Reserved []PortUse `json:"reserved,omitempty"`
+	// Blocks has the blocks of ranges with a BlockSize that no new port can get.
+	Blocks []PortUse `json:"blocks,omitempty"`
 }
 
 // PortUse is a run of numbers and the claim that holds it, or last held it.
@@ -189,6 +193,8 @@ type PortUse struct {
 	Protocol Protocol `json:"protocol"`
 	Claim    string   `json:"claim"`
 	Port     string   `json:"port"`
+	// Range is that of a held port or a block.
+	Range string `json:"range,omitempty"`
 	// Until is the end of a cooldown.
 	Until time.Time `json:"until,omitzero"`
 }
@@ -211,4 +217,11 @@ type Usage struct {
 	// Reason is that of the first.
 	NotEnforced int    `json:"notEnforced,omitzero"`
 	Reason      string `json:"reason,omitempty"`
+	// Unknown counts those among them whose agent is silent.
+	Unknown int `json:"unknown,omitzero"`
+}
+
+// Has reports whether an address is one of those that the node has registered.
+func (n Node) Has(address netip.Addr) bool {
+	return address.IsValid() && (n.Address == address || n.SecondAddress == address || n.PublicAddress == address)
 }

@@ -103,6 +103,11 @@ func Among(sources []Source, a netip.Addr) bool {
 	return slices.ContainsFunc(Networks(sources), func(p netip.Prefix) bool { return p.Contains(a.Unmap()) })
 }
 
+// Cover reports whether one of the sources has all of a network. It passes over names.
+func Cover(sources []Source, network netip.Prefix) bool {
+	return slices.ContainsFunc(Networks(sources), func(p netip.Prefix) bool { return p.Bits() <= network.Bits() && p.Contains(network.Addr()) })
+}
+
 // lowered returns sources as they are stored. Nil stays nil.
 func lowered(sources []Source) []Source {
 	sources = slices.Clone(sources)

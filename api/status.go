@@ -245,6 +245,7 @@ type Explanation struct {
 	// Allowed is what becomes of the packet: the rules' verdict, unless nothing
 	// on the node applies the rules.
 	Allowed bool    `json:"allowed"`
+	Outcome Outcome `json:"outcome"`
 	Why     string  `json:"why"`
 	Verdict Verdict `json:"verdict"`
 	// Status says whether the kernel is known to have those rules.

@@ -153,7 +153,7 @@ func (c *Client) RecoverNode(ctx context.Context, node string, force bool) (api.
 
 // Claims lists the claims that match the filter.
 func (c *Client) Claims(ctx context.Context, f api.ClaimFilter) ([]api.Claim, error) {
-	query := params("node", f.Node, "service", f.Service, "range", f.Range, "managedBy", string(f.ManagedBy), "search", f.Search)
+	query := params("node", f.Node, "service", f.Service, "range", f.Range, "managedBy", string(f.ManagedBy), "search", f.Search, "protocol", string(f.Protocol))
 	if f.Port != 0 {
 		query.Set("port", strconv.Itoa(int(f.Port)))
 	}

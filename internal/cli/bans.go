@@ -209,7 +209,7 @@ func bansCommand() *cobra.Command {
 
 func bansListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the bans in force", Example: "  berth bans list"}
-	return listWith(cmd, addConnection(cmd), (*client.Client).Bans, banTable)
+	return listWith(cmd, addConnection(cmd), (*client.Client).Bans, withStatus(banTable, func(b api.Ban) *api.AccessStatus { return b.Status }))
 }
 
 func bansRemoveCommand() *cobra.Command {

@@ -127,7 +127,7 @@ func grantsListCommand() *cobra.Command {
 	conn := addConnection(cmd)
 	claim := cmd.Flags().String("claim", "", "only those of this `CLAIM`")
 	list := func(berth *client.Client, ctx context.Context) ([]api.Grant, error) { return berth.Grants(ctx, *claim) }
-	return listWith(cmd, conn, list, grantTable)
+	return listWith(cmd, conn, list, withStatus(grantTable, func(g api.Grant) *api.AccessStatus { return g.Status }))
 }
 
 func grantsRemoveCommand() *cobra.Command {

@@ -77,11 +77,13 @@ type table struct {
 	w *tabwriter.Writer
 	// buffer spares a system call for each cell and its padding.
 	buffer *bufio.Writer
+	// extra, if set, gives further cells for each row in turn.
+	extra func() []any
 }
 
 func newTable(w io.Writer) *table {
 	buffer := bufio.NewWriter(w)
-	return &table{tabwriter.NewWriter(buffer, 0, 0, 2, ' ', 0), buffer}
+	return &table{w: tabwriter.NewWriter(buffer, 0, 0, 2, ' ', 0), buffer: buffer}
 }
 
 // printable keeps control characters in users' text from reaching the terminal.
@@ -96,6 +98,9 @@ func printable(text string) string {
 
 // row adds a row. An empty cell shows as a dash.
 func (t *table) row(cells ...any) {
+	if t.extra != nil {
+		cells = append(cells, t.extra()...)
+	}
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
 		texts[i] = cmp.Or(printable(fmt.Sprint(cell)), "-")

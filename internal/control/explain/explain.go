@@ -33,7 +33,7 @@ func FindNode(nodes []api.Node, text string) (api.Node, error) {
 	var found api.Node
 	var names []string
 	for _, n := range nodes {
-		if n.Name == strings.ToLower(text) || address.IsValid() && (n.Address == address || n.SecondAddress == address || n.PublicAddress == address) {
+		if n.Name == strings.ToLower(text) || n.Has(address) {
 			found, names = n, append(names, n.Name)
 		}
 	}
@@ -106,6 +106,9 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 		Node: f.Node.Name, Port: q.Port, Protocol: q.Protocol, From: q.From, Allowed: v.Allowed, Why: v.String(), Holders: []api.Holder{}, Caveats: []string{},
 		Verdict: api.Verdict{Allowed: v.Allowed, Reason: string(v.Reason), Range: v.Range, Claim: v.Claim, Port: v.Port, Source: v.Source, SourceName: v.Match.Name, Forward: v.Forward},
 	}
+	if e.Outcome = api.OutcomeDropped; v.Allowed {
+		e.Outcome = api.OutcomeGetsIn
+	}
 	f.addAccess(&e, v)
 	atTarget := rules.PassesThrough(p)
 	for _, r := range f.Ranges {
@@ -129,6 +132,7 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 		}
 	}
 	if (v.Allowed || v.Reason == firewall.ReasonUnclaimed) && len(e.Holders) > 0 && !answers {
+		e.Outcome = api.OutcomeNoAnswer
 		e.Why = fmt.Sprintf("nothing answers over %s: port %q of claim %q is only in the other IP family. By the rules alone: %s", family, e.Holders[0].Port, e.Holders[0].Claim, e.Why)
 	}
 	guard, guarded := ports.RangesOn(f.Node, f.Ranges).For(p.Protocol, p.Destination).Holding(q.Port)
@@ -165,10 +169,10 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 		e.Caveats = append(e.Caveats, "each source is limited to "+e.Range.PerSource.String())
 	}
 	if e.Allowed && e.Range != nil && !p.Local && f.Node.Status.KeptBans != "" {
-		e.Why = "not known, since the node keeps bans that the servers have lost. Unless one has this source: " + e.Why
+		e.Outcome, e.Why = api.OutcomeUnknown, "not known, since the node keeps bans that the servers have lost. Unless one has this source: "+e.Why
 	}
 	if e.Status.Cause == api.CauseKept {
-		e.Why = "not known, since the node keeps its own definition of the range. By the servers' definition: " + e.Why
+		e.Outcome, e.Why = api.OutcomeUnknown, "not known, since the node keeps its own definition of the range. By the servers' definition: "+e.Why
 	}
 	if v.Forward.IsValid() && e.Status.Firewall == api.Enforced && f.notices(api.CauseForwardStopped, p) {
 		e.Status.Firewall, e.Status.Cause = api.Pending, api.CauseForwardStopped
@@ -176,6 +180,9 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 	byHand := !atTarget && f.notices(api.CauseOpenedByHand, p)
 	if !v.Allowed && (!status.Agent || status.Bypass != "" || byHand) || status.Agent && !status.Firewall {
 		e.Allowed, e.Why = true, fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
+		if e.Outcome = api.OutcomeGetsIn; len(e.Holders) > 0 && !answers {
+			e.Outcome = api.OutcomeNoAnswer
+		}
 	}
 	return e
 }

@@ -14,6 +14,7 @@ type access struct {
 	// byClaim and byNode find the grants by their claim's name, and by its node.
 	byClaim, byNode map[string]grantSet
 	bans            map[string]versioned[api.Ban]
+	index           banIndex
 	// bansChanged is the revision of the latest change to any ban, or to who a named source has.
 	bansChanged int64
 }
@@ -28,7 +29,7 @@ type grant struct {
 type grantSet map[string]*grant
 
 func newAccess() access {
-	return access{grants: grantSet{}, byClaim: map[string]grantSet{}, byNode: map[string]grantSet{}, bans: map[string]versioned[api.Ban]{}}
+	return access{grants: grantSet{}, byClaim: map[string]grantSet{}, byNode: map[string]grantSet{}, bans: map[string]versioned[api.Ban]{}, index: newBanIndex()}
 }
 
 func (g *grant) ended(now time.Time) bool { return g.orphan || !g.Expires.After(now) }
@@ -86,6 +87,7 @@ func (a *access) claimIsNow(name, uid string) {
 
 func (s *State) applyBan(r Record) error {
 	b, err := decodeOrZero[api.Ban](r)
+	s.access.index.replace(s.access.bans[r.Name].value, b)
 	s.access.bans[r.Name], s.access.bansChanged = versioned[api.Ban]{b, r.Revision}, max(s.access.bansChanged, r.Revision)
 	if r.Deleted {
 		delete(s.access.bans, r.Name)

@@ -204,8 +204,11 @@ func (e *entry) holds(number api.HostPort) bool {
 }
 
 func matches(c api.Claim, f api.ClaimFilter) bool {
+	asked := func(p api.Port) bool {
+		return (f.Range == "" || p.Range == f.Range) && (f.Port == 0 || p.Has(f.Port)) && (f.Protocol == "" || p.Protocol.Overlaps(f.Protocol))
+	}
 	return (f.ManagedBy == "" || f.ManagedBy == c.ManagedBy || !f.ManagedBy.Foreign() && !c.Observed()) &&
-		(f.Range == "" || slices.ContainsFunc(c.Ports, func(p api.Port) bool { return p.Range == f.Range }))
+		(f.Range == "" && f.Protocol == "" || slices.ContainsFunc(c.Ports, asked))
 }
 
 // Collect appends the object that a record stands for, if it exists and
@@ -303,16 +306,21 @@ func usedOf(r api.Range, held alloc.Union) int {
 	if r.BlockSize == 0 {
 		return held.Count(r.Ports)
 	}
-	used := r.Ports.Size()
-	for block := range r.Blocks() {
-		if _, taken := held.First(block); !taken {
-			used -= r.BlockSize
-		}
-	}
-	return used
+	return usedBlocks(r, held).Size()
 }
 
-// NodePorts lists the held and the cooling numbers of a node.
+// usedBlocks returns the numbers of a range with a BlockSize that are in no free block.
+func usedBlocks(r api.Range, held alloc.Union) api.Spans {
+	var free []api.Span
+	for block := range r.Blocks() {
+		if _, taken := held.First(block); !taken {
+			free = append(free, block)
+		}
+	}
+	return r.Ports.Without(api.MergeSpans(free...))
+}
+
+// NodePorts lists the held, the cooling and the reserved numbers of a node.
 func (s *State) NodePorts(name string, now time.Time) (api.NodePorts, bool) {
 	n := s.registeredNode(name)
 	if n == nil {
@@ -320,8 +328,19 @@ func (s *State) NodePorts(name string, now time.Time) (api.NodePorts, bool) {
 	}
 	ports := api.NodePorts{Held: []api.PortUse{}, Cooling: []api.PortUse{}}
 	for e := range n.claims {
-		for p := range numbered(e.claim().Ports) {
-			ports.Held = append(ports.Held, api.PortUse{Ports: api.Spans{p.Span()}, Protocol: p.Protocol, Claim: e.name, Port: p.Name})
+		for p := range numbered(s.describe(e).Ports) {
+			ports.Held = append(ports.Held, api.PortUse{Ports: api.Spans{p.Span()}, Protocol: p.Protocol, Claim: e.name, Port: p.Name, Range: p.Range})
+		}
+	}
+	for _, r := range sortedValues(s.reservations) {
+		ports.Reserved = append(ports.Reserved, api.PortUse{Ports: api.Spans{r.span()}, Protocol: api.TCPUDP, Claim: r.Name})
+	}
+	for _, r := range s.Ranges() {
+		if r.BlockSize == 0 || !r.AppliesTo(n.Labels) {
+			continue
+		}
+		if used := usedBlocks(r, s.heldIn(n, r, alloc.Union{&s.reserved})); len(used) > 0 {
+			ports.Blocks = append(ports.Blocks, api.PortUse{Ports: used, Protocol: r.Protocols(), Range: r.Name})
 		}
 	}
 	releases := map[*release]bool{}

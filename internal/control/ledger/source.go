@@ -134,9 +134,10 @@ func (s *State) unknownToOldAgent(n *node, sc scope) string {
 		}
 	}
 	first := ""
-	for name, b := range s.access.bans {
+	for name := range s.access.index.ofSources {
+		b := s.access.bans[name]
 		inScope := func(r api.Range) bool { return b.value.Range == "" || b.value.Range == r.Name }
-		if b.value.Source != "" && slices.ContainsFunc(sc.ranges, inScope) && (first == "" || name < first) {
+		if slices.ContainsFunc(sc.ranges, inScope) && (first == "" || name < first) {
 			first = name
 		}
 	}

@@ -33,6 +33,8 @@ type State struct {
 	nodes    map[string]*node
 	claims   *btree.BTreeG[named]
 	services map[string]entrySet
+	// doubtful has the claims of services that may be unpublished for reasons of their own.
+	doubtful entrySet
 	expiring map[*entry]time.Time
 	releases map[string]*release // by uid
 
@@ -108,6 +110,7 @@ func NewState() *State {
 		nodes:          map[string]*node{},
 		claims:         btree.NewG(32, func(a, b named) bool { return a.name < b.name }),
 		services:       map[string]entrySet{},
+		doubtful:       entrySet{},
 		expiring:       map[*entry]time.Time{},
 		releases:       map[string]*release{},
 		accounts:       map[string]*account{},
@@ -263,6 +266,9 @@ func (s *State) applyClaim(r Record) error {
 		}
 		set[e] = struct{}{}
 	}
+	if mayBeWithheld(c) {
+		s.doubtful[e] = struct{}{}
+	}
 	if c.TTL != 0 {
 		s.expiring[e] = c.Expires
 	}
@@ -276,6 +282,7 @@ func (s *State) unindex(e *entry) {
 	e.node.lists.count(c, e.account.owner, -1)
 	e.account.claims -= cost(e.data)
 	delete(s.expiring, e)
+	delete(s.doubtful, e)
 	if delete(s.services[e.service], e); len(s.services[e.service]) == 0 {
 		delete(s.services, e.service)
 	}

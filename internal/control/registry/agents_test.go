@@ -88,7 +88,7 @@ func TestConfirmationsDoNotOutlastALoadOfTheData(t *testing.T) {
 	r.agents.take(beat{Node: "n1", Agent: "a", Revision: 90, Checked: true}, time.Now())
 	r.agents.reloaded(time.Now())
 	r.agents.take(beat{Node: "n1", Agent: "a", Revision: 90}, time.Now().Add(time.Second))
-	if c := r.confirmation("n1"); !c.Heard || c.Revision != 0 || r.agents.hasChecked("n1") {
+	if c := r.Confirmation("n1"); !c.Heard || c.Revision != 0 || r.agents.hasChecked("n1") {
 		t.Errorf("the confirmation is %+v, and checked is %t", c, r.agents.hasChecked("n1"))
 	}
 }

@@ -125,7 +125,7 @@ func (r *Registry) collectClaims(ch chan<- prometheus.Metric) {
 			var claims []api.Claim
 			claims, more = cursor.Next(scanStep, api.ClaimFilter{})
 			for _, c := range claims {
-				states[s.ClaimEnforcement(c, r.confirmation(c.Node)).Firewall]++
+				states[s.ClaimEnforcement(c, r.Confirmation(c.Node)).Firewall]++
 			}
 		})
 	}

@@ -11,8 +11,8 @@ import (
 	"github.com/berth/berth/internal/ports"
 )
 
-// confirmation says what this server has heard from a node's agent.
-func (r *Registry) confirmation(node string) ledger.Confirmation {
+// Confirmation says what this server has heard from a node's agent.
+func (r *Registry) Confirmation(node string) ledger.Confirmation {
 	r.agents.mu.Lock()
 	defer r.agents.mu.Unlock()
 	p, quiet := r.agents.quiet(node, time.Time{}, time.Now())
@@ -31,7 +31,7 @@ func (r *Registry) WithStatus(claims []api.Claim) {
 	for part := range slices.Chunk(claims, scanStep) {
 		r.View(func(s *ledger.State) {
 			for i, c := range part {
-				part[i].Status = new(s.ClaimStatus(c, r.confirmation(c.Node)))
+				part[i].Status = new(s.ClaimStatus(c, r.Confirmation(c.Node)))
 			}
 		})
 	}
@@ -46,7 +46,7 @@ func rangesOn(n api.Node, all []api.Range, names []string) []api.Range {
 func (r *Registry) Enforcement(node string, ranges ...string) (e api.Enforcement) {
 	r.View(func(s *ledger.State) {
 		n, _ := s.Node(node)
-		e = s.NodeEnforcement(node, rangesOn(n, s.Ranges(), ranges), r.revision, r.confirmation(node))
+		e = s.NodeEnforcement(node, rangesOn(n, s.Ranges(), ranges), r.revision, r.Confirmation(node))
 	})
 	return e
 }
@@ -59,7 +59,7 @@ func (r *Registry) WithEnforcement(usage []api.Usage, onlyNode string) {
 		if onlyNode != "" && n.Name != onlyNode {
 			continue
 		}
-		confirmed := r.confirmation(n.Name)
+		confirmed := r.Confirmation(n.Name)
 		r.View(func(s *ledger.State) {
 			for i, u := range usage {
 				each, _ := s.Range(u.Range)
@@ -69,7 +69,11 @@ func (r *Registry) WithEnforcement(usage []api.Usage, onlyNode string) {
 				// A change that is on its way to a live agent is no trouble.
 				if e := s.NodeEnforcement(n.Name, []api.Range{each}, 0, confirmed); e.Firewall != api.Enforced {
 					usage[i].NotEnforced++
-					if u.Reason == "" {
+					if e.Firewall == api.Unknown {
+						usage[i].Unknown++
+					}
+					// A node that is known to be open says more than a silent one.
+					if firstKnown := e.Firewall != api.Unknown && usage[i].NotEnforced-usage[i].Unknown == 1; u.Reason == "" || firstKnown {
 						usage[i].Reason = e.Reason
 					}
 				}
@@ -136,7 +140,7 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 		}
 	})
 	look = func(node string) (e api.Enforcement) {
-		confirmed := r.confirmation(node)
+		confirmed := r.Confirmation(node)
 		r.View(func(s *ledger.State) {
 			if w.Claim != "" {
 				e = s.ClaimEnforcement(claim, confirmed)

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
-	"slices"
-	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
@@ -14,31 +12,23 @@ import (
 func (s *Server) accessRoutes() []route {
 	granters, readers := []api.Role{api.RoleAccess}, append(observers(), api.RoleNode)
 	return []route{
-		get(route{path: "/v1/grants", summary: "List the grants in force", roles: andAccess(readers), query: append(paging(), param{"claim", "Of this claim."})}, s.listGrants),
+		get(route{path: "/v1/grants", summary: "List the grants in force", roles: andAccess(readers), query: accessFilters(param{"claim", "Of this claim."})}, s.listGrants),
 		exchange(route{method: http.MethodPut, path: "/v1/grants/{name}", summary: "Open a claim's ports to further sources, for a time", roles: granters, query: withDryRun(), creates: true}, s.putGrant),
 		remove(route{path: "/v1/grants/{name}", summary: "End a grant", roles: granters, query: withDryRun()}, s.removeGrant),
 
-		get(route{path: "/v1/bans", summary: "List the bans in force", roles: readers, query: paging()},
-			listing(s, bansWithSizes, func(b api.Ban) string { return b.Name })),
+		get(route{path: "/v1/bans", summary: "List the bans in force", roles: readers, query: accessFilters()}, s.listBans),
 		exchange(route{method: http.MethodPut, path: "/v1/bans/{name}", summary: "Shut sources out of one range or all", query: withForce(), creates: true, takesLists: true}, s.putBan),
 		remove(route{path: "/v1/bans/{name}", summary: "End a ban", query: withDryRun()}, s.removeBan),
 	}
 }
 
-func (s *Server) listGrants(c *call) (api.List[api.Grant], error) {
-	var node string
-	if err := c.narrowToNode(&node); err != nil {
-		return api.List[api.Grant]{}, err
+// maySeeGrant narrows role access to its own grants, and to those on the claims that it sees.
+func (c *call) maySeeGrant(state *ledger.State, g api.Grant) bool {
+	if c.caller.Role != api.RoleAccess || g.Owner == c.caller.Name {
+		return true
 	}
-	return listing(s, func(state *ledger.State) []api.Grant {
-		return slices.DeleteFunc(state.Grants(c.param("claim"), node, time.Now()), func(g api.Grant) bool {
-			if c.caller.Role != api.RoleAccess || g.Owner == c.caller.Name {
-				return false
-			}
-			claim, _ := state.Claim(g.Claim)
-			return !c.maySee(claim)
-		})
-	}, func(g api.Grant) string { return g.Name })(c)
+	claim, _ := state.Claim(g.Claim)
+	return c.maySee(claim)
 }
 
 func (s *Server) putGrant(c *call, g api.Grant) (api.Grant, error) {
@@ -61,15 +51,6 @@ func (s *Server) auditGrant(c *call, what string, g api.Grant, err error) {
 	if doubt, happened := outcome(err); happened && g.Name != "" {
 		s.audit(c, what+doubt, "grant", g.Name, "claim", g.Claim, "uid", g.UID, "node", g.Node, "port", g.Port, "sources", g.From, "until", g.Expires, "reason", g.Reason)
 	}
-}
-
-func bansWithSizes(state *ledger.State) []api.Ban {
-	bans := state.Bans(time.Now())
-	for i, b := range bans {
-		source, _ := state.Source(b.Source)
-		bans[i].Size = source.Networks.Len()
-	}
-	return bans
 }
 
 func (s *Server) putBan(c *call, b api.Ban) (api.Ban, error) {

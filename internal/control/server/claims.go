@@ -15,7 +15,7 @@ func (s *Server) claimRoutes() []route {
 	claimants := []api.Role{api.RoleAdapter, api.RoleWorkload}
 	uid := []param{{"uid", "Act only on the claim with this uid."}}
 	filters := append(paging(), param{"node", "On this node."}, param{"service", "Of this service."}, param{"range", "With a port in this range."},
-		param{"managedBy", "Observed from this system, or berth."}, param{"port", "That hold this number, in any protocol."})
+		param{"managedBy", "Observed from this system, or berth."}, param{"port", "That hold this number."}, param{"protocol", "With such a port in tcp, or in udp."})
 	reason := param{"reason", "Why, for the servers' log."}
 	return []route{
 		get(route{path: "/v1/claims", summary: "List claims", roles: andAccess(everyone()), query: filters}, s.listClaims),
@@ -37,6 +37,9 @@ func (s *Server) listClaims(c *call) (api.List[api.Claim], error) {
 	f.Port, err = c.port("port")
 	if err != nil {
 		return api.List[api.Claim]{}, err
+	}
+	if f.Protocol = api.Protocol(c.param("protocol")); f.Protocol != "" && f.Protocol != api.TCP && f.Protocol != api.UDP {
+		return api.List[api.Claim]{}, api.Errorf(api.CodeInvalid, "protocol=%.40s is not tcp or udp", f.Protocol).At("protocol")
 	}
 	list, err := s.registry.Claims(c.r.Context(), c.caller, f, c.param("after"), limit)
 	list.Items = slices.DeleteFunc(list.Items, func(claim api.Claim) bool { return !c.maySee(claim) })

@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"net/http"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -34,12 +35,16 @@ func (s *Server) nodeRoutes() []route {
 			return rt.handle(c)
 		}
 	}
-	return append(routes, get(route{path: "/v1/nodes", summary: "List nodes", roles: everyone(), query: paging()}, s.listNodes))
+	return append(routes, get(route{path: "/v1/nodes", summary: "List nodes", roles: everyone(), query: append(paging(), param{"address", "That have this IP address."})}, s.listNodes))
 }
 
 func (s *Server) listNodes(c *call) (api.List[api.Node], error) {
+	address, err := netip.ParseAddr(c.param("address"))
+	if err != nil && c.r.URL.Query().Has("address") {
+		return api.List[api.Node]{}, api.Errorf(api.CodeInvalid, "address=%.60s is not an IP address", c.param("address")).At("address")
+	}
 	list, err := listing(s, func(state *ledger.State) []api.Node {
-		return slices.DeleteFunc(state.Nodes(), func(n api.Node) bool { return !c.caller.AllowsNode(n.Name) })
+		return slices.DeleteFunc(state.Nodes(), func(n api.Node) bool { return !c.caller.AllowsNode(n.Name) || address.IsValid() && !n.Has(address) })
 	}, func(n api.Node) string { return n.Name })(c)
 	for i, n := range list.Items {
 		list.Items[i] = s.registry.WithPulse(n)

@@ -95,7 +95,7 @@ func access() [][3]string {
 		{"DELETE /v1/claims/{name}", "admin.n2", ""},
 		// Another owner's claims.
 		{"GET /v1/claims/{name}", "admin", "access adapter node reader"},
-		{"GET /v1/claims/{name}/access", "admin", "adapter node reader"},
+		{"GET /v1/claims/{name}/access", "admin", "access adapter node reader"},
 		{"GET /v1/wait", "?claim=admin", "access adapter node reader"},
 		{"GET /v1/claims/{name}", "admin-2", "access adapter reader"},
 		{"PUT /v1/claims/{name}", `admin {"node":"n1","ready":false,"ports":[{}]}`, ""},
@@ -125,6 +125,9 @@ func access() [][3]string {
 		{"GET /v1/explain", "?node=n1&port=7099&from=10.1.0.7", "adapter node reader"},
 		{"GET /v1/explain", "?node=10.0.0.2&port=7099&from=10.1.0.7", "adapter reader"},
 		{"GET /v1/overview", "", mostTokens},
+		{"GET /v1/overview/services", "", mostTokens},
+		{"GET /v1/overview/address", "?source=10.1.0.7", "adapter node reader"},
+		{"GET /v1/overview/visitor", "", anyToken},
 		{"GET /v1/nodes", "", mostTokens},
 		{"GET /v1/nodes/{name}", "n1", mostTokens},
 		{"GET /v1/nodes/{name}", "n2", "adapter reader"},

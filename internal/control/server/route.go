@@ -192,7 +192,7 @@ const (
 )
 
 func paging() []param {
-	return []param{{"limit", "Items on a page, up to 10000; 1000 by default."}, {"after", "The next value of the page before."}, {"search", "With this text in the name; for claims, also in the service or node."}}
+	return []param{{"limit", "Items on a page, up to 10000; 1000 by default."}, {"after", "The next value of the page before."}, {"search", "With this text in the name; for claims, also in the service or node; for grants and bans, also in a source."}}
 }
 
 func (c *call) limit() (int, error) {
@@ -210,12 +210,17 @@ func (c *call) limit() (int, error) {
 // page cuts the asked page out of a whole listing that is in order of name.
 // It may reuse the listing's memory.
 func page[T any](c *call, items []T, name func(T) string) (api.List[T], error) {
+	if search := strings.ToLower(c.param("search")); search != "" {
+		items = slices.DeleteFunc(items, func(item T) bool { return !strings.Contains(strings.ToLower(name(item)), search) })
+	}
+	return cutPage(c, items, name)
+}
+
+// cutPage is page for a listing that has been searched already.
+func cutPage[T any](c *call, items []T, name func(T) string) (api.List[T], error) {
 	limit, err := c.limit()
 	if err != nil {
 		return api.List[T]{}, err
-	}
-	if search := strings.ToLower(c.param("search")); search != "" {
-		items = slices.DeleteFunc(items, func(item T) bool { return !strings.Contains(strings.ToLower(name(item)), search) })
 	}
 	start, found := slices.BinarySearchFunc(items, c.param("after"), func(item T, after string) int { return strings.Compare(name(item), after) })
 	if found {

@@ -118,7 +118,7 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 			concerned.Port = q.Port
 		}
 		if unknown == nil {
-			facts.Grants, facts.Bans = state.Grants("", facts.Node.Name, time.Now()), state.Bans(time.Now())
+			facts.Grants, facts.Bans = state.Grants("", facts.Node.Name, time.Now()), state.BansAround(q.From, time.Now())
 		}
 	})
 	if err = cmp.Or(err, unknown, c.mayUseNode(facts.Node.Name)); err != nil {

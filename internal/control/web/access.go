@@ -5,6 +5,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/discovery"
+	"github.com/berth/berth/internal/ports"
 )
 
 // Access says where the ports of a claim are dialled, and who is meant to reach them.
@@ -41,7 +42,7 @@ func AccessTo(c api.Claim, n api.Node, ranges []api.Range) Access {
 			port.PublicDial = public
 		}
 		for _, r := range ranges {
-			if p.HostPort != 0 && r.AppliesTo(n.Labels) && r.Ports.Overlaps(p.Span()) {
+			if r.AppliesTo(n.Labels) && (ports.Has(r, p) || r.IsOther() && r.Name == p.Range) {
 				port.Ranges = append(port.Ranges, r)
 			}
 		}

@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"path"
 	"time"
+
+	"github.com/berth/berth/api"
 )
 
 //go:embed assets
@@ -36,4 +38,11 @@ func Serve(w http.ResponseWriter, r *http.Request, name string) bool {
 	header.Set("Cache-Control", "no-cache")
 	http.ServeContent(w, r, name, time.Time{}, bytes.NewReader(data))
 	return true
+}
+
+// Visitor tells the page whom it serves.
+type Visitor struct {
+	api.Info
+	// May lists the routes that the visitor's role may call, as in "GET /v1/claims".
+	May []string `json:"may"`
 }

@@ -135,6 +135,6 @@ func (s *site) photographEveryWay(name string) {
 	}
 	s.photograph(name + "-phone-dark")
 	s.prefer("light")
-	s.do(chromedp.EmulateViewport(1200, 800))
+	s.do(chromedp.EmulateViewport(1280, 800))
 	s.photograph(name + "-light")
 }

@@ -116,7 +116,7 @@ func TestThePage(t *testing.T) {
 	s.await(`document.querySelector('.port[data-key="7280"]').title`, "another program listens")
 	s.do(chromedp.EmulateViewport(1200, 660))
 	s.photograph("node")
-	s.do(chromedp.KeyEvent(kb.Tab + kb.Tab + kb.Tab + kb.ArrowRight + kb.ArrowRight))
+	s.do(chromedp.KeyEvent(kb.Tab + kb.Tab + kb.Tab + kb.Tab + kb.ArrowRight + kb.ArrowRight))
 	s.shows("7002: TCP free; UDP cooling after arena-3")
 	s.put(arena(62, 1))
 	s.shows("55 of 100 held")
@@ -174,7 +174,7 @@ func TestThePage(t *testing.T) {
 }
 
 // BenchmarkTargetWebPage times, in the browser, a change from the list of
-// nodes to each other view, with 100,000 claims on 100 nodes and with 1,000.
+// nodes to each other view, with 100,000 claims on 100 nodes and as many bans, and with 1,000.
 // It reports the slowest view's median, and its ratio to the small cluster's.
 // Then it times the summaries with 10,000 nodes.
 func BenchmarkTargetWebPage(b *testing.B) {
@@ -214,11 +214,18 @@ func (s *site) slowestViewWith(have, want int) (milliseconds float64) {
 			_, err := s.berth.PutClaim(s.t.Context(), c)
 			return err
 		})
+		group.Go(func() error {
+			from := netip.AddrFrom4([4]byte{100, 64 + byte(i>>16), byte(i >> 8), byte(i)}).String()
+			_, err := s.berth.PutBan(s.t.Context(), api.Ban{Name: from, From: []api.Source{api.Source(from)}})
+			return err
+		})
 	}
 	must(s.t, group.Wait())
+	s.grant("home", "arena-1", "100.64.0.0/24")
 	return s.slowestOf(
 		"ranges", "nodes?only=trouble", "nodes/edge-1", "claims", "claims/arena-1", "claims?search=nothing-has-this", "claims?search=7005", "claims?search=60000",
-		"ports/7005?node=edge-1", "explain?node=edge-1&port=7005&from=10.1.0.7", "services", "services/arena-1",
+		"ports/7005?node=edge-1", "explain?node=edge-1&port=7005&from=10.1.0.7", "services", "services/arena-1", "services?only=trouble",
+		"grants", "bans", "bans?search=nothing-has-this", "bans?search=100.64.0.7", "sources", "servers",
 	)
 }
 

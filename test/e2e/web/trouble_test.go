@@ -210,7 +210,7 @@ func TestPortsLeadToTheirHoldersAndToAnExplanation(t *testing.T) {
 	hold("outsider", "edge-1", "", api.Port{HostPort: 9999})
 
 	t.Log("a search for a number finds its holders")
-	s.do(chromedp.KeyEvent("/" + kb.Backspace + "7105/tcp"))
+	s.do(chromedp.KeyEvent("/" + kb.Backspace + "7105"))
 	s.await(firstColumn, "[elsewhere stream voice]")
 
 	t.Log("a square leads to all its holders")

@@ -3,11 +3,16 @@
 // A view asks for one page of what it shows, once a second, and is redrawn only
 // when the answer differs. So the cost does not grow with the cluster.
 
-import { get, token } from "./api.js";
+import { steerActions } from "./actions.js";
+import { Refusal, token } from "./api.js";
 import { h, href } from "./dom.js";
 import { patchChildren } from "./patch.js";
 import { steerPortMaps } from "./portmap.js";
-import { views } from "./views.js";
+import { withSearch } from "./search.js";
+import { inWords } from "./time.js";
+import { firstSection, sections } from "./views.js";
+import { forgetVisitor, loadVisitor, may, setVisitor, visitor } from "./visitor.js";
+import { refusalText } from "./words.js";
 
 const refreshEvery = 1000;
 // A server that hangs gives no error for a while, so age alone marks data as stale.
@@ -21,9 +26,9 @@ let drawn = null; // what is on screen: {hash, json, at, failed}
 function route() {
   const [path, query] = location.hash.slice(2).split("?");
   const [given, encoded = ""] = path.split("/");
-  const section = Object.hasOwn(views, given) ? given : "ranges";
+  const section = Object.hasOwn(sections, given) ? given : firstSection(visitor()?.role);
   const name = new URLSearchParams(`name=${encoded}`).get("name");
-  const view = (name && views[section].one) || views[section].all;
+  const view = withSearch((name && sections[section].one) || sections[section].all);
   return { section, name, view, params: Object.fromEntries(new URLSearchParams(query)) };
 }
 
@@ -32,16 +37,15 @@ function say(id, text) {
   if ($(id).textContent !== text) $(id).textContent = text;
 }
 
-function inWords(milliseconds) {
-  const seconds = Math.round(milliseconds / 1000);
-  if (seconds < 120) return `${seconds} s`;
-  return seconds < 7200 ? `${Math.floor(seconds / 60)} min` : `${Math.floor(seconds / 3600)} h`;
-}
-
 function markAge() {
   const stale = drawn !== null && (drawn.failed || Date.now() - drawn.at > staleAfter);
   $("content").classList.toggle("stale", stale);
   say("age", stale ? `This is ${inWords(Date.now() - drawn.at)} old, and may be out of date.` : "");
+}
+
+function markLoading(loading) {
+  $("content").ariaBusy = loading;
+  $("loading").hidden = !loading || $("content").hasChildNodes();
 }
 
 function clear() {
@@ -52,7 +56,7 @@ function clear() {
 
 function draw(data, here) {
   const json = JSON.stringify(data);
-  if (drawn?.hash !== location.hash || drawn.json !== json) {
+  if (drawn?.hash !== location.hash || drawn.json !== json || $("content").querySelector(".countdown")) {
     const hadFocus = $("content").contains(document.activeElement);
     patchChildren($("content"), h("div", {}, here.view.draw(data, here)));
     if (hadFocus && !$("content").contains(document.activeElement)) $("title").focus({ preventScroll: true });
@@ -77,7 +81,10 @@ function abandonRefresh() {
 function signOut(why) {
   abandonRefresh();
   token.clear();
+  forgetVisitor();
+  showHeading();
   clear();
+  say("outcome", "");
   say("notice", why);
   say("incomplete", "");
   $("view").hidden = true;
@@ -91,21 +98,37 @@ function failed(error, incomplete) {
   if (refused || drawn?.hash !== location.hash) clear();
   else drawn.failed = true;
   markAge();
-  if (refused) say("notice", error.message);
+  if (refused) say("notice", refusalText(error));
   else if (error.status === 503 && incomplete) say("notice", "This cannot be shown until the data is complete. Proxies keep the endpoints that they have.");
-  else if (error.status) say("notice", `The server cannot answer now: ${error.message}`);
+  else if (error.status) say("notice", `The server cannot answer now. ${refusalText(error)}`);
   else say("notice", `The server does not answer: ${error.message}`);
+}
+
+async function load(here) {
+  if (!may(sections[here.section].needs)) throw new Refusal(403, `your role, ${visitor().role}, may not see this`);
+  return here.view.load(here);
+}
+
+// greet learns who the visitor is, which decides the tabs and the first screen.
+async function greet(mine) {
+  const it = await loadVisitor();
+  if (mine !== latest) return it;
+  const changed = visitor()?.role !== it.role;
+  setVisitor(it);
+  if (changed) showHeading();
+  return it;
 }
 
 async function refresh() {
   abandonRefresh();
   const mine = latest;
-  const here = route();
-  const [info, loaded] = await Promise.allSettled([get("info"), here.view.load(here)]);
+  const greeted = greet(mine);
+  const [info, loaded] = await Promise.allSettled([greeted, visitor() ? load(route()) : greeted.then(() => load(route()))]);
   if (mine !== latest) return;
+  markLoading(false);
   const error = loaded.reason ?? info.reason;
   if (error?.status === 401) {
-    signOut(token.get() ? error.message : "");
+    signOut(refusalText(error));
     return;
   }
   timer = setTimeout(() => document.hidden || refresh(), refreshEvery);
@@ -117,26 +140,32 @@ async function refresh() {
     return;
   }
   say("notice", "");
-  draw(loaded.value, here);
+  draw(loaded.value, route());
 }
 
 const refreshIfSignedIn = () => $("sign-in").hidden && refresh();
 
-function navigate() {
-  const { section, name, view, params } = route();
-  for (const tab of document.querySelectorAll("nav a")) {
-    tab.ariaCurrent = tab.hash === `#/${section}` ? "page" : null;
-  }
+function showHeading() {
+  const { section, name, view } = route();
+  const tabs = Object.entries(sections).filter(([, { tab, needs }]) => tab && may(needs));
+  patchChildren($("tabs"), h("nav", {}, tabs.map(([key, { tab }]) => h("a", { href: href(key), "data-key": key, "aria-current": key === section && "page" }, tab))));
   const title = view.title ?? `${view.titlePrefix ?? ""}${name}`;
   $("title").textContent = title;
   document.title = `${title} · Berth`;
-  $("search").hidden = !view.searchable;
+}
+
+function navigate() {
+  const { section, params } = route();
+  showHeading();
+  say("outcome", "");
   $("search").value = params.search ?? "";
   $("question").hidden = section !== "explain";
   for (const field of $("question").querySelectorAll("[name]")) {
     field.value = params[field.name] ?? field.dataset.default ?? "";
   }
   clear(); // the last view's data must not stand under this one's title
+  say("notice", "");
+  markLoading(true);
   refreshIfSignedIn();
 }
 
@@ -150,14 +179,15 @@ document.addEventListener("visibilitychange", () => {
   if (!document.hidden) refreshIfSignedIn();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "/" && !(event.target instanceof HTMLInputElement) && !$("search").hidden) {
+  if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
     event.preventDefault();
     $("search").focus();
   }
 });
 $("search").addEventListener("input", () => {
-  const { section, params } = route();
-  history.replaceState(null, "", href(section, "", { ...params, search: $("search").value.trim(), after: "" }));
+  const { section, name, params } = route();
+  markLoading(true);
+  history.replaceState(null, "", href(section, name, { ...params, search: $("search").value.trim(), after: "" }));
   abandonRefresh();
   timer = setTimeout(refresh, 120);
 });
@@ -165,7 +195,9 @@ $("question").addEventListener("submit", (event) => {
   event.preventDefault();
   const answers = [...new FormData($("question"))].map(([name, value]) => [name, value.trim()]);
   history.replaceState(null, "", href("explain", "", Object.fromEntries(answers)));
+  $("search").value = "";
   clear();
+  markLoading(true);
   refresh();
 });
 $("sign-in").addEventListener("submit", async (event) => {
@@ -178,4 +210,9 @@ $("sign-in").addEventListener("submit", async (event) => {
 $("sign-out").addEventListener("click", () => signOut(""));
 setInterval(markAge, refreshEvery);
 steerPortMaps($("content"));
+steerActions($("content"), (sentence, refused) => {
+  say("outcome", sentence);
+  $("outcome").className = refused ? "bad" : "good";
+  refreshIfSignedIn();
+});
 navigate();

@@ -17,8 +17,10 @@ export function href(section, name = "", params = {}) {
   return `#/${section}${name && "/" + encodeURIComponent(name)}${query && "?" + query}`;
 }
 
-export const link = (section, name) => name && h("a", { href: href(section, name) }, name);
-export const badge = (text, tone = "") => h("span", { class: `badge ${tone}`, "data-key": text }, text);
+// whole keeps a word or an address on one line, unless it is too long for a column. Then it may break after its dots.
+const fits = (text) => text.length <= 24;
+export const whole = (text) => text && (fits(text) ? h("span", { class: "whole" }, text) : h("span", {}, text.split(/(?<=\.)/).map((part) => [part, h("wbr")])));
+export const badge = (text, tone = "") => h("span", { class: `badge ${tone} ${fits(text) ? "whole" : ""}`, "data-key": text }, text);
 export const muted = (text) => h("span", { class: "muted" }, text);
 export const number = (n) => n.toLocaleString("en");
 export const labels = (pairs = {}) => Object.keys(pairs).sort().map((key) => badge(`${key}=${pairs[key]}`));
@@ -28,7 +30,7 @@ export const labels = (pairs = {}) => Object.keys(pairs).sort().map((key) => bad
 export function table(rows, columns, empty) {
   if (!rows.length) return h("p", { class: "empty" }, empty);
   const entries = Object.entries(columns);
-  const key = (row) => [row.claim, row.name].join(" ");
+  const key = (row) => row.key ?? [row.claim, row.name].join(" ");
   return h("table", {},
     h("thead", {}, h("tr", {}, entries.map(([heading]) => h("th", { scope: "col" }, heading)))),
     h("tbody", {}, rows.map((row) => h("tr", { "data-key": key(row) }, entries.map(([heading, cell]) => {

@@ -1,18 +1,25 @@
 // The pieces that several views share. Each shows what the servers decided, and decides nothing.
 
 import { get } from "./api.js";
-import { badge, h, href, link, muted, number, table } from "./dom.js";
+import { badge, h, href, muted, number, table, whole } from "./dom.js";
+import { may } from "./visitor.js";
 
 export const pageSize = 50;
 export const everything = { limit: 10000 };
 export const one = (section, name) => `${section}/${encodeURIComponent(name)}`;
 
-const tones = { enforced: "good", pending: "warn", draining: "warn" };
+// link gives plain text for a thing that the visitor's role may not open.
+export const link = (section, name) => name && (may(`GET /v1/${section}/{name}`) ? h("a", { href: href(section, name) }, whole(name)) : whole(name));
+export const section = (title, ...content) => h("section", { class: "part", "data-key": title }, h("h2", {}, title), content);
+export const rangePorts = (r) => h("code", {}, whole(r.protocol ? `${r.ports}/${r.protocol}` : r.ports));
+export const withUsage = (list, usage) => list.items.map((range) => ({ ...range, usage: usage?.items.find((u) => u.range === range.name) }));
+
+const tones = { enforced: "good", pending: "warn", draining: "warn", degraded: "warn", idle: "warn" };
 export const stateBadge = (state) => badge(state, tones[state] ?? "bad");
 export const reason = (text) => text && h("div", { class: "reason muted" }, text);
 export const enforcement = (status) => [stateBadge(status.firewall), reason(status.reason)];
 export const notEnforced = (why, where = "") => [badge(`not enforced${where}`, "bad"), reason(why)];
-export const explainLink = (question, text = "Does an address reach it?") => h("a", { href: href("explain", "", question) }, text);
+export const explainLink = (question, text = "Does an address reach it?") => may("GET /v1/explain") && h("a", { href: href("explain", "", question) }, text);
 
 export function sources({ allow }) {
   const shown = 8;
@@ -26,7 +33,8 @@ export function sources({ allow }) {
 // audience never gives a range's sources without saying so if they are not enforced.
 export function audience(range, firewall) {
   if (firewall === "enforced") return ["Open to ", sources(range)];
-  return ["Meant to be open to ", sources(range), firewall === "pending" ? badge("not confirmed yet", "warn") : notEnforced()];
+  const doubt = { pending: "not confirmed yet", unknown: "not known" }[firewall];
+  return ["Meant to be open to ", sources(range), doubt ? badge(doubt, "warn") : notEnforced()];
 }
 
 export const hostPorts = (p) => p.hostPort && `${p.hostPort}${p.count > 1 ? `-${p.hostPort + p.count - 1}` : ""}/${p.protocol}`;
@@ -50,45 +58,35 @@ export const pages = (section, name, params, next) => h("p", { class: "pages" },
   params.after && h("a", { href: href(section, name, { ...params, after: "" }) }, "First page"),
   next && h("a", { href: href(section, name, { ...params, after: next }), rel: "next", "data-key": "next" }, "Next page"));
 
-// trouble sums up an overview. Each count leads to its nodes.
-export function trouble({ nodes, inTrouble, troubles, confirming }) {
-  if (!nodes) return null;
-  const all = `${number(nodes)} ${nodes === 1 ? "node" : "nodes"}`;
-  const underWay = confirming > 0 && muted(`${number(confirming)} yet to confirm the latest change`);
-  if (!inTrouble) return h("p", { class: "summary" }, h("span", {}, `${all}, none in trouble`), underWay);
-  const only = (name, attributes, text) => h("a", { href: href("nodes", "", { only: name }), "data-key": name, ...attributes }, text);
+// troubleSummary sums up the overview of a section, which counts under that section's name. Each count leads to its things.
+export function troubleSummary(within, noun, overview, note) {
+  const { [within]: count, inTrouble, troubles } = overview;
+  if (!count) return null;
+  const all = `${number(count)} ${count === 1 ? noun : within}`;
+  if (!inTrouble) return h("p", { class: "summary" }, h("span", {}, `${all}, none in trouble`), note);
+  const only = (name, attributes, text) => h("a", { href: href(within, "", { only: name }), "data-key": name, ...attributes }, text);
   return h("p", { class: "summary" },
     only("trouble", { class: "bad" }, `${number(inTrouble)} of ${all} in trouble`),
-    troubles.map((t) => only(t.trouble, { class: `badge ${tones[t.trouble] ?? "bad"}` }, `${number(t.nodes)} ${t.trouble}`)),
-    underWay);
+    troubles.map((t) => only(t.trouble, { class: `badge ${tones[t.trouble] ?? "bad"}` }, `${number(t[within])} ${t.trouble}`)),
+    note);
 }
 
-// portIn returns the number in 7003 or 7003/tcp, and nothing for any other text.
-function portIn(text = "") {
-  const port = text.match(/^([1-9]\d*)(\/(tcp|udp))?$/i)?.[1];
-  return Number(port) <= 65535 ? port : undefined;
+export const nodeTrouble = (overview) => troubleSummary("nodes", "node", overview, overview.confirming > 0 && muted(`${number(overview.confirming)} yet to confirm the latest change`));
+
+// listed draws one page of a collection, below the filters that are set.
+export function listed({ items, next }, { section: within, params }, columns, empty) {
+  const remove = (name) => h("a", { class: "badge", href: href(within, "", { ...params, [name]: "", after: "" }), title: "Remove this filter" }, `${name}: ${params[name]} ×`);
+  return [
+    ["only", "range", "node", "service", "port", "protocol", "claim", "source"].filter((name) => params[name]).map(remove),
+    table(items, columns, Object.values(params).some(Boolean) ? "Nothing matches." : empty),
+    pages(within, "", params, next),
+  ];
 }
 
-// searchable lets a view be searched. A number also finds the holders of that port.
-export const searchable = (view) => ({
-  ...view,
-  searchable: true,
-  async load(here) {
-    const { search, node, after } = here.params;
-    const port = portIn(search);
-    const [data, holders] = await Promise.all([view.load(here), port && !after && get("claims", { port, node, limit: pageSize })]);
-    return { data, holders };
-  },
-  draw({ data, holders }, here) {
-    const { search, node } = here.params;
-    const port = portIn(search);
-    return [
-      holders && h("section", { class: "holders" },
-        h("h2", {}, "Holders of ", h("a", { href: href("ports", port, { node }) }, `port ${port}`)),
-        table(holders.items, claimColumns, "No claim holds it."),
-        pages("ports", port, { node }, holders.next),
-        h("h2", {}, `Names with ${search}`)),
-      view.draw(data, here),
-    ];
-  },
+// listing is the view of a collection of the API. Columns that depend on the visitor come as a function.
+export const listing = (path, title, columns, empty) => ({
+  title,
+  filters: true,
+  load: ({ params }) => get(path, { ...params, limit: pageSize }),
+  draw: (list, here) => listed(list, here, typeof columns === "function" ? columns() : columns, empty),
 });

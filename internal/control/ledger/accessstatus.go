@@ -1,0 +1,102 @@
+package ledger
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/ports"
+)
+
+// worstOf sums up the enforcement of something on several nodes.
+type worstOf struct {
+	api.Enforcement
+	// nodes counts all, and alike those in the worst state.
+	nodes, alike int
+}
+
+func (w *worstOf) add(e api.Enforcement) {
+	rank := func(e api.Enforcement) int {
+		return slices.Index([]api.FirewallState{api.Enforced, api.Pending, api.Unknown, api.Unguarded}, e.Firewall)
+	}
+	if w.nodes++; rank(e) > rank(w.Enforcement) {
+		w.Enforcement, w.alike = e, 0
+	}
+	if e.Firewall == w.Firewall {
+		w.alike++
+	}
+}
+
+func (w worstOf) status() api.AccessStatus {
+	switch {
+	case w.Firewall == api.Enforced:
+		w.Reason = ""
+	case w.nodes > 1:
+		w.Reason = fmt.Sprintf("on %d of %d nodes: %s", w.alike, w.nodes, w.Reason)
+	}
+	return api.AccessStatus{State: api.AccessState(w.Firewall), Reason: w.Reason}
+}
+
+// GrantStatus says whether the kernels have a grant, and names the ranges in which it opens ports.
+func (s *State) GrantStatus(g api.Grant, confirmed func(node string) Confirmation) (api.AccessStatus, []string) {
+	var worst worstOf
+	ranges := map[string]bool{}
+	if c, live := s.Claim(g.Claim); live {
+		c.Ports = slices.DeleteFunc(g.Ports(c), func(p api.Port) bool { return p.Range == "" })
+		for _, p := range c.Ports {
+			ranges[p.Range] = true
+		}
+		if len(c.Ports) > 0 {
+			worst.add(s.ClaimEnforcement(c, confirmed(c.Node)))
+		}
+	}
+	if worst.nodes == 0 {
+		return api.AccessStatus{State: api.AccessIdle, Reason: "no port that it names is in a range"}, nil
+	}
+	return worst.status(), slices.Sorted(maps.Keys(ranges))
+}
+
+// BanStatuses returns a function that says whether the kernels have a ban. It
+// looks at the nodes once for each range, and is good until the State changes.
+func (s *State) BanStatuses(confirmed func(node string) Confirmation) func(api.Ban) api.AccessStatus {
+	type reach struct {
+		worstOf
+		// revision is how far all nodes have come, and slowest one that has come no further.
+		revision int64
+		slowest  string
+	}
+	all, byRange := s.Ranges(), map[string]*reach{}
+	reachOf := func(rangeName string) *reach {
+		r := &reach{revision: math.MaxInt64}
+		for _, n := range s.Nodes() {
+			ranges := slices.DeleteFunc(ports.RangesOn(n, all), func(r api.Range) bool { return rangeName != "" && r.Name != rangeName })
+			if len(ranges) == 0 {
+				continue
+			}
+			c := confirmed(n.Name)
+			r.add(s.NodeEnforcement(n.Name, ranges, 0, c))
+			if c.Revision < r.revision {
+				r.revision, r.slowest = c.Revision, n.Name
+			}
+		}
+		return r
+	}
+	return func(b api.Ban) api.AccessStatus {
+		if byRange[b.Range] == nil {
+			byRange[b.Range] = reachOf(b.Range)
+		}
+		r := byRange[b.Range]
+		_, defined := s.ranges[b.Range]
+		switch {
+		case r.nodes == 0 && b.Range != "" && !defined:
+			return api.AccessStatus{State: api.AccessIdle, Reason: fmt.Sprintf("there is no range %q, so it holds nowhere", b.Range)}
+		case r.nodes == 0:
+			return api.AccessStatus{State: api.AccessIdle, Reason: "no node has a range that it is for"}
+		case r.Firewall == api.Enforced && r.revision < s.access.bans[b.Name].revision:
+			return api.AccessStatus{State: api.AccessState(api.Pending), Reason: fmt.Sprintf("the agent of node %s has not confirmed it yet", r.slowest)}
+		}
+		return r.status()
+	}
+}

@@ -1,0 +1,27 @@
+// Shows moments and the time left.
+
+import { now } from "./api.js";
+import { h, muted } from "./dom.js";
+
+export function inWords(milliseconds) {
+  const seconds = Math.floor(milliseconds / 1000);
+  if (seconds < 120) return `${seconds} s`;
+  if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+}
+
+// Swedish writes dates as ISO 8601 does.
+const clock = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "medium" });
+const zone = new Intl.DateTimeFormat("en", { timeZoneName: "short" });
+
+// momentText is in the visitor's time zone, and names that.
+export const momentText = (text) => `${clock.format(new Date(text))} ${zone.formatToParts(new Date(text)).at(-1).value}`;
+export const moment = (text) => h("time", { datetime: text }, momentText(text).split(" ").map((part) => [h("span", { class: "whole" }, part), " "]));
+
+// timeLeft counts down, since a view that has one is redrawn at every refresh.
+export function timeLeft(expires) {
+  const left = new Date(expires) - now();
+  return h("span", { class: "countdown whole" }, left > 0 ? `${inWords(left)} left` : "ended");
+}
+
+export const until = (expires) => (expires ? [timeLeft(expires), h("div", { class: "reason muted" }, moment(expires))] : muted("no end"));

@@ -1,0 +1,104 @@
+//go:build e2e && linux
+
+package web_test
+
+import (
+	"fmt"
+	"syscall"
+	"testing"
+
+	"github.com/berth/berth/api"
+)
+
+func TestASearchFindsOnlyWhatWasAsked(t *testing.T) {
+	s := smallSite(t, 2)
+	s.put(api.Claim{Name: "stream", Node: "edge-1", Ports: []api.Port{{HostPort: 7105}, {Name: "game", HostPort: 7005}}})
+	s.put(api.Claim{Name: "voice", Node: "edge-1", Ports: []api.Port{{HostPort: 7105, Protocol: api.UDP}}})
+	s.put(api.Claim{Name: "elsewhere", Node: "edge-2", Ports: []api.Port{{HostPort: 7105}}})
+	for _, c := range [][3]string{
+		{"claims", "7105/udp", "[voice]"}, {"claims?range=game", "7105", "[]"}, {"claims?range=tools", "7105/tcp", "[elsewhere stream]"},
+		{"claims", "edge-2:7105", "[elsewhere]"}, {"servers", "10.0.0.1:7105/tcp", "[stream]"},
+	} {
+		s.visit(c[0])
+		s.search(c[1])
+		s.await(`document.querySelector(".holders") && `+firstColumn, c[2])
+	}
+	t.Log("a name is found in the other lists too")
+	s.open("#/ranges?search=voi")
+	s.follow(`#content a[href="#/claims/voice"]`)
+	s.await("document.title", "voice")
+}
+
+func TestServicesInTroubleComeFirst(t *testing.T) {
+	s := smallSite(t, 2)
+	for i := range 120 {
+		node := "edge-1"
+		if i%50 == 19 {
+			node = "edge-2"
+		}
+		s.put(api.Claim{Name: fmt.Sprint("c", i), Service: fmt.Sprintf("s%03d", i), Node: node, Ports: []api.Port{{Range: "tools"}}})
+	}
+	s.put(api.Claim{Name: "starting", Service: "s100", Node: "edge-1", Ready: new(false), Ports: []api.Port{{Range: "tools"}}})
+	s.drain("edge-2")
+	s.open("#/services")
+	s.await(firstColumn, "[s019 s069 s119 s100 s000 ")
+	s.shows("4 of 120 services in trouble")
+	s.photographEveryWay("services")
+	s.follow(`.summary [data-key=down]`)
+	s.await(firstColumn, "[s019 s069 s119]")
+}
+
+func TestTheMapCountsAsTheRangesDo(t *testing.T) {
+	s := smallSite(t, 1)
+	for _, r := range []api.Range{
+		{Name: "blocks", Ports: api.Spans{{First: 8000, Last: 8039}}, BlockSize: 10},
+		{Name: "voice", Ports: api.Spans{{First: 8100, Last: 8109}}, Protocol: api.UDP},
+		{Name: "rest", Ports: api.OtherPorts(), ManagedBy: api.ManagedByDocker},
+	} {
+		_, err := s.berth.PutRange(t.Context(), r)
+		must(t, err)
+	}
+	_, err := s.berth.Reserve(t.Context(), api.Reservation{Name: "lobby", HostPort: 7007})
+	must(t, err)
+	s.put(api.Claim{Name: "wide", Node: "edge-1", Ports: []api.Port{{Range: "blocks", Count: 3}, {Name: "tcp", HostPort: 8100}}})
+	s.put(api.Claim{Name: "box.edge-1", Node: "edge-1", ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 5432}}})
+	counts := map[string]string{"game": "1 of 100", "blocks": "10 of 40", "voice": "0 of 10"}
+	for name, count := range counts {
+		s.await(row(name), count)
+	}
+	s.open("#/nodes/edge-1")
+	for name, count := range counts {
+		s.await(fmt.Sprintf(`document.querySelector("[data-key=%s] .about")?.innerText`, name), count)
+	}
+	for square, text := range map[string]string{"[data-key=game] [data-key='7007']": "reserved for lobby", "[data-key=blocks] [data-key='8009']": "rest of a block", "[data-key=voice] [data-key='8100']": "8100: free", ".outside [data-key='8100']": "wide", "[data-key=rest] [data-key='5432']": "box"} {
+		s.await(fmt.Sprintf(`document.querySelector(%q)?.title`, square), text)
+	}
+	s.photographEveryWay("reserved")
+
+	t.Log("the squares have numbers, and a search leaves those that match")
+	const squares = `"[" + [...document.querySelectorAll(".ports .port")].map((it) => it.innerText).join(" ") + "]"`
+	s.search("wid")
+	s.await(squares, "[8000 8001 8002 8100]")
+	s.search("7250")
+	s.await(squares, "[7250]")
+}
+
+func TestLoadingAndErrorsSpeakOfThePage(t *testing.T) {
+	s := smallSite(t, 1)
+	s.shows("7000-7099")
+	s.server.Signal(syscall.SIGSTOP)
+	s.open("#/nodes")
+	s.shows("Loading")
+	s.server.Signal(syscall.SIGCONT)
+	s.shows("edge-1")
+	s.await(`document.body.innerText.includes("Loading")`, "false")
+	for view, text := range map[string]string{"claims/nope": `There is no claim "nope"`, "explain?node=nope&port=1&from=10.0.0.9": "No node has the name", "explain?node=edge-1&port=1&from=x": `From: "x" is not an IP address`} {
+		s.open("#/" + view)
+		s.await(`document.querySelector("#notice").innerText`, text)
+		s.lacks("list them with")
+	}
+	s.follow("#sign-out")
+	s.signIn("wrong")
+	s.shows("unknown or has been revoked")
+	s.lacks("--token-file")
+}
