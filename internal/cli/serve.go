@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,6 +30,7 @@ import (
 type serverFlags struct {
 	apiAddress, xdsAddress, dnsAddress string
 	tokenFile, certFile, keyFile       string
+	history                            api.Duration
 	// config has what the flags set directly. A command may add to it, and start completes it.
 	config serve.Config
 	// listeners are closed if the server does not start.
@@ -45,6 +47,7 @@ func addServerFlags(cmd *cobra.Command) *serverFlags {
 	flags.StringVar(&f.certFile, "tls-cert", "", "`FILE` with the server's certificate; reloaded when it changes")
 	flags.StringVar(&f.keyFile, "tls-key", "", "`FILE` with the certificate's key")
 	flags.DurationVar(&f.config.Registry.SilentAfter, "silent-after", registry.DefaultSilentAfter, "how long an agent may be away before its node's claims leave discovery")
+	flags.TextVar(&f.history, "history", api.Duration(registry.DefaultHistory), "the `DURATION` for which berth history keeps what has ended; 0s keeps nothing")
 	flags.IntVar(&f.config.Registry.MaxWatchers, "max-watchers", registry.DefaultMaxWatchers, "most watches that may be open")
 	flags.IntVar(&f.config.MaxStreams, "max-streams", 0, "most xDS streams that may be open; a relay takes further ones to another server (default no limit)")
 	return f
@@ -62,6 +65,7 @@ func (f *serverFlags) start(ctx context.Context, log *slog.Logger, openStore fun
 		}
 	}()
 	f.config.Log, f.listeners = log, nil
+	f.config.Registry.History = cmp.Or(time.Duration(f.history), registry.NoHistory)
 	for _, step := range []func() error{f.check, f.loadTLS, f.listenAPI, f.listenXDS, f.listenDNS} {
 		if err := step(); err != nil {
 			return nil, nil, err
@@ -91,6 +95,8 @@ func (f *serverFlags) check() error {
 	switch {
 	case f.config.Registry.SilentAfter < time.Second || f.config.Registry.MaxWatchers < 1:
 		return usagef("--silent-after must be at least 1s, and --max-watchers at least 1")
+	case f.history < 0 || f.history > api.MaxAccessFor:
+		return usagef("--history is not between 0s and %s", api.MaxAccessFor)
 	case f.config.MaxStreams < 0:
 		return usagef("--max-streams cannot be negative")
 	case (f.certFile == "") != (f.keyFile == ""):

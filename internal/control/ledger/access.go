@@ -300,7 +300,8 @@ func (s *State) EndedAccess(now time.Time) (step Step) {
 		}
 	}
 	for name, b := range s.access.bans {
-		if banEnded(b.value, now) && forget(Key{KindBan, name}, b.revision) {
+		// A long list ends the step, so that the step has room for its entry in the history.
+		if banEnded(b.value, now) && (forget(Key{KindBan, name}, b.revision) || len(b.value.From) > 64) {
 			return step
 		}
 	}

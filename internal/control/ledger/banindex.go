@@ -52,8 +52,12 @@ func (x banIndex) replace(was, is api.Ban) {
 	}
 }
 
-// covering adds the bans that list the network, or a wider one, with that entry.
-func (x banIndex) covering(network netip.Prefix, into map[string][]api.Source) {
+// around returns the bans that list the network or a wider one, with those entries, and the bans of named sources.
+func (x banIndex) around(network netip.Prefix) map[string][]api.Source {
+	into := map[string][]api.Source{}
+	for name := range x.ofSources {
+		into[name] = nil
+	}
 	for bits := range network.Bits() + 1 {
 		wider := netip.PrefixFrom(network.Addr(), bits).Masked()
 		x.networks.AscendGreaterOrEqual(bannedNetwork{Prefix: wider}, func(b bannedNetwork) bool {
@@ -63,17 +67,14 @@ func (x banIndex) covering(network netip.Prefix, into map[string][]api.Source) {
 			return b.Prefix == wider
 		})
 	}
+	return into
 }
 
 // BansAround returns, by name, the bans in force that may have a say for an
 // address: those of named sources, and those that list it. From is cut to the entries that have it.
 func (s *State) BansAround(address netip.Addr, now time.Time) (bans []api.Ban) {
-	found := map[string][]api.Source{}
-	for name := range s.access.index.ofSources {
-		found[name] = nil
-	}
 	address = address.Unmap().WithZone("")
-	s.access.index.covering(netip.PrefixFrom(address, address.BitLen()), found)
+	found := s.access.index.around(netip.PrefixFrom(address, address.BitLen()))
 	for _, name := range slices.Sorted(maps.Keys(found)) {
 		if b := s.access.bans[name].value; !banEnded(b, now) {
 			b.From = found[name]
@@ -132,11 +133,10 @@ func (s *State) FindBans(f AccessFilter, after string, limit int, now time.Time)
 		s.access.index.names.AscendGreaterOrEqual(after, visit)
 		return list
 	}
-	found := map[string][]api.Source{}
-	s.access.index.covering(f.Source, found)
+	found := s.access.index.around(f.Source)
 	for name := range s.access.index.ofSources {
-		if _, covers := s.sources.values[s.access.bans[name].value.Source].Covering(f.Source); covers {
-			found[name] = nil
+		if _, covers := s.sources.values[s.access.bans[name].value.Source].Covering(f.Source); !covers {
+			delete(found, name)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(found)) {

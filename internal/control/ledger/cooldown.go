@@ -12,9 +12,11 @@ import (
 // stored as a packed claim, with Created as the moment of release and Expires
 // as the end of its longest cooldown.
 type release struct {
-	name      string
-	account   *account
-	data      string
+	name    string
+	account *account
+	data    string
+	// entry is the claim's in the history. It counts toward no quota.
+	entry     string
 	node      *node
 	at, until int64 // Unix nanoseconds
 	revision  int64
@@ -112,21 +114,23 @@ func (s *State) applyRelease(r Record) error {
 	if old := s.releases[r.Name]; old != nil {
 		old.node.forget(old)
 		old.charge(-1)
+		s.past.waiting -= int64(len(old.entry))
 		delete(s.releases, r.Name)
 	}
 	if r.Deleted {
 		return nil
 	}
-	data := string(r.Value)
+	data, entry := splitRelease(string(r.Value))
 	c, err := unpack(data, s.scratch[:0])
 	if err != nil {
 		return err
 	}
 	c.Owner = cmp.Or(c.Owner, api.AdminToken) // format 1 could leave it out
-	rel := &release{name: c.Name, account: s.account(c.Owner), data: data, node: s.nodeOrPlaceholder(c.Node), at: c.Created.UnixNano(), until: c.Expires.UnixNano(), revision: r.Revision}
+	rel := &release{name: c.Name, account: s.account(c.Owner), data: data, entry: entry, node: s.nodeOrPlaceholder(c.Node), at: c.Created.UnixNano(), until: c.Expires.UnixNano(), revision: r.Revision}
 	s.releases[r.Name] = rel
 	rel.sticky = len(c.Ports) > 0 && c.Ports[0].Sticky
 	rel.charge(+1)
+	s.past.waiting += int64(len(entry))
 	rel.node.remember(rel, c.Ports)
 	return nil
 }
@@ -191,17 +195,23 @@ func (n *node) lastUsedBy(r *release, p api.Port) bool {
 	return true
 }
 
-// Cooled returns a transaction that forgets up to limit releases whose
-// cooldown has ended. It needs no condition: a uid is released only once. A node
-// that has yet to report keeps its releases, so that the report cannot undo them.
+// Cooled returns a transaction that forgets up to limit releases whose cooldown
+// has ended, and moves their entries to the history. A node that has yet to
+// report keeps its releases, so that the report cannot undo them.
 func (s *State) Cooled(now time.Time, limit int) Txn {
 	var txn Txn
+	var entries binder
 	for uid, r := range s.releases {
-		if r.until <= now.UnixNano() && !r.node.awaitsReport() && !s.stillKeeps(r) {
-			if txn.delete(Key{KindRelease, uid}); len(txn.Writes) == limit {
-				break
-			}
+		if r.until > now.UnixNano() || r.node.awaitsReport() || s.stillKeeps(r) || s.awaitsGrants(uid, r) {
+			continue
+		}
+		if r.entry != "" {
+			entries.add(shelfID{r.account.owner, api.HistoryClaim}, r.at, r.entry)
+		}
+		if txn.delete(Key{KindRelease, uid}); len(txn.Writes) == limit || entries.bytes > maxArchived {
+			break
 		}
 	}
+	s.archive(&txn, &entries, now)
 	return txn
 }

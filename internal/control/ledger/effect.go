@@ -30,6 +30,8 @@ func (s *State) effectOf(r Record) Effect {
 	switch r.Kind {
 	case KindNodeVersion, KindRelease:
 		return Closes
+	case KindPast:
+		return Closes // the history has room of its own
 	case KindRange, KindService, KindBan, KindSource:
 		return Closes // only an admin writes these, and even a new one closes ports
 	case KindNetworks:

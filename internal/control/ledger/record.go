@@ -23,7 +23,7 @@ const Format = 2
 // Kind is a family of records.
 type Kind string
 
-// The kinds of record. A claim, a release and networks are packed; the others are JSON.
+// The kinds of record. A claim, a release, a volume and networks are packed; the others are JSON.
 const (
 	KindAdapter     Kind = "adapters"
 	KindBan         Kind = "bans"
@@ -33,6 +33,7 @@ const (
 	KindMeta        Kind = "meta"
 	KindNetworks    Kind = "networks" // by source and shard
 	KindNode        Kind = "nodes"
+	KindPast        Kind = "past" // volumes of the history
 	KindRange       Kind = "ranges"
 	KindRelease     Kind = "released" // by uid; a claim whose numbers are cooling down
 	KindReservation Kind = "reservations"
@@ -45,7 +46,7 @@ const (
 // Known reports whether the kind is one of Berth's.
 func (k Kind) Known() bool {
 	switch k {
-	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindSource, KindNetworks, KindToken:
+	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindPast, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindSource, KindNetworks, KindToken:
 		return true
 	}
 	return false

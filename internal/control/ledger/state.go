@@ -44,6 +44,7 @@ type State struct {
 	access   access
 	sources  sources
 	recovery recovery
+	past     past
 	// rangesChanged is the revision of the latest change to any range, and rangeRevisions that of each.
 	rangesChanged  int64
 	rangeRevisions map[string]int64
@@ -118,6 +119,7 @@ func NewState() *State {
 		access:         newAccess(),
 		sources:        sources{headers: map[string]versioned[sourceRecord]{}, values: map[string]api.NetworkSet{}},
 		recovery:       recovery{nodes: map[string]*node{}, lostReleases: map[string]bool{}},
+		past:           past{volumes: map[string]*volume{}, shelves: map[shelfID]*shelf{}},
 		rangeRevisions: map[string]int64{},
 	}
 }
@@ -152,6 +154,8 @@ func (s *State) Apply(r Record) error {
 		err = s.applySource(r)
 	case KindNetworks:
 		err = s.applyNetworks(r)
+	case KindPast:
+		err = s.applyPast(r)
 	case KindToken:
 		err = s.applyToken(r)
 	case KindSecret:

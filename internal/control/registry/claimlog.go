@@ -52,6 +52,9 @@ func (r *Registry) submitLogged(ctx context.Context, message, token, cause strin
 		if d.Created || message == claimEnded && d.Writes {
 			changed = d.Claim
 		}
+		if changed.Name != "" && message == claimEnded && r.keepsHistory() {
+			b.Remember(d, token, cause)
+		}
 		return d
 	})
 	switch {

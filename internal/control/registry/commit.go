@@ -258,6 +258,9 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 		var effect ledger.Effect
 		err := r.Read(ctx, func(s *ledger.State) {
 			step, epoch = decide(s), s.EpochCondition()
+			if r.keepsHistory() {
+				s.Chronicle(&step.Txn, visitOf(ctx).Name, time.Now())
+			}
 			effect = s.EffectOf(step.Txn)
 		})
 		if err != nil {

@@ -28,6 +28,8 @@ type Store interface {
 	List(ctx context.Context, each func([]ledger.Record) error) (int64, error)
 	Watch(ctx context.Context, after int64, each func([]ledger.Record) error) error
 	MayGrow(ctx context.Context) error
+	Quota(ctx context.Context) (int64, error)
+	SetAside(bytes int64)
 	Backup(ctx context.Context) (*store.Backup, error)
 }
 
@@ -44,7 +46,9 @@ type Config struct {
 	MaxWatchers int
 	// MaxBacklog is how many objects a watcher may fall behind before it is reset.
 	MaxBacklog int
-	Log        *slog.Logger
+	// History is how long what has ended is kept, or NoHistory.
+	History time.Duration
+	Log     *slog.Logger
 }
 
 // Defaults of Config that are also the defaults of flags.
@@ -99,6 +103,7 @@ func New(s Store, cfg Config) *Registry {
 	cfg.MaxQueue = cmp.Or(cfg.MaxQueue, 4096)
 	cfg.MaxWatchers = cmp.Or(cfg.MaxWatchers, DefaultMaxWatchers)
 	cfg.MaxBacklog = cmp.Or(cfg.MaxBacklog, 20000)
+	cfg.History = cmp.Or(cfg.History, DefaultHistory)
 	cfg.Log = cmp.Or(cfg.Log, slog.New(slog.DiscardHandler))
 	return &Registry{
 		cfg: cfg, store: s, state: ledger.NewState(),

@@ -24,7 +24,7 @@ func (r *Registry) sweepLoop(ctx context.Context) {
 			r.leases.pause()
 			continue
 		}
-		err = errors.Join(r.markSilent(ctx, since), r.expire(ctx), r.tidy(ctx), r.forgetEndedAccess(ctx), r.dropUnusedLists(ctx), r.mergeBanParts(ctx))
+		err = errors.Join(r.markSilent(ctx, since), r.expire(ctx), r.forgetEndedAccess(ctx), r.tidy(ctx), r.trimHistory(ctx), r.dropUnusedLists(ctx), r.mergeBanParts(ctx))
 		if err != nil && ctx.Err() == nil {
 			r.cfg.Log.Debug("a sweep was cut short", "error", err)
 		}
@@ -77,7 +77,7 @@ func (r *Registry) tidy(ctx context.Context) error {
 		}
 		err := r.transact(ctx, func(s *ledger.State) ledger.Step {
 			txn := plan(s)
-			return ledger.Step{Txn: txn, Again: len(txn.Writes) == perCommit}
+			return ledger.Step{Txn: txn, Again: len(txn.Writes) >= perCommit}
 		})
 		if err != nil {
 			return err

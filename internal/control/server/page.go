@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
@@ -60,10 +61,14 @@ func (s *Server) serviceOverview(c *call) (o web.ServiceOverview, err error) {
 		return o, err
 	}
 	var counts []ledger.ServiceCount
-	if err := s.registry.Read(c.r.Context(), func(state *ledger.State) { counts = state.ServiceCounts() }); err != nil {
+	var hadClaims func() map[string]bool
+	err = s.registry.Read(c.r.Context(), func(state *ledger.State) {
+		counts, hadClaims = state.ServiceCounts(), state.ServicesEndedSince(time.Now().Add(-web.GoneFor))
+	})
+	if err != nil {
 		return o, err
 	}
-	if o, err = web.SummarizeServices(counts, want); err != nil {
+	if o, err = web.SummarizeServices(counts, hadClaims(), want); err != nil {
 		return o, err
 	}
 	var names []string

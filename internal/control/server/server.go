@@ -78,7 +78,7 @@ func New(cfg Config) *Server {
 // routes is the one table behind the mux, authorisation and OpenAPI.
 func (s *Server) routes() []route {
 	var all []route
-	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.tokenRoutes(), s.discoveryRoutes(), s.meshRoutes(), s.clusterRoutes()} {
+	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.historyRoutes(), s.tokenRoutes(), s.discoveryRoutes(), s.meshRoutes(), s.clusterRoutes()} {
 		all = append(all, group...)
 	}
 	return all

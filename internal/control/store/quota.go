@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"sync"
 	"time"
 
@@ -29,28 +30,36 @@ type externalQuota struct {
 
 	mu     sync.Mutex
 	looked time.Time
-	// verdict is what the last look found: ErrFull, why etcd did not tell, or nil.
-	verdict error
+	// These are what the last look found. A negative quota is none.
+	quota, inUse int64
+	err          error
 }
 
-func (q *externalQuota) mayGrow(ctx context.Context) error {
+// look returns etcd's quota, and how much is in use. The file grows only once its free pages are used, so that decides.
+func (q *externalQuota) look(ctx context.Context, within time.Duration) (quota, inUse int64, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if time.Since(q.looked) > sizeEvery {
-		q.verdict, q.looked = q.look(ctx), time.Now()
+	if time.Since(q.looked) > within || q.err != nil && time.Since(q.looked) > sizeEvery {
+		status, err := q.status.Status(ctx, &etcdserverpb.StatusRequest{})
+		q.quota, q.inUse = cmp.Or(q.given, status.GetDbSizeQuota(), etcdDefaultQuota), status.GetDbSizeInUse()
+		q.err, q.looked = translate(err), time.Now()
 	}
-	return q.verdict
+	return q.quota, q.inUse, q.err
 }
 
-func (q *externalQuota) look(ctx context.Context) error {
-	status, err := q.status.Status(ctx, &etcdserverpb.StatusRequest{})
-	if err != nil {
-		return translate(err)
+func (q *externalQuota) size(ctx context.Context) (int64, error) {
+	quota, _, err := q.look(ctx, time.Minute)
+	if quota < 0 {
+		return math.MaxInt64, err
 	}
-	// The file grows only once its free pages are used, so what is in use decides. A negative quota is none.
-	if quota := cmp.Or(q.given, status.DbSizeQuota, etcdDefaultQuota); quota > 0 && status.DbSizeInUse >= quota/100*growthPercent {
+	return quota, err
+}
+
+func (q *externalQuota) mayGrow(ctx context.Context, aside int64) error {
+	quota, inUse, err := q.look(ctx, sizeEvery)
+	if err == nil && quota > 0 && inUse-aside >= quota/100*growthPercent {
 		return fmt.Errorf("%w: etcd has used %d%% of its quota of %d MiB; release claims, have etcd compact its history, or raise its --quota-backend-bytes, and Berth's --quota-mib for an etcd before 3.6",
 			ErrFull, growthPercent, quota>>20)
 	}
-	return nil
+	return err
 }

@@ -20,12 +20,23 @@ var ErrFull = errors.New("the store is full")
 // that would use up the room which is kept for other changes.
 func (s *Store) MayGrow(ctx context.Context) error {
 	if s.embedded == nil {
-		return s.quota.mayGrow(ctx)
+		return s.quota.mayGrow(ctx, s.aside.Load())
 	}
-	if s.embedded.inUse() >= s.embedded.Quota {
+	if s.embedded.inUse()-s.aside.Load() >= s.embedded.Quota {
 		return fmt.Errorf("%w: its data has reached the quota of %d MiB; release claims, or raise the server's --quota-mib", ErrFull, s.embedded.Quota>>20)
 	}
 	return nil
+}
+
+// SetAside has MayGrow leave so many bytes out of its count. etcd's own quota has room for a sixteenth of Berth's.
+func (s *Store) SetAside(bytes int64) { s.aside.Store(bytes) }
+
+// Quota returns the store's, in bytes.
+func (s *Store) Quota(ctx context.Context) (int64, error) {
+	if s.embedded == nil {
+		return s.quota.size(ctx)
+	}
+	return s.embedded.Quota, nil
 }
 
 const (
@@ -43,8 +54,8 @@ const (
 func (e *embedded) inUse() int64 { return e.server.Server.Backend().SizeInUse() }
 
 // hardQuota is etcd's own, at which it refuses even a release. It lies above
-// Berth's by more than can be written between two rounds of upkeep.
-func (e *embedded) hardQuota() int64 { return e.Quota + max(e.Quota/8, 256<<20) }
+// Berth's by what may be set aside, and by more than can be written between two rounds of upkeep.
+func (e *embedded) hardQuota() int64 { return e.Quota + e.Quota/16 + max(e.Quota/8, 256<<20) }
 
 // checkRoom refuses unless the disk has the reserve and extra bytes free.
 func (e *embedded) checkRoom(extra int64) error { return e.checkFree(diskReserve + extra) }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -67,6 +68,7 @@ type Store struct {
 	prefix   string
 	embedded *embedded      // nil for an external etcd
 	quota    *externalQuota // nil for an embedded etcd
+	aside    atomic.Int64
 }
 
 // External says how to reach an etcd cluster.

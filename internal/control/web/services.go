@@ -1,6 +1,10 @@
 package web
 
 import (
+	"cmp"
+	"slices"
+	"time"
+
 	"github.com/berth/berth/internal/control/ledger"
 )
 
@@ -32,8 +36,19 @@ type ServiceRow struct {
 	Clashes  int      `json:"clashes"`
 }
 
-// SummarizeServices makes the overview of services that come in order of name. It leaves the rows' last fields empty.
-func SummarizeServices(services []ledger.ServiceCount, want Selection) (ServiceOverview, error) {
+// GoneFor is how long a service stays listed after its last claim.
+const GoneFor = 24 * time.Hour
+
+// SummarizeServices makes the overview of the services that have claims, and of
+// those that had some within [GoneFor]. It uses both up, and leaves the rows' last fields empty.
+func SummarizeServices(services []ledger.ServiceCount, hadClaims map[string]bool, want Selection) (ServiceOverview, error) {
+	for _, s := range services {
+		delete(hadClaims, s.Name)
+	}
+	for name := range hadClaims {
+		services = append(services, ledger.ServiceCount{Name: name})
+	}
+	slices.SortFunc(services, func(a, b ledger.ServiceCount) int { return cmp.Compare(a.Name, b.Name) })
 	kinds := []troubleKind[ledger.ServiceCount]{
 		{"down", func(s ledger.ServiceCount) bool { return s.Published == 0 && s.Claims > 0 }},
 		{"gone", func(s ledger.ServiceCount) bool { return s.Claims == 0 }},

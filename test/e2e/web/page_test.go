@@ -226,6 +226,7 @@ func (s *site) slowestViewWith(have, want int) (milliseconds float64) {
 		"ranges", "nodes?only=trouble", "nodes/edge-1", "claims", "claims/arena-1", "claims?search=nothing-has-this", "claims?search=7005", "claims?search=60000",
 		"ports/7005?node=edge-1", "explain?node=edge-1&port=7005&from=10.1.0.7", "services", "services/arena-1", "services?only=trouble",
 		"grants", "bans", "bans?search=nothing-has-this", "bans?search=100.64.0.7", "sources", "servers",
+		"history", "history?node=edge-1&port=7005", "history?port=7005", "history?source=100.64.0.7",
 	)
 }
 

@@ -46,6 +46,12 @@ func TestServicesInTroubleComeFirst(t *testing.T) {
 	s.photographEveryWay("services")
 	s.follow(`.summary [data-key=down]`)
 	s.await(firstColumn, "[s019 s069 s119]")
+
+	t.Log("a service that has lost everything stays")
+	must(t, s.berth.Release(t.Context(), "c7", ""))
+	s.open("#/services")
+	s.await(firstColumn, "[s019 s069 s119 s007 s100 ")
+	s.await(row("s007"), "lost all its claims")
 }
 
 func TestTheMapCountsAsTheRangesDo(t *testing.T) {

@@ -3,7 +3,7 @@
 import { banColumns } from "./bans.js";
 import { badge, h, href, muted, table } from "./dom.js";
 import { grantColumns } from "./grants.js";
-import { explainLink, pageSize, pages, reason, rangePorts, section } from "./parts.js";
+import { explainLink, historyLink, pageSize, pages, reason, rangePorts, section } from "./parts.js";
 import { ifMay } from "./visitor.js";
 
 function verdict(r) {
@@ -35,5 +35,6 @@ export const address = {
       h("p", {}, muted("This is by the rules, for a claimed port without sources of its own. "), explainLink({ from: source }, "Ask about one port of a node"))),
     bans && section("Bans that cover it", table(bans.items, banColumns(), "None."), pages("bans", "", { source }, bans.next)),
     grants && section("Grants that cover it", table(grants.items, grantColumns, "None."), pages("grants", "", { source }, grants.next)),
+    h("p", {}, historyLink({ source }, "What could it reach earlier?")),
   ],
 };

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { badge, facts, h, href, muted, table } from "./dom.js";
-import { audience, claimColumns, enforcement, explainLink, link, pageSize, pages } from "./parts.js";
+import { audience, claimColumns, enforcement, explainLink, historyLink, link, pageSize, pages } from "./parts.js";
 import { withFields } from "./words.js";
 
 export const port = {
@@ -13,6 +13,7 @@ export const port = {
       Node: params.node ? [link("nodes", params.node), " or ", h("a", { href: href("ports", name) }, "all nodes")] : "all",
       Only: [params.protocol, params.range && `range ${params.range}`, params.service && `service ${params.service}`].filter(Boolean).map((text) => badge(text)),
       Explain: explainLink({ node: params.node, port: name, protocol: params.protocol }),
+      History: historyLink({ node: params.node, port: name }, "Who held it earlier?"),
     }),
     table(items, claimColumns, "No claim holds it."),
     pages("ports", name, params, next),

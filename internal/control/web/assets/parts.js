@@ -21,6 +21,8 @@ export const enforcement = (status) => [stateBadge(status.firewall), reason(stat
 export const notEnforced = (why, where = "") => [badge(`not enforced${where}`, "bad"), reason(why)];
 export const explainLink = (question, text = "Does an address reach it?") => may("GET /v1/explain") && h("a", { href: href("explain", "", question) }, text);
 
+export const historyLink = (filter, text) => h("a", { href: href("history", "", filter) }, text);
+
 export function sources({ allow }) {
   const shown = 8;
   if (!allow.length) return muted("this host only ");

@@ -3,7 +3,7 @@
 import { address } from "./address.js";
 import { get } from "./api.js";
 import { facts, h, href, table } from "./dom.js";
-import { claimColumns, explainLink, link, pageSize, pages, section } from "./parts.js";
+import { claimColumns, explainLink, historyLink, link, pageSize, pages, section } from "./parts.js";
 import { understand } from "./query.js";
 import { ifMay, may } from "./visitor.js";
 
@@ -25,7 +25,7 @@ const holders = {
       filter.node && ` on ${filter.node}`, filter.range && ` in range ${filter.range}`, filter.service && ` in service ${filter.service}`),
     table(list.items, claimColumns, "No claim holds it."),
     pages("ports", port, filter, list.next),
-    filter.node && h("p", {}, explainLink({ node: filter.node, port, protocol }))),
+    h("p", { class: "pages" }, historyLink({ node: filter.node, port }, "Who held it earlier?"), filter.node && explainLink({ node: filter.node, port, protocol }))),
 };
 
 // Each list is read from this path, and says whether its items have views of their own.

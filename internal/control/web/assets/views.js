@@ -13,6 +13,7 @@ import { bans } from "./bans.js";
 import { claim, claims } from "./claims.js";
 import { explain, port } from "./explain.js";
 import { grants } from "./grants.js";
+import { history } from "./history.js";
 import { node, nodes } from "./nodes.js";
 import { ranges } from "./ranges.js";
 import { servers } from "./servers.js";
@@ -29,6 +30,7 @@ export const sections = {
   sources: { tab: "Sources", needs: "GET /v1/sources", all: namedSources },
   ports: { needs: "GET /v1/claims", all: claims, one: port },
   explain: { tab: "Explain", needs: "GET /v1/explain", all: explain },
+  history: { tab: "History", needs: "GET /v1/history", all: history },
   servers: { tab: "Servers", needs: "GET /v1/servers", all: servers },
 };
 
