@@ -18,8 +18,8 @@ type banIndex struct {
 	names *btree.BTreeG[string]
 	// networks is in order of address, so those inside a network follow each other.
 	networks *btree.BTreeG[bannedNetwork]
-	// ofSources has the bans of named sources.
-	ofSources map[string]struct{}
+	// ofSources has the bans of named sources, and parts those that are parts of a list.
+	ofSources, parts map[string]struct{}
 }
 
 type bannedNetwork struct {
@@ -31,18 +31,22 @@ func newBanIndex() banIndex {
 	less := func(a, b bannedNetwork) bool {
 		return cmp.Or(a.Addr().Compare(b.Addr()), cmp.Compare(a.Bits(), b.Bits()), cmp.Compare(a.ban, b.ban)) < 0
 	}
-	return banIndex{btree.NewOrderedG[string](32), btree.NewG(32, less), map[string]struct{}{}}
+	return banIndex{btree.NewOrderedG[string](32), btree.NewG(32, less), map[string]struct{}{}, map[string]struct{}{}}
 }
 
 // replace takes the zero ban for one that is absent.
 func (x banIndex) replace(was, is api.Ban) {
 	x.names.Delete(was.Name)
 	delete(x.ofSources, was.Name)
+	delete(x.parts, was.Name)
 	for _, p := range api.Networks(was.From) {
 		x.networks.Delete(bannedNetwork{p, was.Name})
 	}
 	if is.Name != "" {
 		x.names.ReplaceOrInsert(is.Name)
+	}
+	if is.IsPart() {
+		x.parts[is.Name] = struct{}{}
 	}
 	if is.Source != "" {
 		x.ofSources[is.Name] = struct{}{}

@@ -48,8 +48,9 @@ func (s *State) unknownBanRange(b api.Ban) error {
 // listFor returns the source for a ban's list: the one that it has, unless a copy of the ban has that too.
 func (s *State) listFor(ban string, list api.NetworkSet, now time.Time) api.NamedSource {
 	taken := map[string]bool{}
-	for name, b := range s.access.bans {
-		taken[b.value.Source] = taken[b.value.Source] || name != ban
+	for name := range s.access.index.ofSources {
+		source := s.access.bans[name].value.Source
+		taken[source] = taken[source] || name != ban
 	}
 	name := s.access.bans[ban].value.Source
 	if !s.sources.headers[name].value.OfBan {
@@ -90,8 +91,8 @@ func (s *State) DropUnusedList(now time.Time) Step {
 		}
 		if used == nil {
 			used = map[string]bool{}
-			for _, b := range s.access.bans {
-				used[b.value.Source] = true
+			for ban := range s.access.index.ofSources {
+				used[s.access.bans[ban].value.Source] = true
 			}
 		}
 		if !used[name] {
@@ -114,8 +115,8 @@ type BanMerge struct {
 
 // dropParts removes the parts of a list that are yet to be merged, since the list is replaced or removed.
 func (s *State) dropParts(txn *Txn, list string) {
-	for name, b := range s.access.bans {
-		if b.value.IsPart() && b.value.List() == list {
+	for name := range s.access.index.parts {
+		if b := s.access.bans[name]; b.value.List() == list {
 			txn.require(Key{KindBan, name}, b.revision)
 			txn.delete(Key{KindBan, name})
 		}
@@ -125,8 +126,8 @@ func (s *State) dropParts(txn *Txn, list string) {
 // PlanBanMerge returns the next merge. There is none while an agent would take it for a lifted ban.
 func (s *State) PlanBanMerge(now time.Time) (m BanMerge, due bool) {
 	var parts []api.Ban
-	for _, b := range s.access.bans {
-		if b.value.IsPart() && !banEnded(b.value, now) {
+	for name := range s.access.index.parts {
+		if b := s.access.bans[name]; !banEnded(b.value, now) {
 			parts = append(parts, b.value)
 		}
 	}
