@@ -10,8 +10,8 @@ import (
 
 	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/platform/kube"
-	kubemanifest "github.com/berth/berth/internal/platform/kube/manifest"
 	"github.com/berth/berth/internal/platform/kube/manifest/fold"
+	"github.com/berth/berth/internal/platform/kube/manifest/kustomize"
 	"github.com/berth/berth/internal/yamldoc"
 )
 
@@ -64,7 +64,7 @@ Without a FILE, or for -, it reads the standard input.`,
 				}
 			}
 			fmt.Fprintln(cmd.OutOrStdout(), f.name)
-			if by := kubemanifest.PatchedBy(f.name); by != "" {
+			if by := kustomize.PatchedBy(f.name); by != "" {
 				fmt.Fprintf(cmd.ErrOrStderr(), "warning: %s is a patch of %s, so its annotation %s replaces the base's; once it is folded, add the base's aliases to it\n", f.name, by, kube.AliasAnnotation)
 			}
 		}

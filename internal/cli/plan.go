@@ -31,11 +31,12 @@ func planCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "plan [-f berth.yaml] FILE...",
 		Short: "Show which ports manifests would get, and what is wrong with them",
-		Long: `Plan reads manifests for Kubernetes, Argo Rollouts, Agones, OpenKruise, Nomad,
-Marathon and Docker Compose, and needs no server. FILE is a file, a folder, or -
-for the standard input. With -f and no FILE, it plans the workloads of that
-berth.yaml. It warns of what looks like a port and was not read, and its last
-line says how many files were read and skipped.
+		Long: `Plan reads manifests for Kubernetes, Argo Rollouts, Agones, OpenKruise,
+Thundernetes, Nomad, Marathon, Docker Compose and Podman, and builds
+kustomizations. It needs no server. FILE is a file, a folder, or - for the
+standard input. With -f and no FILE, it plans the workloads of that berth.yaml.
+It warns of what looks like a port and was not read, and its last line says how
+many files were read and skipped.
 
 It exits with 1 if it finds an error or, with --strict, a warning.`,
 		Example: `  berth plan -f berth.yaml gameserver.yaml

@@ -7,12 +7,14 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/berth/berth/internal/manifest/model"
 	compose "github.com/berth/berth/internal/platform/docker/manifest"
 	kube "github.com/berth/berth/internal/platform/kube/manifest"
+	"github.com/berth/berth/internal/platform/kube/manifest/kustomize"
 	marathon "github.com/berth/berth/internal/platform/marathon/manifest"
 	nomad "github.com/berth/berth/internal/platform/nomad/manifest"
 	"github.com/berth/berth/internal/yamldoc"
@@ -77,7 +79,8 @@ type Reader struct {
 	vars        *nomad.Variables
 	composeVars *compose.Variables
 	documents
-	order map[string]int // of the files
+	order  map[string]int  // of the files
+	isPart map[string]bool // by absolute path
 }
 
 // NewReader reads the files of variables, and returns an empty Reader.
@@ -86,7 +89,7 @@ func NewReader(opts Options) (*Reader, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Reader{vars: vars, composeVars: compose.NewVariables(opts.Vars, opts.Environ), order: map[string]int{}}, nil
+	return &Reader{vars: vars, composeVars: compose.NewVariables(opts.Vars, opts.Environ), order: map[string]int{}, isPart: map[string]bool{}}, nil
 }
 
 // Add reads one file, wholly or not at all, and reports whether it is a manifest.
@@ -97,6 +100,9 @@ func (r *Reader) Add(name string, data []byte) (isManifest bool, err error) {
 	}
 	var found documents
 	switch {
+	case compose.IsQuadlet(name):
+		found.workloads, found.recognized = make([]Workload, 1), 1
+		found.workloads[0], found.parts, err = compose.ReadQuadlet(name, text)
 	case !nomad.MatchesHCL(text):
 		err = yamldoc.Each(name, text, func(doc yamldoc.Node) { found.addDocument(doc, r.composeVars) })
 	case nomad.HasJob(text):
@@ -106,20 +112,76 @@ func (r *Reader) Add(name string, data []byte) (isManifest bool, err error) {
 	if err != nil {
 		return false, blameTemplate(text, err, len(found.compose) > 0)
 	}
-	r.order[name] = len(r.order)
+	r.rank(name)
 	r.objects.Merge(found.objects)
 	r.compose = append(r.compose, found.compose...)
 	r.workloads = append(r.workloads, found.workloads...)
 	r.findings = append(r.findings, found.findings...)
+	r.noteParts(found.parts)
 	return found.recognized > 0, nil
+}
+
+func (r *Reader) rank(file string) {
+	if _, ranked := r.order[file]; !ranked {
+		r.order[file] = len(r.order)
+	}
+}
+
+func (r *Reader) noteParts(files []string) {
+	for _, file := range files {
+		r.rank(file)
+		path, _ := filepath.Abs(file) // without a working directory, no file is read
+		r.isPart[path] = true
+	}
+}
+
+// HasRead reports whether a file was read as a part of another, and means nothing by itself.
+func (r *Reader) HasRead(file string) bool {
+	if len(r.isPart) == 0 {
+		return false
+	}
+	path, _ := filepath.Abs(file) // as in noteParts
+	return r.isPart[path]
+}
+
+// Kustomizations returns those of the files that are kustomizations, and no other's base.
+func Kustomizations(paths []string) []string {
+	return kustomize.Roots(slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return !kustomize.Is(path) }))
+}
+
+// AddKustomization builds one, wholly or not at all. Its objects refer only to each other.
+func (r *Reader) AddKustomization(path string) error {
+	var objects kube.Objects
+	built, err := kustomize.Build(path, objects.Add)
+	if err != nil {
+		return err
+	}
+	workloads, findings := objects.Link()
+	for i := range workloads {
+		workloads[i].Build = path
+	}
+	r.workloads, r.findings = append(r.workloads, workloads...), append(append(r.findings, findings...), built.Warnings...)
+	r.noteParts(built.Files)
+	return nil
+}
+
+// AddFolder reads the Compose project that a folder's .env names, if it names one.
+func (r *Reader) AddFolder(dir string) error {
+	project, found, err := compose.ReadFolder(dir, r.composeVars)
+	if found {
+		r.compose = append(r.compose, project)
+	}
+	return err
 }
 
 // documents gathers what YAML and JSON documents declare.
 type documents struct {
 	objects   kube.Objects
-	compose   []compose.File
+	compose   []compose.Project
 	workloads []Workload
 	findings  []Finding
+	// parts are further files that were read for them.
+	parts []string
 	// recognized counts those in a known format.
 	recognized int
 }
@@ -173,6 +235,9 @@ func (r *Reader) Set() Set {
 	workloads, findings := r.objects.Link()
 	services, warnings := compose.Link(r.compose)
 	workloads, findings = slices.Concat(workloads, services, r.workloads), slices.Concat(findings, warnings, r.findings)
+	for _, w := range workloads {
+		r.rank(w.Source.File) // one that was only included
+	}
 	slices.SortStableFunc(workloads, func(a, b Workload) int {
 		return cmp.Or(cmp.Compare(r.order[a.Source.File], r.order[b.Source.File]), cmp.Compare(a.Source.Line, b.Source.Line))
 	})

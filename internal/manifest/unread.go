@@ -75,7 +75,7 @@ func lineOf(text []byte, number int) string {
 }
 
 // portWords are those with which the platforms declare ports.
-var portWords = regexp.MustCompile(`(?im)(host|container)_?port\b|portMappings|portDefinitions|ports\.berth\.dev/|berth_port_|\bport[ \t]+"|^[ \t]*"?ports"?[ \t]*[:{]`)
+var portWords = regexp.MustCompile(`(?im)(host|container)_?port\b|portMappings|portDefinitions|PublishPort|ports\.berth\.dev/|berth_port_|\bport[ \t]+"|^[ \t]*"?ports"?[ \t]*[:{]`)
 
 // MentionsPorts returns the first line of a file that looks as if it declared a port, or zero.
 func MentionsPorts(data []byte) int {
@@ -105,9 +105,6 @@ func warnOfPorts(doc yamldoc.Node) []Finding {
 	if doc.Peek("ranges").IsList() {
 		return nil // a berth.yaml, which -f reads
 	}
-	if patches := kube.WarnOfPatches(doc); patches != nil {
-		return patches
-	}
 	if doc.Peek("apiVersion").IsScalar() {
 		port := doc.Find(nil, func(n yamldoc.Node) bool { return n.Key() == "containerPort" || n.Key() == "portPolicy" })
 		if port.Exists() {
@@ -125,4 +122,25 @@ func warnOfPorts(doc yamldoc.Node) []Finding {
 	}
 	return []Finding{model.NotRead.At(sign.Source(),
 		"this looks like a host port, but the document is in no format that Berth reads; plan the manifests that are made from it, or leave it out with --exclude")}
+}
+
+// firstWords matches the start of a manifest, after any comments.
+var firstWords = regexp.MustCompile(`\A(\s*(#|//|;).*\n|\s*---\s*\n)*\s*((job|variable)\s+"|(locals|variables)\s*\{|(apiVersion|kind|services|version):|\[(Unit|Container|Pod|Kube)\])`)
+
+// BeginsAsManifest reports whether the start of a file of any name is that of a manifest.
+func BeginsAsManifest(start []byte) bool {
+	text, _ := yamldoc.Text("", start) // what is not text matches nothing
+	return firstWords.Match(text)
+}
+
+// ChartsHostPort returns the first line of a chart's template or values that shows a host port, or zero.
+func ChartsHostPort(data []byte) int {
+	text, _ := yamldoc.Text("", data) // what is not text has no lines
+	line := kube.ShowsHostPort(text)
+	_ = yamldoc.Each("", text, func(doc yamldoc.Node) { // a template is rarely YAML
+		if sign := doc.Find(nil, kube.SuggestsHostPort); line == 0 && sign.Exists() {
+			line = sign.Source().Line
+		}
+	})
+	return line
 }

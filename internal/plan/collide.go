@@ -46,11 +46,21 @@ type holder struct {
 	workload *model.Workload
 }
 
-// rivals reports whether two workloads may be meant for one node. One name in
-// two files is taken for two environments' copies of one workload.
-func rivals(a, b *model.Workload) bool {
-	copies := a.Name == b.Name && a.Platform == b.Platform && a.Source.File != b.Source.File
-	return a != b && !copies && !slices.Contains(a.Bases, b.Source) && !slices.Contains(b.Bases, a.Source)
+// rivals reports whether two ports may be meant for one node.
+func (h holder) rivals(o holder) bool {
+	a, b := h.workload, o.workload
+	// One name in two files, or one object in two builds, is taken for two environments' copies.
+	sameName := a.Name == b.Name && a.Platform == b.Platform && a.Project == b.Project
+	copies := sameName && (a.Source.File != b.Source.File || a.Build != b.Build) || a.Source == b.Source && a.Build != b.Build
+	if a == b || copies || slices.Contains(a.Bases, b.Source) || slices.Contains(b.Bases, a.Source) {
+		return false
+	}
+	for condition, values := range a.Only {
+		if others, both := b.Only[condition]; both && !slices.ContainsFunc(values, func(v string) bool { return slices.Contains(others, v) }) {
+			return false
+		}
+	}
+	return true
 }
 
 func (p *planner) hold(w *model.Workload, all []Port) {
@@ -74,24 +84,20 @@ type class struct {
 	allAddresses bool
 }
 
-// furthest holds the two ports of a class whose spans end last, of workloads
-// with different names. The second serves when the first is a workload's own copy.
-type furthest [2]holder
+// maxCandidates is how many earlier ports of a class each port is compared with at most.
+const maxCandidates = 256
 
-func (f furthest) with(h holder) furthest {
-	endsLater := func(o holder) bool { return o.Port == nil || o.Span().Last < h.Span().Last }
-	sameName := f[0].Port != nil && f[0].workload.Name == h.workload.Name
-	switch {
-	case sameName && endsLater(f[0]):
-		return furthest{h, f[1]}
-	case sameName:
-		return f
-	case endsLater(f[0]):
-		return furthest{h, f[0]}
-	case endsLater(f[1]):
-		return furthest{f[0], h}
+// candidates are the ports of a class whose spans reach as far as the sweep has come.
+type candidates []holder
+
+func (c candidates) with(h holder) candidates {
+	if len(c) > 0 && c[len(c)-1].HostPort != h.HostPort {
+		c = slices.DeleteFunc(c, func(o holder) bool { return o.Span().Last < h.HostPort })
 	}
-	return f
+	if len(c) == maxCandidates {
+		c = c[:len(c)-1]
+	}
+	return append(c, h)
 }
 
 // findConflicts names one rival for each fixed port that has any before it.
@@ -99,7 +105,7 @@ func (f furthest) with(h holder) furthest {
 // workloads ask for one port.
 func (p *planner) findConflicts() {
 	slices.SortStableFunc(p.holders, func(a, b holder) int { return cmp.Compare(a.HostPort, b.HostPort) })
-	seen := map[class]furthest{}
+	seen := map[class]candidates{}
 	for _, h := range p.holders {
 		if rival, found := h.rivalAmong(seen); found {
 			p.notef(model.CannotShareNode, h.placed.Source, "%s and %s (%s) both need host port %d, so they cannot share a node; make one dynamic, or change its number",
@@ -113,12 +119,12 @@ func (p *planner) findConflicts() {
 	}
 }
 
-func (h holder) rivalAmong(seen map[class]furthest) (holder, bool) {
+func (h holder) rivalAmong(seen map[class]candidates) (holder, bool) {
 	for _, protocol := range h.Protocol.Each() {
 		for _, shared := range []bool{false, true} {
 			for _, c := range []class{{protocol, shared, "", true}, {protocol, shared, "", false}, {protocol, shared, h.address(), false}} {
 				for _, o := range seen[c] {
-					if o.Port != nil && rivals(h.workload, o.workload) && h.collides(*o.Port) {
+					if h.collides(*o.Port) && h.rivals(o) {
 						return o, true
 					}
 				}

@@ -19,6 +19,9 @@ func (p *planner) perNode(w *model.Workload, ports []Port) *int {
 	var limits []int
 	pools := map[string]Port{}
 	for _, port := range ports {
+		if port.placed.EveryNode {
+			continue
+		}
 		if port.placed.Reserved || port.Policy == api.PolicyFixed && !port.placed.Shared {
 			limits = append(limits, 1)
 		}

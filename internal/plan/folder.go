@@ -1,7 +1,9 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -15,7 +17,7 @@ import (
 
 var (
 	// manifestName matches the files that are read.
-	manifestName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad)$`)
+	manifestName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad|container|pod|kube)$`)
 	// sourceName matches the files that manifests may be made from: those with
 	// a further suffix, templates, and programs in configuration languages.
 	sourceName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad)[.-]|\.(tpl|tmpl|tftpl|gotmpl|template|j2|jinja2?|erb|jsonnet|libsonnet|cue|tf)$`)
@@ -23,50 +25,75 @@ var (
 	chartValues = regexp.MustCompile(`(?i)values.*\.(ya?ml|json)$`)
 )
 
-// walk reads the manifests under a folder, and counts the other files.
+// walk queues the files under a folder, and counts those that it leaves out.
 func (g *gatherer) walk(root string) {
-	skipAll := g.excluded(root, root) || g.inChart(filepath.Clean(root))
-	g.walkBelow(root, "", skipAll)
+	g.walkBelow(root, "", g.excluded(root, root), g.chartOf(filepath.Clean(root)))
 }
 
-func (g *gatherer) walkBelow(root, below string, skipAll bool) {
+// walkBelow is given the chart that the folder is a part of, if any.
+func (g *gatherer) walkBelow(root, below string, excludeAll bool, chart string) {
 	folder := filepath.Join(root, below)
 	entries, err := os.ReadDir(folder)
-	if err != nil && !skipAll {
-		g.findings = append(g.findings, unreadable(folder, err))
+	if !excludeAll && chart == "" {
+		if err = cmp.Or(err, g.reader.AddFolder(folder)); err != nil {
+			g.findings = append(g.findings, unreadable(folder, err))
+		}
 	}
+	// A quadlet is read before its folder of drop-ins, by the order of their names.
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") {
 			continue
 		}
-		path, name := filepath.Join(folder, entry.Name()), filepath.Join(below, entry.Name())
-		skip := skipAll || g.excluded(path, name) || g.inChart(path)
-		if entry.IsDir() {
-			g.walkBelow(root, name, skip)
-			continue
+		path, name, chart := filepath.Join(folder, entry.Name()), filepath.Join(below, entry.Name()), chart
+		excluded := excludeAll || g.excluded(path, name)
+		if chart == "" && !excluded {
+			chart = g.chartOf(path)
 		}
-		if g.named[path] {
-			continue
-		}
-		first := g.skip(path)
-		if first && !skip {
-			g.readFound(path)
+		switch {
+		case entry.IsDir():
+			g.walkBelow(root, name, excluded, chart)
+		// Reading a pipe that happens to lie here would never end.
+		case g.named[path] || !g.skip(path) || excluded || isSpecial(path, entry):
+		case chart != "":
+			g.warnOfChart(chart, path)
+		default:
+			g.queue = append(g.queue, path)
 		}
 	}
 }
 
-// inChart reports whether path is a part of a Helm chart that only Helm can
-// read, and notes that. The planner drops the repeats of the note.
-func (g *gatherer) inChart(path string) bool {
+func isSpecial(path string, entry os.DirEntry) bool {
+	if entry.Type().IsRegular() {
+		return false
+	}
+	info, err := os.Stat(path)
+	return err == nil && !info.Mode().IsRegular()
+}
+
+// warnOfChart warns, once for a chart, of a file that shows a host port.
+func (g *gatherer) warnOfChart(chart, path string) {
+	if g.warned[chart] || !manifestName.MatchString(path) && !sourceName.MatchString(path) {
+		return
+	}
+	data, _ := yamldoc.ReadFile(path) // that is for Helm to refuse
+	if line := manifest.ChartsHostPort(data); line > 0 {
+		g.warned[chart] = true
+		g.notef(model.NotRead, yamldoc.Source{File: path, Line: line}, "this chart shows a host port, which is not planned; plan the output of helm template %s, and leave the chart out with --exclude", chart)
+	}
+}
+
+// chartOf returns the Helm chart of which path is a part that only Helm can
+// read, or "", and notes that. The planner drops the repeats of the note.
+func (g *gatherer) chartOf(path string) string {
 	name, chart := filepath.Base(path), filepath.Dir(path)
 	if !slices.Contains([]string{"templates", "charts", "ci"}, name) && !chartValues.MatchString(name) {
-		return false
+		return ""
 	}
 	if _, err := os.Stat(filepath.Join(chart, "Chart.yaml")); err != nil {
-		return false
+		return ""
 	}
 	g.notef(model.SkippedTemplate, yamldoc.Source{File: chart}, "this Helm chart's templates and values are skipped; to plan them: helm template %s | berth plan -f berth.yaml -", chart)
-	return true
+	return chart
 }
 
 // readFound reads a file that was found in a folder. Nobody has said that it
@@ -74,11 +101,7 @@ func (g *gatherer) inChart(path string) bool {
 func (g *gatherer) readFound(path string) {
 	name := filepath.Base(path)
 	isSource := !manifestName.MatchString(name)
-	if isSource && !sourceName.MatchString(name) {
-		return
-	}
-	// Reading a pipe that happens to lie here would never end.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+	if isSource && !sourceName.MatchString(name) && !manifest.BeginsAsManifest(startOf(path)) {
 		return
 	}
 	data, err := yamldoc.ReadFile(path)
@@ -104,6 +127,17 @@ func (g *gatherer) readFound(path string) {
 	case err != nil:
 		g.findings = append(g.findings, unreadable(path, err))
 	}
+}
+
+// startOf returns enough of a file to tell what it is.
+func startOf(path string) []byte {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil
+	}
+	defer func() { _ = file.Close() }()
+	start, _ := io.ReadAll(io.LimitReader(file, 8<<10)) // what could be read will do
+	return start
 }
 
 // warnIfPorts warns of a file that was not read if it looks as if it had ports, and reports whether it did.

@@ -62,14 +62,7 @@ func deployment(spec string) string {
 
 func TestAFolderHidesNoHostPort(t *testing.T) {
 	runFolders(t, map[string]folderCase{
-		"a patch file": {files{"kustomization.yaml": "patches: [{path: p/a.yaml}]", "p/a.yaml": deployment("containers: [{name: c, ports: [{containerPort: 80, hostPort: null}]}]")},
-			"p/a.yaml:1 web ; p/a.yaml:4 not_read"},
-		"in the older list":   {files{"kustomization.yaml": "kind: Component\npatchesStrategicMerge: [a.yaml]", "a.yaml": deployment("hostNetwork: false")}, "a.yaml:4 not_read"},
-		"a JSON patch, once":  {files{"kustomization.yaml": "patches: [{path: a.yaml}]", "a.yaml": "- {op: add, path: /spec/hostNetwork, value: true}"}, "a.yaml:1 not_read"},
-		"a patch of no port":  {files{"kustomization.yaml": "patches: [{path: a.yaml}, {path: absent.yaml}]", "a.yaml": deployment("hostname: x")}, ""},
-		"a replacement":       {files{"kustomization.yaml": "replacements:\n- targets: [{fieldPaths: [spec.containers.0.ports.0.hostPort]}]"}, "kustomization.yaml:2 not_read"},
-		"a common annotation": {files{"kustomization.yaml": "commonAnnotations:\n  ports.berth.dev/admin: range=game"}, "kustomization.yaml:2 not_read"},
-		"Flux's patch":        {files{"a.yaml": "apiVersion: kustomize.toolkit.fluxcd.io/v1\nkind: Kustomization\nspec: {patches: [{patch: 'hostNetwork: true'}]}"}, "a.yaml:3 not_read"},
+		"Flux's patch": {files{"a.yaml": "apiVersion: kustomize.toolkit.fluxcd.io/v1\nkind: Kustomization\nspec: {patches: [{patch: 'hostNetwork: true'}]}"}, "a.yaml:3 not_read"},
 
 		"ports beside the containers":   {files{"a.yaml": deployment("containers: [{name: c}], ports: [{hostPort: 9000}]")}, "a.yaml:4 unknown_kind"},
 		"port for ports":                {files{"a.yaml": deployment("containers: [{name: c, port: [{hostPort: 9000}]}]")}, "a.yaml:4 unknown_kind"},
@@ -81,7 +74,10 @@ func TestAFolderHidesNoHostPort(t *testing.T) {
 		"which a policy only permits": {files{"a.yaml": "apiVersion: policy/v1beta1\nkind: PodSecurityPolicy\nspec: {hostNetwork: true}"}, ""},
 		"a chart's switch":            {files{"a.yaml": "controller:\n  hostPort: {enabled: true}"}, "a.yaml:2 not_read"},
 		"that is off":                 {files{"a.yaml": "controller:\n  hostPort: {enabled: false}\n  hostNetwork: false"}, ""},
-		"a chart's values as text":    {files{"a.yaml": "apiVersion: argoproj.io/v1alpha1\nkind: Application\nspec: {source: {helm: {values: 'hostPort: 9000'}}}"}, "a.yaml:3 unknown_kind"},
+		"a chart's values as text":    {files{"a.yaml": "apiVersion: argoproj.io/v1alpha1\nkind: Application\nspec: {source: {helm: {values: 'hostPort: 9000'}}}"}, "a.yaml:3 not_read"},
+		"under any key":               {files{"a.yaml": "apiVersion: helm.cattle.io/v1\nkind: HelmChart\nspec: {valuesContent: \"a:\\n  hostPort: 9000\"}"}, "a.yaml:3 not_read"},
+		"a chart":                     {files{"c/Chart.yaml": "name: c", "c/values.yaml": "# hostPort: 1\nport: 2", "c/templates/a.yaml": "x:\n  hostPort: {{ .Values.port }}"}, "c/templates/a.yaml:2 not_read; c skipped_template"},
+		"a job with another suffix":   {files{"a.job": "# The shop.\n" + nomadPort(`port "p" { static = 7001 }`), "README": "Write:\n" + nomadPort(`port "p" {}`)}, "a.job:5 not_read"},
 
 		"Compose's network named host": {files{"compose.yaml": "services: {a: {image: x, networks: [n], expose: [7001]}}\nnetworks: {n: {external: true, name: host}}"}, "compose.yaml:1 a 7001"},
 		"Marathon's publish":           {files{"a.json": `{"id": "a", "ports": [], "container": {"docker": {"parameters": [{"key": "publish", "value": "9000:80"}]}}}`}, "a.json:1 not_read"},
@@ -115,9 +111,9 @@ func TestAnOrdinaryFolderDoesNotFail(t *testing.T) {
 		"also through another": {files{"a.yaml": "services: {a: {image: x, ports: ['7001:80']}}", "b.yaml": "services: {b: {extends: {file: a.yaml, service: a}}}", "c.yaml": "services: {c: {extends: {file: b.yaml, service: b}}}"},
 			"a.yaml:1 a 7001; b.yaml:1 b 7001; c.yaml:1 c 7001"},
 		"hostPort as a word": {files{
-			"kustomization.yaml": "commonAnnotations: {doc: 'see /hostPort'}\npatches: [{patch: 'args: [--db.hostPort=a:1]'}]",
-			"a.yaml":             "apiVersion: temporal.io/v1\nkind: Worker\nspec: {hostPort: 'frontend:7233'}",
-			"b.yaml":             "apiVersion: kyverno.io/v1\nkind: Policy\nspec: {pattern: {containerPort: '>1024'}}"}, ""},
+			"c.yaml": "kind: ConfigMap\ndata: {a: 'see /hostPort', b: 'hostPort: 10.0.0.1:7233', c: 'args: [--db.hostPort=a:1]'}",
+			"a.yaml": "apiVersion: temporal.io/v1\nkind: Worker\nspec: {hostPort: 'frontend:7233'}",
+			"b.yaml": "apiVersion: kyverno.io/v1\nkind: Policy\nspec: {pattern: {containerPort: '>1024'}}"}, ""},
 		"and keeps its warnings": {files{"compose.yaml": "include: [db.yaml]", "db.yaml": "services:\n  db: {image: x, port: ['7003:80']}"}, "db.yaml:2 not_read"},
 		"another program's files": {files{"tsconfig.json": "{\n// a comment\n\"importHelpers\": true,}", "app.yml": "version: @version@", "fr.json": "{\"a\": \"caf\xe9\"}"},
 			"app.yml skipped_file; fr.json:1 skipped_file; tsconfig.json:3 skipped_file"},

@@ -42,7 +42,7 @@ func CheckGlob(pattern string) error {
 // what a glob of exclude matches. A file that cannot be read becomes a finding,
 // so that the others are still planned.
 func Gather(r *manifest.Reader, paths, exclude []string, stdin io.Reader) manifest.Set {
-	g := gatherer{reader: r, exclude: exclude, stdin: stdin, named: map[string]bool{}, read: map[string]bool{}}
+	g := gatherer{reader: r, exclude: exclude, stdin: stdin, named: map[string]bool{}, read: map[string]bool{}, warned: map[string]bool{}}
 	// A file that is named is read as such, even if a folder before it holds it too.
 	for _, path := range paths {
 		g.named[filepath.Clean(path)] = true
@@ -54,10 +54,11 @@ func Gather(r *manifest.Reader, paths, exclude []string, stdin io.Reader) manife
 			g.walk(path)
 		case g.excluded(path, path):
 			g.skip(path)
-		default:
-			g.readNamed(path)
+		case g.skip(path):
+			g.queue = append(g.queue, path)
 		}
 	}
+	g.readAll()
 	set := r.Set()
 	set.Findings = append(set.Findings, g.findings...)
 	for _, wasRead := range g.read {
@@ -75,6 +76,10 @@ type gatherer struct {
 	exclude []string
 	stdin   io.Reader
 	named   map[string]bool
+	// queue has the files to read, in order.
+	queue []string
+	// warned has the charts whose host ports have been warned of.
+	warned map[string]bool
 	// read holds each file that was met, and whether it was read as a manifest.
 	read     map[string]bool
 	findings []model.Finding
@@ -90,6 +95,25 @@ func (g *gatherer) skip(path string) (first bool) {
 	return true
 }
 
+// readAll builds the kustomizations first, since their patches and bases mean nothing by themselves.
+func (g *gatherer) readAll() {
+	for _, path := range manifest.Kustomizations(g.queue) {
+		if err := g.reader.AddKustomization(path); err != nil {
+			g.findings = append(g.findings, unreadable(path, err))
+		}
+	}
+	for _, path := range g.queue {
+		switch {
+		case g.reader.HasRead(path):
+			g.read[filepath.Clean(path)] = true
+		case g.named[filepath.Clean(path)]:
+			g.readNamed(path)
+		default:
+			g.readFound(path)
+		}
+	}
+}
+
 func (g *gatherer) add(path, name string, data []byte) error {
 	isManifest, err := g.reader.Add(name, data)
 	g.read[filepath.Clean(path)] = isManifest
@@ -101,9 +125,6 @@ func (g *gatherer) notef(code model.Code, at yamldoc.Source, format string, args
 }
 
 func (g *gatherer) readNamed(path string) {
-	if !g.skip(path) {
-		return
-	}
 	name, data, err := ReadInput(path, g.stdin)
 	if err == nil && len(bytes.TrimSpace(data)) == 0 {
 		g.notef(model.EmptyInput, yamldoc.Source{File: name}, "the input is empty; check the command that was to write it")

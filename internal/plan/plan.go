@@ -5,6 +5,7 @@ package plan
 import (
 	"cmp"
 	"fmt"
+	"reflect"
 	"slices"
 
 	"github.com/berth/berth/api"
@@ -30,6 +31,10 @@ type Workload struct {
 	// PerNode is how many copies fit on an empty node. Nil means that ports set no limit.
 	PerNode *int   `json:"perNode,omitzero"`
 	Ports   []Port `json:"ports"`
+}
+
+func (w Workload) samePorts(o Workload) bool {
+	return slices.EqualFunc(w.Ports, o.Ports, func(a, b Port) bool { return reflect.DeepEqual(a.Port, b.Port) })
 }
 
 // Port is a port whose Range is the one that would hold it.
@@ -84,9 +89,14 @@ type planner struct {
 func Make(ranges []api.Range, set manifest.Set, sources ...api.NamedSource) Report {
 	p := planner{ranges: ranges, sources: api.SourcesByName(sources), findings: slices.Clone(set.Findings)}
 	report := Report{Workloads: []Workload{}, Findings: []model.Finding{}, Files: set.Files}
+	shown := map[string][]Workload{}
 	for i := range set.Workloads {
 		planned := p.workload(&set.Workloads[i])
-		if len(planned.Ports) > 0 {
+		// Several overlays may build the same of one base.
+		key := fmt.Sprint(planned.Source, planned.Name)
+		repeat := set.Workloads[i].Build != "" && slices.ContainsFunc(shown[key], planned.samePorts)
+		if len(planned.Ports) > 0 && !repeat {
+			shown[key] = append(shown[key], planned)
 			report.Workloads = append(report.Workloads, planned)
 		}
 	}

@@ -191,3 +191,44 @@ func TestPlanCases(t *testing.T) {
 		}
 	}
 }
+
+func TestFolderCases(t *testing.T) {
+	t.Chdir(lab.Shared(t, "cases/folders"))
+	file, err := config.Load("berth.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for name, want := range map[string]string{
+		"quadlet":                         "6543 anyone (unguarded); unguarded_port",
+		"overlay/prod":                    "6543 anyone (unguarded); unguarded_port",
+		"override-adds-port/compose.yaml": "7100 10.1.0.0/24 (once claimed); 6543 anyone (unguarded); unguarded_port",
+		"override-replaces-port":          "6543 this host only",
+		"include-unset/compose.yaml":      "6543 anyone (unguarded); not_read; unguarded_port",
+		"profiles":                        "7100 10.1.0.0/24 (once claimed); 7100 10.1.0.0/24 (once claimed)",
+		"node-selectors":                  "7150 10.1.0.0/24; 7150 10.1.0.0/24",
+		"same-service-name":               "7100 10.1.0.0/24 (once claimed); 7100 10.1.0.0/24 (once claimed); cannot_share_node",
+		"swarm":                           "6543 anyone (unguarded); 80 anyone (once claimed); misplaced_option; unguarded_port",
+		"thundernetes":                    " unknown (Thundernetes picks); unguarded_port",
+		"nodeport":                        "30432 anyone (unguarded); unguarded_port",
+		"values-in-a-string":              "not_read",
+		"chart-strict":                    "not_read",
+	} {
+		reader, err := manifest.NewReader(manifest.Options{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		report := Make(file.Ranges, Gather(reader, []string{name}, nil, nil))
+		var got []string
+		for _, w := range report.Workloads {
+			for _, p := range w.Ports {
+				got = append(got, p.HostPorts()+" "+p.Audience)
+			}
+		}
+		for _, f := range report.Findings {
+			got = append(got, string(f.Code))
+		}
+		if strings.Join(got, "; ") != want {
+			t.Errorf("%s: got %q, want %q", name, got, want)
+		}
+	}
+}

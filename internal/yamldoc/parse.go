@@ -19,10 +19,17 @@ type file struct {
 	marked []byte
 	// lineOffset is how many lines come before the parsed text.
 	lineOffset int
-	err        error // the first mistake that a node's accessor met
+	// places, if set, has the place of each line, for a tree that comes of several files.
+	places []Source
+	err    error // the first mistake that a node's accessor met
 }
 
-func (f *file) at(line int) Source { return Source{f.name, f.lineOffset + line} }
+func (f *file) at(line int) Source {
+	if f.places != nil {
+		return f.places[line]
+	}
+	return Source{f.name, f.lineOffset + line}
+}
 
 // Each calls visit with every document of a YAML or JSON file that is not
 // empty. It returns the first syntax error, or the first mistake that visit

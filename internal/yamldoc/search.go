@@ -5,6 +5,9 @@ import "go.yaml.in/yaml/v3"
 // Children returns the values of a map or the items of a list, and nothing for
 // any other node. It is for documents of unknown shape, so it notes no mistake.
 func (n Node) Children() (children []Node) {
+	if !n.Exists() {
+		return nil
+	}
 	_ = n.Try(func() { // a merge of something that is no map adds no children
 		if n.IsList() {
 			children = n.Items()
@@ -51,5 +54,15 @@ func (n Node) YAML() *yaml.Node { return n.n }
 func Visit(at Source, root *yaml.Node, visit func(Node)) error {
 	f := &file{name: at.File, lineOffset: at.Line - 1}
 	visit(Node{f: f}.child(root, "the document"))
+	return f.err
+}
+
+// VisitPlaced is [Visit] for a tree that another tool has made of several files.
+// The Line of each of its nodes is an index into places.
+func VisitPlaced(places []Source, root *yaml.Node, visit func(Node)) error {
+	f := &file{places: places}
+	if f.err = f.measure(root, 1); f.err == nil {
+		visit(Node{f: f}.child(root, "the document"))
+	}
 	return f.err
 }

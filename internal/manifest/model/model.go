@@ -47,6 +47,11 @@ type Workload struct {
 	Template yamldoc.Source
 	// Bases are the places of the Compose services in other files that this one extends, and so replaces.
 	Bases []yamldoc.Source
+	// Project is the name of a Compose project, and Build the kustomization that has made the workload.
+	Project, Build string
+	// Only has the conditions under which it runs on a node, such as a label of the node's, each with
+	// the values that will do. Two workloads that have no value of one in common never meet.
+	Only map[string][]string
 	// Copies is how many run on one node, where the manifest decides that, and else zero.
 	Copies int
 	// Findings are those that do not depend on the ranges.
@@ -66,6 +71,8 @@ type Port struct {
 	Within api.Span
 	// Shared lets several workloads have the number, as Nomad's ignore_collision does.
 	Shared bool
+	// EveryNode marks a number that all nodes have for all copies, as a NodePort or a Swarm's ingress.
+	EveryNode bool
 	// PlatformOnly marks a port that the platform adds for a proxy of its own,
 	// such as a gateway's. A claim has no use for it.
 	PlatformOnly bool

@@ -20,6 +20,8 @@ type Service struct {
 	// NetworkMode is empty for a container with a network of its own.
 	NetworkMode string
 	Replicas    int
+	// Swarm is set for a service of a stack, whose replicas are spread over the nodes.
+	Swarm bool
 	// Labels need have only those that begin with [AllowLabel].
 	Labels api.Labels
 	// Ports are the published ones, and then those that are only exposed.
@@ -41,6 +43,8 @@ type Port struct {
 	// among them. If it is zero, Docker picks an ephemeral port.
 	Host   api.Span
 	HostIP netip.Addr
+	// Ingress is set for a port of a Swarm's routing mesh.
+	Ingress bool
 }
 
 // Extend adds a port to the block if it comes right after it, and reports whether it did.
@@ -48,7 +52,7 @@ func (p *Port) Extend(next Port) bool {
 	ephemeral := p.Host.First == 0 && next.Host.First == 0
 	nextOnHost := p.Host.First != 0 && p.Host.Size() == p.Count && next.Host == api.Span{First: p.Host.Last + 1, Last: p.Host.Last + 1}
 	nextTarget := next.Target == p.Target+api.TargetPort(p.Count)
-	if !nextTarget || !ephemeral && !nextOnHost || next.Protocol != p.Protocol || next.HostIP != p.HostIP {
+	if !nextTarget || !ephemeral && !nextOnHost || next.Protocol != p.Protocol || next.HostIP != p.HostIP || next.Ingress != p.Ingress {
 		return false
 	}
 	p.Count++
@@ -63,8 +67,14 @@ func (s Service) Workload() model.Workload {
 	for _, problem := range allowed.problems {
 		w.Notef(model.NotPermitted, s.Source, "%s", problem)
 	}
-	s.Ports = allowed.split(s.Ports)
+	if s.Ports = allowed.split(s.Ports); s.Swarm {
+		w.Copies = 0
+	}
 	for i, p := range s.Ports {
+		if s.Swarm && p.address().IsValid() {
+			w.Notef(model.MisplacedOption, p.Source, "a Swarm stack publishes a port at every address, and ignores %s; remove the port, or put it in a range", p.HostIP)
+			p.HostIP = netip.Addr{}
+		}
 		if strings.EqualFold(p.Protocol, "sctp") {
 			w.Notef(model.UnsupportedProtocol, p.Source, "%s", model.NoSCTP)
 			continue
@@ -99,7 +109,7 @@ func (s Service) Workload() model.Workload {
 func (s Service) onHost() bool { return s.NetworkMode == "host" }
 
 func (s Service) port(p Port, position int) (model.Port, error) {
-	out := model.Port{Source: p.Source, Port: api.Port{Name: p.Name, Protocol: api.Protocol(p.Protocol), Policy: api.PolicyNone, TargetPort: p.Target, Count: p.Count}}
+	out := model.Port{Source: p.Source, EveryNode: p.Ingress, Port: api.Port{Name: p.Name, Protocol: api.Protocol(p.Protocol), Policy: api.PolicyNone, TargetPort: p.Target, Count: p.Count}}
 	// Compose takes any text for a name.
 	if api.CheckShortName("port", p.Name) != nil {
 		out.Name = model.Positional(position)

@@ -18,14 +18,17 @@ type Template struct {
 	GameServer *GameServer
 	// KruisePorts are those that OpenKruise's host-port network adds.
 	KruisePorts []KruisePort
+
+	// exposed are those that [Template.Expose] has taken out.
+	exposed []model.Port
 }
 
 // rules are those of one Template.
 type rules struct {
-	namespace  string
-	gameServer []declaredGameServerPort
-	kruise     []model.Port
-	pod        PodPorts
+	namespace       string
+	gameServer      []declaredGameServerPort
+	kruise, exposed []model.Port
+	pod             PodPorts
 }
 
 // Describe gives a workload the template's ports, findings and rules.
@@ -35,7 +38,8 @@ func (t Template) Describe(w *model.Workload) {
 		w.Platform = model.Agones
 		r.gameServer = t.GameServer.declare(w)
 	}
-	r.kruise = t.declareKruisePorts(w)
+	r.kruise, r.exposed = t.declareKruisePorts(w), t.exposed
+	w.Ports = append(w.Ports, t.exposed...)
 
 	t.validate(w)
 	pod, err := t.WithAliases(t.Aliases)
@@ -56,6 +60,7 @@ func (r rules) Place(ranges ports.Ranges) model.Placement {
 	var pl model.Placement
 	placeGameServer(&pl, r.gameServer, ranges, r.namespace)
 	placeKruisePorts(&pl, r.kruise)
+	placeExposedPorts(&pl, r.exposed)
 	r.pod.place(&pl, ranges)
 	return pl
 }

@@ -1,4 +1,4 @@
-// Package manifest reads Compose files, through Compose's own loader.
+// Package manifest reads Compose projects, through Compose's own loader, and Podman's quadlets.
 package manifest
 
 import (
@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/compose-spec/compose-go/v2/consts"
 	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
 	"go.yaml.in/yaml/v3"
@@ -38,59 +39,59 @@ func Matches(doc yamldoc.Node) bool {
 	return !slices.ContainsFunc(doc.Children(), foreignKey) && slices.ContainsFunc(doc.Peek("services").Children(), isService)
 }
 
-// Read reads each service of a Compose file, whatever its profiles, and warns
-// of what it had to leave out. A mistake fails doc.
-func Read(doc yamldoc.Node, given *Variables) File {
-	vars, err := given.forFile(doc.Source().File)
-	doc.Abort(err)
-	e := newExcerpt(doc, vars, true)
-	if doc.Failed() {
-		return File{}
-	}
-	project, err := load(doc.Source().File, e)
-	if err != nil && e.otherFile.Line != 0 {
-		warning := model.NotRead.At(e.otherFile, "the files that this one includes or extends cannot be read, so their ports are left out: %.300s", unsetName.ReplaceAllString(err.Error(), "variable $1 is not set"))
-		e = newExcerpt(doc, vars, false)
-		e.warnings = append(e.warnings, warning)
-		project, err = load(doc.Source().File, e)
-	}
+// project has the loader merge the excerpt. An error of the loader's is at this place.
+func (e *excerpt) project(at yamldoc.Source) (Project, error) {
+	loaded, err := e.load()
 	if err != nil {
-		doc.Failf("not a valid Compose file: %.300v", err)
-		return File{}
+		return Project{}, at.Errorf("not a valid Compose file: %.300v", err)
 	}
-	for _, name := range slices.Sorted(maps.Keys(project.Services)) {
-		service, err := e.service(name, project.Services[name])
-		if err != nil {
-			doc.Abort(err)
-			return File{}
+	project := cmp.Or(e.name, filepath.Base(filepath.Dir(e.path)))
+	if e.vars.fromFile[consts.ComposeProjectName] { // the environment's would make all projects one
+		project = e.vars.values[consts.ComposeProjectName]
+	}
+	e.vars.used[consts.ComposeProfiles] = true
+	active := strings.Split(e.vars.values[consts.ComposeProfiles], ",")
+	for _, name := range slices.Sorted(maps.Keys(loaded.Services)) {
+		config := loaded.Services[name]
+		if strings.HasPrefix(name, basePrefix) && e.places[name] == nil {
+			continue
 		}
-		e.services = append(e.services, service)
+		service, err := e.service(name, config)
+		if err != nil {
+			return Project{}, err
+		}
+		w := service.Workload()
+		w.Project, w.Bases = project, e.places[name].bases
+		if !config.HasProfile(active) {
+			w.Only = map[string][]string{"a profile of " + project: config.Profiles}
+		}
+		e.workloads = append(e.workloads, w)
 	}
-	return e.File
+	return e.Project, nil
 }
 
-// load has Compose's loader fill in variables, follow extends and include, and
-// bring every port into the long syntax.
-func load(file string, e *excerpt) (project *types.Project, err error) {
-	// Without validation, the loader trusts the shape of the other files that it reads.
+// load has Compose's loader merge the files, follow extends, and bring every port into the long syntax.
+func (e *excerpt) load() (project *types.Project, err error) {
+	// Without validation, the loader trusts the shape of what it gets.
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("%v", cause)
 		}
 	}()
-	content, err := yaml.Marshal(e.root)
-	if err != nil {
-		return nil, err
+	details := types.ConfigDetails{WorkingDir: filepath.Dir(e.path), Environment: types.Mapping{}}
+	for _, root := range e.files {
+		content, err := yaml.Marshal(root)
+		if err != nil {
+			return nil, err
+		}
+		details.ConfigFiles = append(details.ConfigFiles, types.ConfigFile{Filename: e.path, Content: content})
 	}
-	file, err = filepath.Abs(file)
-	if err != nil {
-		return nil, err
+	if len(details.ConfigFiles) == 0 {
+		return &types.Project{}, nil
 	}
-	details := types.ConfigDetails{WorkingDir: filepath.Dir(file), Environment: e.vars.values, ConfigFiles: []types.ConfigFile{{Filename: file, Content: content}}}
 	return loader.LoadWithContext(context.Background(), details, func(o *loader.Options) {
 		o.SetProjectName("plan", true)
 		o.Profiles = []string{"*"}
-		o.Interpolate.Substitute = e.vars.substitute
 		o.MaxNodeVisits = 2 * yamldoc.MaxNodes
 		o.SkipValidation, o.SkipConsistencyCheck, o.SkipNormalization = true, true, true
 		o.SkipResolveEnvironment, o.SkipResolveLabels = true, true
@@ -99,12 +100,12 @@ func load(file string, e *excerpt) (project *types.Project, err error) {
 
 // service turns a loaded service into the rules' input, with the lines that the excerpt has noted.
 func (e *excerpt) service(name string, loaded types.ServiceConfig) (docker.Service, error) {
-	places := cmp.Or(e.places[name], &servicePlaces{source: e.otherFile})
-	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale(), Labels: api.Labels(loaded.Labels)}
+	places := e.places[name]
+	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale(), Swarm: e.swarm, Labels: api.Labels(loaded.Labels)}
 	if len(name) > api.MaxName {
 		return s, s.Source.Errorf("the service's name is longer than the limit of %d characters", api.MaxName)
 	}
-	published, err := places.blocks(loaded.Ports, true)
+	published, err := places.blocks(loaded.Ports, true, e.swarm)
 	if err != nil {
 		return s, err
 	}
@@ -116,7 +117,7 @@ func (e *excerpt) service(name string, loaded types.ServiceConfig) (docker.Servi
 		}
 		exposed = append(exposed, parsed...)
 	}
-	unpublished, err := places.blocks(exposed, false)
+	unpublished, err := places.blocks(exposed, false, false)
 	s.Ports = append(published, unpublished...)
 	if len(s.Ports) > api.MaxClaimPorts {
 		return s, s.Source.Errorf("%w", model.ErrTooManyPorts)
@@ -125,7 +126,7 @@ func (e *excerpt) service(name string, loaded types.ServiceConfig) (docker.Servi
 }
 
 // blocks puts ports in the file's order, and joins those that the loader has made of one span.
-func (places *servicePlaces) blocks(loaded []types.ServicePortConfig, published bool) ([]docker.Port, error) {
+func (places *servicePlaces) blocks(loaded []types.ServicePortConfig, published, swarm bool) ([]docker.Port, error) {
 	entryOf := func(p types.ServicePortConfig) entry { return places.entries[keyOf(p, published)] }
 	slices.SortStableFunc(loaded, func(a, b types.ServicePortConfig) int {
 		return cmp.Or(cmp.Compare(entryOf(a).position, entryOf(b).position), cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Target, b.Target))
@@ -136,7 +137,7 @@ func (places *servicePlaces) blocks(loaded []types.ServicePortConfig, published 
 		if err != nil {
 			return nil, err
 		}
-		if i == 0 || entryOf(loaded[i-1]) != entryOf(config) || !all[len(all)-1].Extend(p) {
+		if p.Ingress = swarm && config.Mode != "host"; i == 0 || entryOf(loaded[i-1]) != entryOf(config) || !all[len(all)-1].Extend(p) {
 			all = append(all, p)
 		}
 	}

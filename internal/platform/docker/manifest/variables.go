@@ -2,13 +2,9 @@ package manifest
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
-	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -38,41 +34,48 @@ func (v *Variables) Used(name string) bool { return v.used[name] }
 // fileVariables are those of one Compose file.
 type fileVariables struct {
 	values types.Mapping
-	used   map[string]bool
+	// fromFile marks those that a .env gives.
+	fromFile, used map[string]bool
 }
 
-// forFile adds the .env beside a file, as Compose does.
-func (v *Variables) forFile(file string) (fileVariables, error) {
-	vars := fileVariables{values: v.given, used: v.used}
-	path := filepath.Join(filepath.Dir(file), ".env")
-	// A folder of this name is usually Python's.
-	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && !info.Mode().IsRegular() {
-		return vars, nil
+// forFolder adds a folder's .env, as Compose does.
+func (v *Variables) forFolder(dir string) (fileVariables, error) {
+	return fileVariables{values: v.given, used: v.used}.over(filepath.Join(dir, ".env"))
+}
+
+// over adds the variables of files that are not set yet. A later file beats an earlier.
+func (v fileVariables) over(paths ...string) (fileVariables, error) {
+	vars := fileVariables{values: v.values, fromFile: map[string]bool{}, used: v.used}
+	for _, path := range slices.Backward(paths) {
+		if !isFile(path) { // a folder named .env is usually Python's
+			continue
+		}
+		data, err := yamldoc.ReadFile(path)
+		if err != nil {
+			return vars, yamldoc.Source{File: path}.Errorf("%w", err)
+		}
+		text, err := yamldoc.Text(path, data)
+		if err != nil {
+			return vars, err
+		}
+		values, err := dotenv.ParseWithLookup(bytes.NewReader(text), v.values.Resolve)
+		if err != nil {
+			// The library's message would quote the line, which may hold a secret.
+			at := yamldoc.Source{File: path}
+			_, _ = fmt.Sscanf(err.Error(), "line %d:", &at.Line) // not each has one
+			return vars, at.Errorf("not a valid .env file; write one NAME=VALUE on each line")
+		}
+		for name := range values {
+			_, given := v.values[name]
+			vars.fromFile[name] = !given
+		}
+		vars.values = vars.values.Clone().Merge(values)
 	}
-	data, err := yamldoc.ReadFile(path)
-	if err != nil {
-		return vars, yamldoc.Source{File: file}.Errorf("its variables cannot be read: %w", err)
-	}
-	text, err := yamldoc.Text(path, data)
-	if err != nil {
-		return vars, err
-	}
-	values, err := dotenv.ParseWithLookup(bytes.NewReader(text), v.given.Resolve)
-	if err != nil {
-		// The library's message would quote the line, which may hold a secret.
-		at := yamldoc.Source{File: path}
-		_, _ = fmt.Sscanf(err.Error(), "line %d:", &at.Line) // not each has one
-		return vars, at.Errorf("not a valid .env file; write one NAME=VALUE on each line")
-	}
-	vars.values = v.given.Clone().Merge(values)
 	return vars, nil
 }
 
 // unsetMark stands around the name of a variable that is needed but not set.
-// It is valid wherever Compose takes a name or a path.
 const unsetMark = "-unset-"
-
-var unsetName = regexp.MustCompile(unsetMark + `(\w+)` + unsetMark)
 
 // substitute is Compose's own, except that a variable which is not set and has
 // no default leaves a mark, in place of an empty string or an error.

@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/berth/berth/api"
@@ -68,4 +69,20 @@ func readKruisePorts(object, pod yamldoc.Node) []kube.KruisePort {
 		}
 	}
 	return settings
+}
+
+// readPortsToExpose returns which ports of its Pods Thundernetes gives a host port.
+func readPortsToExpose(object yamldoc.Node) func(kube.ContainerPort) bool {
+	var items []yamldoc.Node
+	if apiGroup(object) == "mps.playfab.com" {
+		items = object.Get("spec", "portsToExpose").Items()
+	}
+	return func(p kube.ContainerPort) bool {
+		return slices.ContainsFunc(items, func(item yamldoc.Node) bool {
+			if item.IsMap() { // as its early releases have it
+				return item.Get("containerName").Text() == p.Container && item.Get("portName").Text() == p.Name
+			}
+			return api.TargetPort(item.Port()) == p.Number
+		})
+	}
 }

@@ -48,6 +48,7 @@ func (o *Objects) Merge(other Objects) {
 func (o *Objects) add(doc yamldoc.Node, kind string) {
 	if kind == "service" && apiGroup(doc) == "" {
 		o.addService(doc)
+		o.addNodePorts(doc)
 		return
 	}
 	templates := Templates(doc, kind)
@@ -93,7 +94,9 @@ func readObject(doc yamldoc.Node, kind string, pod PodTemplate) object {
 		obj.Source = pod.Source()
 	}
 	obj.Labels = pod.Get("metadata", "labels").Labels()
+	obj.Only = nodesOf(pod.Peek("spec"))
 	template := readTemplate(pod.Node)
+	template.Expose(readPortsToExpose(doc))
 	template.Namespace, template.Bare = obj.Namespace, pod.Bare
 	if pod.Bare {
 		template.Requests, template.Aliases = nil, ""

@@ -80,3 +80,28 @@ func requests(object yamldoc.Node) []yamldoc.Node {
 		return !strings.HasPrefix(a.Key(), kube.RequestPrefix)
 	})
 }
+
+// nodesOf returns the labels that a Pod's node must have, with the values that will do.
+func nodesOf(spec yamldoc.Node) map[string][]string {
+	only := map[string][]string{}
+	// One of several terms will do, so then none is certain.
+	terms := spec.Peek("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms").Children()
+	if len(terms) == 1 {
+		for _, match := range terms[0].Peek("matchExpressions").Children() {
+			if key := match.Peek("key"); key.IsScalar() && match.Get("operator").Word() == "in" {
+				for _, value := range match.Get("values").Items() {
+					only[key.Text()] = append(only[key.Text()], value.Text())
+				}
+			}
+		}
+	}
+	for _, label := range spec.Peek("nodeSelector").Children() {
+		if label.IsScalar() {
+			only[label.Key()] = []string{label.Text()}
+		}
+	}
+	if name := spec.Peek("nodeName"); name.IsScalar() {
+		only["the node's name"] = []string{name.Text()}
+	}
+	return only
+}

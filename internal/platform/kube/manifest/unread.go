@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"bytes"
 	"regexp"
 	"slices"
 	"strings"
@@ -30,8 +31,8 @@ func noteUndeclared(w *model.Workload, pod yamldoc.Node) {
 var (
 	hostPortKey = regexp.MustCompile(`(?i)^(host|published)_?ports?$`)
 	number      = regexp.MustCompile(`^[1-9]\d*`)
-	// hostPortText matches within a chart's values that are given as text.
-	hostPortText = regexp.MustCompile(`\bhostPort"?: *[1-9]|\bhostNetwork"?: *true`)
+	// hostPortText matches within values, patches or templates that are only text to Berth.
+	hostPortText = regexp.MustCompile(`(?m)\b(host|node)Port"?: *"?([1-9]\d*\s*($|["#,}])|\{\{|\$\{)|\bhostNetwork"?: *true|^/spec/(\S*/)?host(Port|Network)$|path"?: *"?/spec/(\S*/)?host(Port|Network)\b`)
 )
 
 // SuggestsHostPort reports whether an entry of a document of unknown shape,
@@ -43,20 +44,27 @@ func SuggestsHostPort(n yamldoc.Node) bool {
 		return isTrue(n)
 	case hostPortKey.MatchString(key):
 		return n.IsScalar() && number.MatchString(n.Text()) || isTrue(n.Peek("enabled"))
-	case key == "values":
-		return n.IsScalar() && hostPortText.MatchString(n.Text())
+	case key == "description" || !n.IsScalar():
+		return false
 	}
-	return false
+	return ShowsHostPort([]byte(n.Text())) > 0
+}
+
+// ShowsHostPort returns the first line of a text that asks for a host port and is no comment, or zero.
+func ShowsHostPort(text []byte) (line int) {
+	if !bytes.Contains(text, []byte("Port")) && !bytes.Contains(text, []byte("hostNetwork")) {
+		return 0
+	}
+	for content := range bytes.Lines(text) {
+		if line++; hostPortText.Match(content) && !bytes.HasPrefix(bytes.TrimSpace(content), []byte("#")) {
+			return line
+		}
+	}
+	return 0
 }
 
 // noteUnread warns of an object that seems to declare ports where none are read.
 func (o *Objects) noteUnread(doc yamldoc.Node, kind string, templates []PodTemplate) {
-	if kind == "kustomization" || kind == "component" {
-		if patches := WarnOfPatches(doc); patches != nil {
-			o.findings = append(o.findings, patches...)
-			return
-		}
-	}
 	// A policy says what Pods may have, and makes none.
 	if group := apiGroup(doc); kind == "podsecuritypolicy" || strings.HasSuffix(group, "gatekeeper.sh") || strings.HasSuffix(group, "kyverno.io") {
 		return
@@ -67,7 +75,9 @@ func (o *Objects) noteUnread(doc yamldoc.Node, kind string, templates []PodTempl
 		isPort := n.IsScalar() && slices.Contains([]string{"containerPort", "hostPort", "portPolicy"}, n.Key()) && !strings.Contains(n.Text(), ":")
 		return isPort || SuggestsHostPort(n)
 	})
-	if sign.Exists() {
+	if sign.IsScalar() && (!strings.Contains(strings.ToLower(sign.Key()), "port") && !strings.EqualFold(sign.Key(), "hostNetwork")) {
+		o.findings = append(o.findings, model.NotRead.At(sign.Source(), "this text, in kind %.80q, shows a host port, which is not planned; plan the manifests that are made from it", doc.Get("kind").Text()))
+	} else if sign.Exists() {
 		o.findings = append(o.findings, model.UnknownKind.At(sign.Source(),
 			"Berth reads no %.80s at this place in kind %.80q; check the kind, the spelling and the indentation, or plan the Pods that it makes", sign.Key(), doc.Get("kind").Text()))
 	}
