@@ -49,7 +49,7 @@ func TestAPortOfARangeThatOnlyTheNodeHasIsNotCalledUnguarded(t *testing.T) {
 		return api.Enforcement{Firewall: api.Pending, Cause: api.CauseKept, Reason: strings.Join(ranges, " ")}
 	}
 	e := f.Explain(api.Question{From: netip.MustParseAddr("10.1.0.7"), Port: 5432, Protocol: api.TCP})
-	if !strings.HasPrefix(e.Why, "not known") || e.Status.Reason != "db" {
+	if !strings.HasPrefix(e.Why, "not known") || e.Outcome != api.OutcomeUnknown || e.Status.Reason != "db" {
 		t.Errorf("got %q, and %+v", e.Why, e.Status)
 	}
 }
