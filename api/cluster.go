@@ -12,6 +12,8 @@ const MaxInvite = Duration(24 * time.Hour)
 type Cluster struct {
 	// ID never changes, and tells one cluster from another.
 	ID string `json:"id"`
+	// First is the node that began it.
+	First string `json:"first"`
 	// Servers are the addresses of their APIs, which have TLS.
 	Servers []netip.AddrPort `json:"servers"`
 	// CA has the certificates to trust, in PEM. The first signs.

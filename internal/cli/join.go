@@ -183,6 +183,8 @@ func (f *joinFlags) joinAgent(cmd *cobra.Command, cfg agent.Config, conn *connec
 	case err != nil || invite == nil && !host.Joined():
 	case conn.Flags != connect.Flags{}:
 		return nil, usagef("a host that joins by invite finds its servers, CA and token by itself; leave --server, --ca-file and --token-file out, or remove %s", host.Dir())
+	case invite != nil && invite.Server:
+		return nil, usagef("the invite is for a server, which an agent cannot be; give it to berth up --join, or ask for: berth invite")
 	case invite != nil:
 		err = host.Join(cmd.Context(), *invite, cfg.Node, netip.AddrPort{}, func() error { return nil })
 	default:

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -11,6 +12,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/doctor"
+	"github.com/berth/berth/internal/membership"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -74,6 +76,9 @@ clusters. One that returns and reaches this host becomes a plain node.`,
 		Args:    cobra.NoArgs,
 	}
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
+		if _, plain := membership.Published(); plain && !cmd.Flags().Changed("server") {
+			return errors.New("no server runs on this host; run this on one that has survived, while Berth runs there")
+		}
 		if err := berth.RecoverCluster(cmd.Context()); err != nil {
 			return err
 		}
@@ -88,9 +93,10 @@ func replaceCACommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "replace-ca",
 		Short: "Give a cluster that was begun with --cluster a new CA",
-		Long: `Give the cluster a new CA, and wait until no server trusts the old one. Hosts
-fetch the new CA by themselves, also those that are off now. The servers restart
-in turn, without their workloads. Berth does this by itself every seven years.`,
+		Long: `Give the cluster a new CA, and wait until no server trusts the old one. All
+servers must be up. Other hosts fetch it by themselves, also those that are off
+now. The servers restart in turn, without their workloads. Berth does this by
+itself every seven years.`,
 		Example: "  sudo berth tls replace-ca",
 		Args:    cobra.NoArgs,
 	}

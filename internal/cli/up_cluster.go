@@ -66,13 +66,13 @@ func (f *upFlags) runInCluster(ctx context.Context, host up.Host, member *cluste
 	if host.Runner.Client, err = client.New(servers); err != nil {
 		return err
 	}
-	host.Cluster = &up.Cluster{}
-	if record.First && record.Seat.IsValid() {
-		if host.Cluster.Admin, err = member.Admin(); err != nil {
-			return err
-		}
+	host.Cluster = &up.Cluster{First: record.Cluster.First == record.Node, Invited: len(record.Invites) > 0, Admin: member.Admin(), IsServer: member.IsServer}
+	report.url, report.cluster = host.Runner.Client.Servers()[0], "It is a node of a cluster; see berth servers."
+	if record.Joining {
+		report.cluster = "It is a node of a cluster, but not yet a server. berth servers shows when it is, and the log why not."
+	} else if record.Seat.IsValid() {
+		report.cluster = "It is a server of a cluster; see berth servers, and add hosts with berth invite."
 	}
-	report.url, report.inCluster = host.Runner.Client.Servers()[0], true
 	if record.Seat.IsValid() {
 		report.url = connect.ServerURL(f.server.apiAddress, f.server.certFile != "")
 		host.Agent.LocalServers = []string{report.url}

@@ -12,17 +12,19 @@ import (
 
 // upReport is what "berth up" says once everything has its ports.
 type upReport struct {
-	out                 io.Writer
-	url                 string
-	firewall, inCluster bool
-	node                api.Node
-	ranges              ports.Ranges
+	out      io.Writer
+	url      string
+	firewall bool
+	// cluster says what the host is in its cluster, if it has one.
+	cluster string
+	node    api.Node
+	ranges  ports.Ranges
 }
 
 func (r *upReport) print(claims []api.Claim) {
 	fmt.Fprintf(r.out, "Berth is up on node %s (%s). The web page and the API are at %s\n\n", r.node.Name, r.node.Address, r.url)
-	if r.inCluster {
-		fmt.Fprint(r.out, "It is in a cluster; see berth servers, and add hosts with berth invite.\n\n")
+	if r.cluster != "" {
+		fmt.Fprint(r.out, r.cluster, "\n\n")
 	}
 	t := newTable(r.out)
 	if len(claims) == 0 {

@@ -40,7 +40,13 @@ func Renew(path string, mode fs.FileMode, data []byte) error {
 }
 
 // writeVia writes a temporary file beside path, and has publish give it that name.
-func writeVia(path string, mode fs.FileMode, data []byte, publish func(from, to string) error) error {
+func writeVia(path string, mode fs.FileMode, data []byte, publish func(from, to string) error) (err error) {
+	// Without the temporary name, the error is the same at each try.
+	defer func() {
+		if failed, ok := errors.AsType[*fs.PathError](err); ok {
+			err = &fs.PathError{Op: "write", Path: path, Err: failed.Err}
+		}
+	}()
 	temp, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+"-*")
 	if err != nil {
 		return err

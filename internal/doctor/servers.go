@@ -41,7 +41,7 @@ func Members(servers []api.Server) (findings []Finding) {
 		}
 		if m.Away {
 			findings = append(findings, Finding{Warning, "server_away", fmt.Sprintf("server %s does not answer at %s", s.Name, m.Address),
-				fmt.Sprintf("start it; if it is gone for good, run berth servers remove %s", s.Name)})
+				fmt.Sprintf("start Berth there, or read in its log why its server does not run; if it is gone for good, and the others have a leader, run berth servers remove %s", s.Name)})
 		}
 	}
 	if voters > 0 && !leader {

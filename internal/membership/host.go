@@ -38,8 +38,6 @@ type Record struct {
 	// Seat is the address of the host's own server, if it has one. Joining is set until that has a vote.
 	Seat    netip.AddrPort `json:"seat,omitzero"`
 	Joining bool           `json:"joining,omitzero"`
-	// First marks the host that began the cluster. While it is a server, its file sets the ranges.
-	First bool `json:"first,omitzero"`
 }
 
 // IsOnlyServer reports whether the cluster has this host's server, and no other.
@@ -57,6 +55,8 @@ type Host struct {
 	record Record
 	// publishing is set once this host's commands are to be told of changes.
 	publishing bool
+	// down is set while the host's own server is.
+	down bool
 }
 
 // Open reads the record in a data directory. It is empty if there is none.

@@ -17,7 +17,7 @@ func publishedIn(runDir string) Files {
 	return Files{filepath.Join(dir, "servers"), filepath.Join(dir, "ca.pem"), filepath.Join(dir, "token")}
 }
 
-// Published finds the files. A server has none, since its commands ask that server.
+// Published finds the files. A server has none while it works, since its commands then ask that server.
 func Published() (Files, bool) {
 	for _, dir := range disk.RunDirs() {
 		if _, err := os.Stat(publishedIn(dir).Servers); err == nil {
@@ -35,12 +35,22 @@ func (h *Host) Publish() error {
 	return h.publish()
 }
 
+// SetServerDown has the commands on a server's host ask the other servers, or its own again.
+func (h *Host) SetServerDown(down bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.down != down {
+		h.down = down
+		_ = h.publish() // Publish has reported a run directory that cannot be written
+	}
+}
+
 func (h *Host) publish() error {
 	files, r := publishedIn(disk.RunDirs()[0]), h.record
 	switch {
 	case !h.publishing:
 		return nil
-	case r.Cluster.ID == "" || r.Seat.IsValid():
+	case r.Cluster.ID == "" || r.Seat.IsValid() && !h.down:
 		return os.RemoveAll(filepath.Dir(files.Servers))
 	}
 	return errors.Join(

@@ -27,8 +27,10 @@ type Authority struct {
 	// ID is the same for all CAs of a cluster, and Serial counts them from 1.
 	ID     string `json:"id"`
 	Serial int    `json:"serial"`
-	Cert   []byte `json:"cert"`
-	Key    []byte `json:"key"`
+	// First is the node that made the first.
+	First string `json:"first"`
+	Cert  []byte `json:"cert"`
+	Key   []byte `json:"key"`
 	// Links lead from this CA back to the earliest one, in PEM.
 	Links [][]byte `json:"links"`
 	// Retiring are the CAs just before this one, which some server may still need.
@@ -62,7 +64,7 @@ func (a Authority) Replaced(now time.Time) (Authority, error) {
 	}
 	link, err := old.Sign(next.cert, next.key.Public())
 	links := slices.Concat([][]byte{link}, a.Links[:min(len(a.Links), maxLinks)])
-	return Authority{ID: a.ID, Serial: a.Serial + 1, Cert: next.Cert, Key: next.Key, Links: links, Retiring: slices.Concat([][]byte{a.Cert}, a.Retiring)}, err
+	return Authority{ID: a.ID, First: a.First, Serial: a.Serial + 1, Cert: next.Cert, Key: next.Key, Links: links, Retiring: slices.Concat([][]byte{a.Cert}, a.Retiring)}, err
 }
 
 // Oldest is the serial of the oldest CA that is trusted.

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
 	"github.com/berth/berth/internal/control/store"
 	"github.com/berth/berth/internal/disk"
@@ -92,6 +93,9 @@ func (s *seat) ReplaceCA(ctx context.Context) (serial int, err error) {
 	if err := s.registry.Sync(ctx); err != nil {
 		return 0, err
 	}
+	if absent := s.absent(ctx, s.voters()); len(absent) > 0 {
+		return 0, api.Errorf(api.CodeInvalid, "server %s is away, and the old CA could not be dropped without it; bring it back, or run: berth servers remove %[1]s", absent[0])
+	}
 	a, stored := s.latest()
 	if a, err = a.Replaced(time.Now()); err != nil {
 		return 0, err
@@ -130,5 +134,5 @@ func (s *seat) tendAuthority(ctx context.Context, members []store.Member) error 
 func (s *seat) mayRestart(ctx context.Context, members []store.Member, a pki.Authority) bool {
 	before := members[:slices.Index(members, self(members))]
 	return !slices.ContainsFunc(before, func(m store.Member) bool { return s.announced(m).Member.OldestCA < a.Oldest() }) &&
-		!slices.Contains(away(ctx, members), true)
+		len(s.absent(ctx, members)) == 0
 }

@@ -39,6 +39,7 @@ func (m *Member) Found(ctx context.Context, node string, address netip.AddrPort)
 		err = json.Unmarshal(stored, &authority)
 	default:
 		authority, err = pki.NewAuthority(time.Now())
+		authority.First = node
 	}
 	if err == nil {
 		err = cmp.Or(alone.Relocate(ctx, peerOf(address)), m.saveAuthority(authority))
@@ -48,7 +49,7 @@ func (m *Member) Found(ctx context.Context, node string, address netip.AddrPort)
 	}
 	// This is last, so that a start that is cut off leaves a single host.
 	return m.Host.Update(func(r *membership.Record) {
-		r.Node, r.Secret, r.Seat, r.First = node, cmp.Or(r.Secret, api.NewSecret()), address, true
+		r.Node, r.Secret, r.Seat = node, cmp.Or(r.Secret, api.NewSecret()), address
 		r.Cluster = describe(authority, []netip.AddrPort{address})
 	})
 }

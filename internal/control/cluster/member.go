@@ -68,10 +68,11 @@ var (
 func (m *Member) Run(ctx context.Context, started func(error)) {
 	var once sync.Once
 	tell := func(err error) { once.Do(func() { started(err) }) }
-	complaint := ""
-	for failures := 0; m.Host.Record().Seat.IsValid(); {
+	var complained time.Time
+	for failures := 0; m.IsServer(); {
 		err := m.serve(ctx, func() {
-			failures, complaint = 0, ""
+			failures, complained = 0, time.Time{}
+			m.Host.SetServerDown(false)
 			tell(nil)
 		})
 		if tell(cmp.Or(ctx.Err(), err)); ctx.Err() != nil {
@@ -86,9 +87,9 @@ func (m *Member) Run(ctx context.Context, started func(error)) {
 				continue
 			}
 		}
-		if err.Error() != complaint {
-			complaint = err.Error()
-			m.Log.Error("this host's server is down, and is tried again; its node is not affected", "error", err)
+		if m.Host.SetServerDown(true); time.Since(complained) > 30*time.Second {
+			complained = time.Now()
+			m.Log.Error("this host's server does not run, and is tried again; its workloads are not affected", "error", err)
 		}
 		failures++
 		if !wait.For(ctx, wait.Backoff(failures, 100*time.Millisecond, 3*time.Second)) {
@@ -193,7 +194,13 @@ func (m *Member) others() (*client.Client, error) {
 }
 
 // Admin returns an admin's client of this host's server, which outlasts its restarts.
-func (m *Member) Admin() (*client.Client, error) { return client.New(client.Config{Transport: m}) }
+func (m *Member) Admin() *client.Client {
+	berth, _ := client.New(client.Config{Transport: m}) // it has no setting that could be wrong
+	return berth
+}
+
+// IsServer reports whether the host is one of the servers, or is to become one.
+func (m *Member) IsServer() bool { return m.Host.Record().Seat.IsValid() }
 
 // RoundTrip implements [http.RoundTripper].
 func (m *Member) RoundTrip(r *http.Request) (*http.Response, error) {

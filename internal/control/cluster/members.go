@@ -3,6 +3,7 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"net"
 	"net/netip"
@@ -18,6 +19,7 @@ import (
 )
 
 const (
+	answerWithin = 1500 * time.Millisecond
 	// learnerPatience is how long a joining server may not answer before it is removed.
 	learnerPatience = 10 * time.Second
 	// settleFor outlasts the five seconds for which etcd wants its members to have been connected.
@@ -35,22 +37,47 @@ func self(members []store.Member) store.Member {
 func nameOf(m store.Member) string { return cmp.Or(m.Name, m.Address.Addr().String()) }
 
 func reach(ctx context.Context, address netip.AddrPort) error {
-	conn, err := (&net.Dialer{Timeout: 1500 * time.Millisecond}).DialContext(ctx, "tcp", address.String())
+	conn, err := (&net.Dialer{Timeout: answerWithin}).DialContext(ctx, "tcp", address.String())
 	if err == nil {
 		_ = conn.Close() // nothing was sent
 	}
 	return err
 }
 
-// away says for each member whether its API takes no connection.
-func away(ctx context.Context, members []store.Member) []bool {
+// away says for each member whether its API fails to answer. A frozen process would still take a bare connection.
+func (s *seat) away(ctx context.Context, members []store.Member) []bool {
 	list := make([]bool, len(members))
+	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: answerWithin}, Config: s.Host.Config().Settings().TLS}
 	var asking sync.WaitGroup
 	for i, m := range members {
-		asking.Go(func() { list[i] = !m.Self && reach(ctx, apiOf(m.Address)) != nil })
+		if m.Self {
+			continue
+		}
+		asking.Go(func() {
+			conn, err := dialer.DialContext(ctx, "tcp", apiOf(m.Address).String())
+			if err == nil {
+				_ = conn.Close() // nothing was sent
+			}
+			_, otherCA := errors.AsType[*tls.CertificateVerificationError](err) // it answers, and has yet to get the new one
+			list[i] = err != nil && !otherCA
+		})
 	}
 	asking.Wait()
 	return list
+}
+
+// absent names the members that are away.
+func (s *seat) absent(ctx context.Context, members []store.Member) (names []string) {
+	for i, away := range s.away(ctx, members) {
+		if away {
+			names = append(names, nameOf(members[i]))
+		}
+	}
+	return names
+}
+
+func (s *seat) voters() []store.Member {
+	return slices.DeleteFunc(s.store.Members(), func(m store.Member) bool { return m.Learner })
 }
 
 // announced returns what a member has lately said of itself, if anything.
@@ -66,7 +93,7 @@ func (s *seat) announced(m store.Member) api.Server {
 // Servers implements [server.Cluster].
 func (s *seat) Servers(ctx context.Context) (list []api.Server) {
 	members := s.store.Members()
-	for i, away := range away(ctx, members) {
+	for i, away := range s.away(ctx, members) {
 		m := members[i]
 		server := s.announced(m)
 		server.Name, server.Member.Address, server.Member.Role, server.Member.Away = nameOf(m), apiOf(m.Address), api.Follower, away
@@ -106,6 +133,12 @@ func (s *seat) Add(ctx context.Context, host api.Token, req api.SeatRequest) (gr
 	if err := cmp.Or(s.registry.SetServer(ctx, node, true), s.makeRoom(ctx, node, peerOf(req.Address))); err != nil {
 		return granted, err
 	}
+	// etcd asks for a quorum of as many as there will be.
+	if voters := s.voters(); len(voters) > 1 {
+		if absent := s.absent(ctx, voters); len(voters)-len(absent) <= (len(voters)+1)/2 {
+			return granted, api.Errorf(api.CodeInvalid, "server %s is away, so no other can be added; bring it back, or run: berth servers remove %[1]s", absent[0])
+		}
+	}
 	if err := settled(ctx, func() error { return s.store.AddLearner(ctx, peerOf(req.Address)) }); err != nil {
 		return granted, err
 	}
@@ -136,10 +169,14 @@ func (s *seat) makeRoom(ctx context.Context, node string, peer netip.AddrPort) e
 
 // Remove implements [server.Cluster].
 func (s *seat) Remove(ctx context.Context, name string) error {
+	members := s.store.Members()
+	if !slices.ContainsFunc(members, func(m store.Member) bool { return m.Leader }) {
+		return api.Errorf(api.CodeUnavailable, "the servers have no leader, so none can be removed; bring most back, or run berth servers recover on one")
+	}
 	if err := s.registry.Sync(ctx); err != nil {
 		return err
 	}
-	members := s.store.Members()
+	members = s.store.Members()
 	i := slices.IndexFunc(members, func(m store.Member) bool { return nameOf(m) == name })
 	if i < 0 {
 		return nil
@@ -152,15 +189,11 @@ func (s *seat) Remove(ctx context.Context, name string) error {
 
 // remove refuses to leave the others without a quorum.
 func (s *seat) remove(ctx context.Context, gone store.Member) error {
-	left := slices.DeleteFunc(s.store.Members(), func(m store.Member) bool { return m.ID == gone.ID || m.Learner })
-	if answering := countAnswering(ctx, left); answering <= len(left)/2 && !gone.Learner {
+	left := slices.DeleteFunc(s.voters(), func(m store.Member) bool { return m.ID == gone.ID })
+	if answering := len(left) - len(s.absent(ctx, left)); answering <= len(left)/2 && !gone.Learner {
 		return api.Errorf(api.CodeInvalid, "without %s, %d of %d servers would answer, which is no quorum; first bring back or remove those that are away, or add another; see berth servers", nameOf(gone), answering, len(left))
 	}
 	return settled(ctx, func() error { return s.store.RemoveMember(ctx, gone.ID) })
-}
-
-func countAnswering(ctx context.Context, members []store.Member) int {
-	return len(slices.DeleteFunc(away(ctx, members), func(away bool) bool { return away }))
 }
 
 // settled repeats a change that etcd refuses while a member is new.
@@ -186,9 +219,8 @@ func (s *seat) dropLostLearner(ctx context.Context, members []store.Member) erro
 
 // Recover implements [server.Cluster].
 func (s *seat) Recover(ctx context.Context) error {
-	members := s.store.Members()
-	voters := slices.DeleteFunc(slices.Clone(members), func(m store.Member) bool { return m.Learner })
-	switch answering := countAnswering(ctx, voters); {
+	voters := s.voters()
+	switch answering := len(voters) - len(s.absent(ctx, voters)); {
 	case !self(voters).Self:
 		return api.Errorf(api.CodeInvalid, "this server has not finished joining, so its data may not be whole; recover another")
 	case answering > len(voters)/2:

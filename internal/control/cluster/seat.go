@@ -84,7 +84,7 @@ func (s *seat) Self() api.Member {
 func describe(a pki.Authority, servers []netip.AddrPort) api.Cluster {
 	slices.SortFunc(servers, netip.AddrPort.Compare)
 	sum := sha256.Sum256(fmt.Append(a.Bundle(), servers))
-	return api.Cluster{ID: a.ID, Servers: servers, CA: string(a.Bundle()), Tag: fmt.Sprintf("%x", sum[:8])}
+	return api.Cluster{ID: a.ID, First: a.First, Servers: servers, CA: string(a.Bundle()), Tag: fmt.Sprintf("%x", sum[:8])}
 }
 
 func (s *seat) description() api.Cluster {
@@ -198,19 +198,20 @@ func (s *seat) finishJoining(ctx context.Context, members []store.Member) error 
 	return s.Host.Update(func(r *membership.Record) { r.Joining = false })
 }
 
-// keepCredential stores the host's token if it is missing, as on the first server and after a restore.
-// A member needs no right to become a server, and must not keep one in case it is removed.
+// keepCredential stores the host's token if the store lacks it, as on the first server and after a restore,
+// unless another host is taking this one's place. A member needs no right to become a server, and
+// must not keep one in case it is removed.
 func (s *seat) keepCredential(ctx context.Context) (err error) {
 	own := api.Token{Name: api.HostToken(s.node), Role: api.RoleHost, Nodes: []string{s.node}, Secret: s.Host.Record().Secret}
-	var exists bool
 	var stored api.Token
+	var known bool
 	s.registry.View(func(state *ledger.State) {
-		_, exists = state.Token(own.Name)
-		stored, _ = state.Authenticate(own.Secret)
+		stored, _ = state.Token(own.Name)
+		_, known = state.Authenticate(own.Secret)
 	})
-	if !exists {
-		_, _, err = s.registry.PutToken(ctx, own, false)
-	} else if stored.Server {
+	if !known && !stored.Server {
+		_, _, err = s.registry.PutToken(ctx, own, true)
+	} else if known && stored.Server {
 		err = s.registry.SetServer(ctx, s.node, false)
 	}
 	return err

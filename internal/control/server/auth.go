@@ -49,6 +49,8 @@ func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Tok
 		return from.token(), nil
 	case open:
 		return unknownUser(), nil
+	case secret != "" && s.fromCluster(from.local):
+		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; a host joins again with the line of berth invite --node NODE, and others get one with berth token create")
 	case secret == "":
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; give --token-file FILE, set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
 	}
@@ -91,6 +93,9 @@ func (s *Server) admit(rt route, c *call) (err error) {
 	if c.caller.Role != api.RoleAdmin && !slices.ContainsFunc(rt.roles, c.caller.Has) {
 		if isLocalReader(c.caller) {
 			return onlyReads(c.caller, rt)
+		}
+		if c.caller.Role == api.RoleHost {
+			return api.Errorf(api.CodeForbidden, "this host's token, %s, covers only its own node; run this on a server, or give --token-file one that may %s %s", c.caller.Name, rt.method, rt.path)
 		}
 		return api.Errorf(api.CodeForbidden, "token %q has role %s, and %s %s takes one of %v", c.caller.Name, c.caller.Role, rt.method, rt.path, append([]api.Role{api.RoleAdmin}, rt.roles...))
 	}

@@ -302,8 +302,8 @@ func (a *agent) complain(topic string, err error) {
 	if errors.Is(err, context.Canceled) {
 		return
 	}
-	if code := api.CodeOf(err); code == api.CodeUnauthenticated || code == api.CodeForbidden {
-		err = fmt.Errorf("%w; the agent needs a token of role node for node %s, and a restart if its token file has changed", err, a.Node)
+	if api.CodeOf(err) == api.CodeForbidden {
+		err = fmt.Errorf("%w; the agent needs a token of role node or host for node %s", err, a.Node)
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -8,8 +8,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/google/renameio/v2"
-
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/wait"
 )
 
@@ -151,7 +150,7 @@ func jsonLine(value any) []byte {
 func writeJSON(path string, value any) error { return replaceFile(path, jsonLine(value)) }
 
 func replaceFile(path string, text []byte) error {
-	return renameio.WriteFile(path, text, 0o600, renameio.WithTempDir(filepath.Dir(path)))
+	return disk.Replace(path, 0o600, text)
 }
 
 // startFile replaces a file, and returns it open for appending.

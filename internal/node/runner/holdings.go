@@ -13,9 +13,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/disk"
 )
 
 // Holdings remembers a host's claims from their grant until their release is
@@ -101,7 +100,7 @@ func (h *Holdings) use(s savedMember) {
 	}
 	text, err := json.Marshal(s)
 	if err == nil {
-		err = renameio.WriteFile(h.path(s.Claim.Name), text, 0o600, renameio.WithTempDir(h.dir))
+		err = disk.Replace(h.path(s.Claim.Name), 0o600, text)
 	}
 	if err != nil {
 		h.log.Warn("cannot remember the claim, so after a reboot its program waits for the servers", "claim", s.Claim.Name, "error", err)

@@ -16,8 +16,13 @@ import (
 
 // Cluster makes a host one of several, whose servers may be away for any time.
 type Cluster struct {
-	// Admin is set only on the first host, whose file sets the cluster's ranges, sources and services.
-	Admin *client.Client
+	// First marks the node that began the cluster, whose file edits its ranges, sources and services.
+	First bool
+	// Invited is set if the host came by an invite, as a first node does after its disk was lost.
+	Invited bool
+	// Admin is a client of this host's server, for as long as it is one.
+	Admin    *client.Client
+	IsServer func() bool
 }
 
 // serversWithin is how long a host waits for the servers, if it can do without them.
@@ -25,7 +30,7 @@ const serversWithin = 3 * time.Second
 
 var errAway = api.Errorf(api.CodeUnavailable, "the servers do not answer")
 
-// admin returns the client that may set ranges, and nil on a host that has joined.
+// admin returns the client that may set ranges, on a host that keeps them.
 func (h Host) admin() *client.Client {
 	if h.Cluster == nil {
 		return h.Runner.Client
@@ -33,10 +38,17 @@ func (h Host) admin() *client.Client {
 	return h.Cluster.Admin
 }
 
+// keepsRanges reports whether the host's file has a say in the ranges. One that has just
+// come by an invite knows of no edits, so its file must agree with the cluster first.
+func (h Host) keepsRanges() bool {
+	c := h.Cluster
+	return c == nil || c.First && c.IsServer() && (!c.Invited || h.taken().Digest != "")
+}
+
 // claimName sets apart the copies of hosts that have the same file. The first
 // host's keep their names, since they may run from before there was a cluster.
 func (h Host) claimName(copyName string) string {
-	if h.admin() != nil {
+	if h.Cluster == nil || h.Cluster.First {
 		return copyName
 	}
 	return copyName + "." + h.Agent.Node
@@ -66,9 +78,10 @@ func (h Host) reach(ctx context.Context) error {
 	return err
 }
 
-// beginInCluster lets a first host store new ranges before its agent starts. Without the servers, settle does that later.
+// beginInCluster lets a new cluster's first host store its ranges before its agent starts. Without the servers, settle does that later.
 func (h Host) beginInCluster(ctx context.Context) error {
-	if h.admin() == nil || policyOf(h.Plan.File).Digest == h.taken().Digest || h.reach(ctx) != nil {
+	// Later edits wait for the agent, which knows the cluster's sources and services.
+	if !h.keepsRanges() || h.taken().Digest != "" || h.reach(ctx) != nil {
 		return nil
 	}
 	err := h.Runner.Succeed(ctx, h.notePath(), h.Agent.Node)
@@ -88,7 +101,7 @@ func (h Host) settle(ctx context.Context) (err error) {
 	switch p := policyOf(h.Plan.File); {
 	case p.Digest == h.taken().Digest:
 		h.warn(h.movedOn())
-	case h.admin() == nil:
+	case !h.keepsRanges():
 		if err = h.checkJoined(p); err == nil {
 			h.take(p)
 		}
@@ -111,7 +124,7 @@ func (h Host) settleOrPostpone(ctx context.Context) (later <-chan struct{}, err 
 			return nil, err
 		}
 	}
-	h.Runner.Log.Warn("the servers have not answered; running the workloads whose ports this host holds, under its saved rules")
+	h.Runner.Log.Warn("the servers have not answered; the saved rules are in force, and only workloads whose ports this host still holds can start")
 	if p := policyOf(h.Plan.File); p.Digest != h.taken().Digest && len(p.Parts) > 0 {
 		h.untaken.Store(new(fmt.Sprintf("%s has new ranges, sources or services, and %v", h.Path, errAway)))
 	}
@@ -122,7 +135,7 @@ func (h Host) settleOrPostpone(ctx context.Context) (later <-chan struct{}, err 
 func (h Host) checkJoined(p policy) error {
 	if names := p.differences(h.Runner.Agent.View()); names != "" {
 		return fmt.Errorf("%s differs from the cluster in %s. Ranges, sources and services belong to the cluster: "+
-			"take them out of this file, or change them for all hosts, in the first host's file or with berth apply", h.Path, names)
+			"take them out of this file, or first change them for all hosts, with berth apply on a server", h.Path, names)
 	}
 	return nil
 }

@@ -10,10 +10,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/disk"
 )
 
 // policy is what a file says of the whole cluster, in digests: its ranges, sources and services.
@@ -22,6 +21,16 @@ type policy struct {
 	Digest string `json:"digest"`
 	// Parts has what the servers would show of each, under names such as "range game".
 	Parts map[string]string `json:"parts,omitempty"`
+	// Base has the Parts of an earlier file, while a claim keeps this one from being in force.
+	Base map[string]string `json:"base,omitempty"`
+}
+
+// inForce returns the parts that were last stored as they are written.
+func (p policy) inForce() map[string]string {
+	if p.Base != nil {
+		return p.Base
+	}
+	return p.Parts
 }
 
 func digest[T any](value T) string {
@@ -79,12 +88,16 @@ func (h Host) taken() (p policy) {
 // take notes that the file's policy has been acted on.
 func (h Host) take(p policy) {
 	h.untaken.Store(nil)
-	if p.Digest == h.taken().Digest {
+	last := h.taken()
+	if len(*h.kept.Load()) > 0 {
+		p.Base = last.inForce()
+	}
+	if p.Digest == last.Digest && maps.Equal(p.Base, last.Base) {
 		return
 	}
 	text, err := json.Marshal(p)
 	if err == nil {
-		err = renameio.WriteFile(h.policyPath(), text, 0o600, renameio.WithTempDir(h.DataDir))
+		err = disk.Replace(h.policyPath(), 0o600, text)
 	}
 	if err != nil {
 		h.Runner.Log.Warn("cannot note the file's ranges, so the next start takes them for new", "error", err)

@@ -36,6 +36,7 @@ type reloading struct {
 	Reloaded
 	specs  []runner.Spec
 	policy policy
+	edits  edits
 	// away is why the servers of a cluster cannot be asked, or nil.
 	away error
 	// setsRanges is false if the stored ranges stay, and change and first are empty.
@@ -150,6 +151,8 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 	}
 	r.change, r.Kept = now.replaceRanges(file, others)
 	r.first, _ = now.replaceRanges(file, now.claims)
+	final := r.change.Ranges
+	r.change, r.first = r.edits.narrow(r.change, now), r.edits.narrow(r.first, now)
 
 	trial := r.first
 	trial.DryRun = true
@@ -157,7 +160,7 @@ func (h Host) prepareReload(ctx context.Context, group *runner.Group) (r reloadi
 		return r, fmt.Errorf("%s: %w", h.Path, err)
 	}
 	// The server cannot be asked about the whole change while the programs that are about to stop still hold their numbers.
-	r.Applied.Ranges = ports.Ranges(now.ranges).ChangesTo(r.change.Ranges)
+	r.Applied.Ranges = ports.Ranges(now.ranges).ChangesTo(final)
 	ofSources := slices.DeleteFunc(r.Applied.Effects, func(e api.Effect) bool { return e.Source == "" })
 	r.Applied.Effects = slices.Concat(ofSources, ports.Effects(r.Applied.Ranges))
 	return r, nil
@@ -177,7 +180,8 @@ func (h Host) ground(ctx context.Context, file config.File, r *reloading) (confi
 		err = fmt.Errorf("%s has new ranges, sources or services, and %w", h.Path, r.away)
 	case r.setsRanges:
 		now, err := h.look(ctx)
-		return file, now, err
+		r.edits = h.editsOf(file)
+		return r.edits.onCluster(file, now, h.Runner.Agent.View), now, err
 	case changed:
 		err = h.checkJoined(r.policy)
 	default:
@@ -238,6 +242,7 @@ func (h Host) carryOut(ctx context.Context, group *runner.Group, r *reloading) e
 		_, rangeErr = h.admin().Apply(ctx, r.change)
 	}
 	if rangeErr == nil {
+		h.dropSources(ctx, r.edits)
 		h.noteKept(r.Kept)
 		h.take(r.policy)
 	}

@@ -244,7 +244,7 @@ func (h Host) withSidecar(spec runner.Spec) runner.Spec {
 
 // setsRanges reports whether a file replaces the stored ranges. In a cluster, one that has only workloads leaves them alone.
 func (h Host) setsRanges(p policy) bool {
-	return h.admin() != nil && h.Path != "" && (h.Cluster == nil || len(p.Parts) > 0)
+	return h.keepsRanges() && h.Path != "" && (h.Cluster == nil || len(p.Parts) > 0)
 }
 
 // applyRanges stores the file's ranges, or else the default ones if there are none.
@@ -255,10 +255,12 @@ func (h Host) applyRanges(ctx context.Context) error {
 	}
 	p := policyOf(h.Plan.File)
 	if h.setsRanges(p) {
-		change, kept := now.replaceRanges(h.Plan.File, now.claims)
-		if _, err := h.admin().Apply(ctx, change); err != nil {
+		edits := h.editsOf(h.Plan.File)
+		change, kept := now.replaceRanges(edits.onCluster(h.Plan.File, now, h.Runner.Agent.View), now.claims)
+		if _, err := h.admin().Apply(ctx, edits.narrow(change, now)); err != nil {
 			return fmt.Errorf("%s: %w", h.Path, err)
 		}
+		h.dropSources(ctx, edits)
 		h.noteKept(kept)
 	} else if len(now.ranges) == 0 {
 		if _, err := h.admin().Apply(ctx, api.Apply{Ranges: api.DefaultRanges()}); err != nil {

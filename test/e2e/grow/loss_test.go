@@ -24,6 +24,7 @@ func TestServersAreRemovedOnlyWithinTheQuorum(t *testing.T) {
 	third.berth.Kill()
 	first.await("berth servers", `^edge-3 .* away`)
 	first.refuses("berth servers remove edge-2", "no quorum")
+	first.refuses("berth tls replace-ca", "server edge-3 is away")
 	first.await("berth claims >/dev/null && berth servers remove edge-3", "removed")
 	// The third returns to servers that trust its certificate no more.
 	first.run("berth tls replace-ca")
@@ -39,6 +40,8 @@ func TestServersAreRemovedOnlyWithinTheQuorum(t *testing.T) {
 	node.await(`cat "$BERTH_RUN_DIR"/cluster/servers`, `\Ahttps://10.0.0.22:4782\n\z`)
 	node.run("berth claim moved --port x,range=tools --wait")
 	first.run("berth claim own --port x,range=tools --wait")
+	first.refuses("sed -i s/27099/27199/ berth.yaml; berth reload", "berth apply on a server")
+	first.refuses("berth servers recover", "no server runs on this host")
 }
 
 func TestOneSurvivorBecomesAClusterAgain(t *testing.T) {
@@ -124,4 +127,30 @@ func TestNodesComeBackToABackupOfTheOnlyServer(t *testing.T) {
 	first.run("berth restore all --data new")
 	first.launch("berth server --data new --cluster")
 	node.await("berth claim after --port x,range=tools --wait", "after")
+}
+
+func TestTheFirstHostComesBackFromABackupAlone(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	first := s.grow(1, "")[0]
+	first.run("berth backup all")
+	first.berth.Kill()
+	must(t, os.RemoveAll(first.data()))
+	first.run(`rm -rf "$BERTH_RUN_DIR"/*; ` + lab.Peer(t, "nft") + " flush ruleset; berth restore all --data " + first.data())
+	first.launch("berth up -f berth.yaml --cluster --keep-going")
+	first.await("berth firewall show", "tools")
+	first.await("berth nodes recover edge-1", "")
+	first.games()
+}
+
+func TestCommandsGoToTheOthersWhileAHostsServerIsDown(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	hosts := s.grow(3, "")
+	hosts[2].berth.Stop()
+	squatter := hosts[2].Listen("tcp", "10.0.0.23:4784")
+	hosts[2].up("berth up")
+	hosts[2].await("berth claim db --port x,range=tools --wait", "db")
+	must(t, squatter.Close())
+	hosts[2].await("berth invite", "berth_invite_")
 }

@@ -6,13 +6,11 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
 	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/testkit/lab"
@@ -98,10 +96,7 @@ func TestTheManualsThreeHostsOutlastEveryFault(t *testing.T) {
 		progress("without " + h.Name)
 		h.up("berth up -f " + map[bool]string{true: "berth.yaml", false: "games.yaml"}[h == first])
 		h.awaitServers(hosts...)
-		if now := h.games(); !slices.EqualFunc(held, now, func(a, b api.Claim) bool { return h.endpoint(a, "game") == h.endpoint(b, "game") }) {
-			t.Errorf("%s had %+v, and now has %+v", h.Name, held, now)
-		}
-		leave[h] = h.play()
+		leave[h] = h.playOn(h.sameGames(held))
 	}
 
 	mend := first.awaitServers(hosts...).separate()
@@ -114,14 +109,15 @@ func TestTheManualsThreeHostsOutlastEveryFault(t *testing.T) {
 	}
 	progress("after every host was alone")
 
-	lost := hosts[1]
+	lost := first
 	leave[lost]()
+	held := lost.games()
 	lost.berth.Kill()
 	must(t, os.RemoveAll(lost.data()))
 	lost.run(`rm -rf "$BERTH_RUN_DIR"/*; ` + lab.Peer(t, "nft") + " flush ruleset")
-	lost.up(strings.Replace(join, "LINE", first.invite("berth invite --as server --node "+lost.Name), 1))
+	lost.up(strings.Replace(join, "LINE", hosts[1].invite("berth invite --as server --node "+lost.Name), 1))
 	lost.awaitServers(hosts...)
-	leave[lost] = lost.play()
+	leave[lost] = lost.playOn(lost.sameGames(held))
 
 	before := first.run("cat " + first.data() + "/cluster/ca.pem")
 	first.run(s.examples["berth tls replace-ca"])

@@ -225,6 +225,16 @@ func (h *host) games() (claims []api.Claim) {
 	return claims
 }
 
+// sameGames is games for arenas that must be at the numbers that they had.
+func (h *host) sameGames(held []api.Claim) []api.Claim {
+	h.site.t.Helper()
+	now := h.games()
+	if !slices.EqualFunc(held, now, func(a, b api.Claim) bool { return h.endpoint(a, "game") == h.endpoint(b, "game") }) {
+		h.site.t.Errorf("%s had %+v, and now has %+v", h.Name, held, now)
+	}
+	return now
+}
+
 func (h *host) endpoint(c api.Claim, port string) string {
 	p, _ := c.Port(port)
 	return fmt.Sprint(h.address, ":", p.HostPort)
