@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -24,19 +23,30 @@ const (
 	MaxReason = 200
 )
 
-// Grant opens the ports of one claim to further sources, for a time.
+// Grant opens the ports of one claim, or of a service's claims, to further sources, for a time.
 type Grant struct {
 	Name  string `json:"name,omitempty"`
-	Claim string `json:"claim"`
+	Claim string `json:"claim,omitempty"`
+	// Service, in place of Claim, means every claim of the service, present and future.
+	Service string `json:"service,omitempty"`
 	// UID is the claim's. Left out, it is that of the claim that has the name now.
 	UID string `json:"uid,omitempty"`
 	// Port names one of the claim's ports. Left out, all but one behind a sidecar are meant.
-	Port   string   `json:"port,omitempty"`
-	From   []Source `json:"from"`
-	For    Duration `json:"for"`
-	Reason string   `json:"reason,omitempty"`
+	Port string   `json:"port,omitempty"`
+	From []Source `json:"from"`
+	For  Duration `json:"for"`
+	// KeepOpen is how much longer the TCP connections may last that are open when For is over.
+	KeepOpen Duration `json:"keepOpen,omitzero"`
+	Reason   string   `json:"reason,omitempty"`
 
 	// The server sets the fields below, and ignores them in a request.
+
+	// Tenants are those who had the Service when the grant was made. It covers no other's claims.
+	Tenants []string `json:"tenants,omitempty"`
+	// Ranges, if set, are the only ones in which a grant for a service opens ports.
+	Ranges []string `json:"ranges,omitempty"`
+	// Warnings, in the reply to a request with [Me], say why the node may see another address.
+	Warnings []string `json:"warnings,omitempty"`
 
 	Node    string    `json:"node,omitempty"`
 	Owner   string    `json:"owner,omitempty"`
@@ -44,27 +54,6 @@ type Grant struct {
 	Expires time.Time `json:"expires,omitzero"`
 
 	Status *AccessStatus `json:"status,omitempty"`
-}
-
-// Ports returns those of a claim that the grant opens. They are none for a later holder of the name.
-func (g Grant) Ports(c Claim) []Port {
-	return slices.DeleteFunc(slices.Clone(c.Ports), func(p Port) bool {
-		return c.UID != g.UID || p.HostPort == 0 || c.Shut(p) || g.Port != "" && !slices.Contains(p.Names(), g.Port)
-	})
-}
-
-// Normalize checks everything that needs no knowledge of the cluster.
-func (g Grant) Normalize() (Grant, error) {
-	g.Status = nil
-	var err error
-	g.From, err = normalizeSources(g.From, MaxGrantSources)
-	if err == nil && g.For == 0 {
-		err = invalid("for", "a grant must end; give it a time, such as 2h")
-	}
-	if g.Port != "" {
-		err = cmp.Or(err, atField("port", CheckShortName("port", g.Port)))
-	}
-	return g, cmp.Or(atField("name", CheckName("grant", g.Name)), atField("claim", CheckName("claim", g.Claim)), err, checkTerms(g.For, g.Reason))
 }
 
 // Ban shuts sources out of one range or all, whatever else allows them.

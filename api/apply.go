@@ -8,9 +8,11 @@ type Apply struct {
 	Sources  []NamedSource   `json:"sources,omitempty"`
 	Ranges   []Range         `json:"ranges,omitempty"`
 	Services []ServicePolicy `json:"services,omitempty"`
+	// Settings that are left out stay as they are, unless Prune is set.
+	Settings
 	// Remove names ranges to remove. One that does not exist is no error.
 	Remove []string `json:"remove,omitempty"`
-	// Prune removes the ranges, policies and sources that are not listed, but no list of a ban.
+	// Prune removes the ranges, policies, sources and settings that are not listed, but no list of a ban.
 	Prune bool `json:"prune,omitzero"`
 	// KeepUsedSources lets Prune leave a source that a range or a ban still uses, where it would refuse.
 	KeepUsedSources bool `json:"keepUsedSources,omitzero"`
@@ -28,6 +30,8 @@ type Applied struct {
 	Sources  []Change[NamedSource]   `json:"sources,omitempty"`
 	Ranges   []Change[Range]         `json:"ranges"`
 	Services []Change[ServicePolicy] `json:"services"`
+	// Settings says in words what each changed setting was and is. It has no secret.
+	Settings []Change[string] `json:"settings,omitempty"`
 	// Bans lists the ranges whose bans follow their numbers into another.
 	Bans []MovedBans `json:"bans,omitempty"`
 	// Effects says what that opens and closes, in the order of Sources and then Ranges.

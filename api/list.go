@@ -1,6 +1,9 @@
 package api
 
-import "time"
+import (
+	"net/netip"
+	"time"
+)
 
 // List is one page of a listing, in order of name.
 type List[T any] struct {
@@ -51,6 +54,13 @@ type Info struct {
 	// Incomplete says why live claims may be missing, if they may: the cluster
 	// has never been configured, or is recovering from lost data.
 	Incomplete string `json:"incomplete,omitempty"`
+	// Address is the caller's, as [Me] would be. It is absent if the server cannot tell.
+	Address netip.Addr `json:"address,omitzero"`
+	// Expires is when the caller's token or sign-in ends.
+	Expires time.Time `json:"expires,omitzero"`
+	// Person is set if the caller has signed in, and Grants if it may make grants.
+	Person bool `json:"person,omitzero"`
+	Grants bool `json:"grants,omitzero"`
 	// Token, Role and ManagedBy are the caller's.
 	Token     string  `json:"token"`
 	Role      Role    `json:"role"`

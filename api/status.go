@@ -171,7 +171,9 @@ func (p Port) Withheld(n Node) string {
 type Wait struct {
 	// Claim waits until the claim is Enforced.
 	Claim string
-	// Port narrows that to one of its ports.
+	// Service waits for the nodes that have a claim of it.
+	Service string
+	// Port narrows either to one port.
 	Port string
 	// Node waits for one node, as after a release.
 	Node string

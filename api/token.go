@@ -72,6 +72,10 @@ type Token struct {
 	For     Duration  `json:"for,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
 	Created time.Time `json:"created,omitzero"`
+	// SignIn is set for a person. It names the sign-in, and Name the person.
+	SignIn string `json:"signIn,omitempty"`
+	// Groups are a person's groups of role access. Each gives its ranges for its own services only.
+	Groups []Group `json:"groups,omitempty"`
 	// Secret is set only in the reply that creates the token, or in a request
 	// that puts one. It must be random: the store keeps a plain hash of it.
 	Secret string `json:"secret,omitempty"`
@@ -80,9 +84,9 @@ type Token struct {
 // HostToken returns the name of the credential of a node that has joined by an invite.
 func HostToken(node string) string { return "host-" + node }
 
-// Has reports whether the token may do what a role may. A host has two.
+// Has reports whether the token may do what a role may. A host has two, and a person may.
 func (t Token) Has(role Role) bool {
-	return t.Role == role || t.Role == RoleHost && (role == RoleNode || role == RoleWorkload)
+	return t.Role == role || t.Role == RoleHost && (role == RoleNode || role == RoleWorkload) || role == RoleAccess && len(t.Groups) > 0
 }
 
 // Keeps reports whether the token may read and change a claim. A host keeps all of its
@@ -138,8 +142,10 @@ func (t Token) Validate() error {
 		return err
 	}
 	switch {
-	case t.For < 0:
-		return invalid("for", "a token cannot last for %s", t.For)
+	case t.For < 0 || t.For > MaxAccessFor:
+		return invalid("for", "a token cannot last for %s; the most is %s", t.For, MaxAccessFor)
+	case t.SignIn != "" || len(t.Groups) > 0:
+		return invalid("groups", "only a person who has signed in has groups; limit a token with ranges and services")
 	case t.Server && t.Role != RoleInvite && t.Role != RoleHost:
 		return invalid("server", "role %.40q cannot become a server; make an invite: berth invite --as server", t.Role)
 	}

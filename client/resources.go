@@ -153,11 +153,23 @@ func (c *Client) RecoverNode(ctx context.Context, node string, force bool) (api.
 
 // Claims lists the claims that match the filter.
 func (c *Client) Claims(ctx context.Context, f api.ClaimFilter) ([]api.Claim, error) {
+	return list[api.Claim](ctx, c, "/v1/claims", claimQuery(f))
+}
+
+// FirstClaims is [Client.Claims] for no more than limit of them.
+func (c *Client) FirstClaims(ctx context.Context, f api.ClaimFilter, limit int) ([]api.Claim, error) {
+	query := claimQuery(f)
+	query.Set("limit", strconv.Itoa(limit))
+	page, err := call[api.List[api.Claim]](ctx, c, http.MethodGet, "/v1/claims?"+query.Encode(), nil)
+	return page.Items, err
+}
+
+func claimQuery(f api.ClaimFilter) url.Values {
 	query := params("node", f.Node, "service", f.Service, "range", f.Range, "managedBy", string(f.ManagedBy), "search", f.Search, "protocol", string(f.Protocol))
 	if f.Port != 0 {
 		query.Set("port", strconv.Itoa(int(f.Port)))
 	}
-	return list[api.Claim](ctx, c, "/v1/claims", query)
+	return query
 }
 
 // Claim gets one claim.

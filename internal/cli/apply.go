@@ -26,7 +26,7 @@ list stay, unless --prune is given. A file's workloads are for berth up only.`,
 		Args:    cobra.NoArgs,
 	}
 	cmd.Flags().StringVarP(&file, "file", "f", "", "berth.yaml `FILE`, or - for standard input")
-	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the sources, ranges and policies that the file does not list")
+	cmd.Flags().BoolVar(&req.Prune, "prune", false, "remove the sources, ranges, policies and settings that the file does not list")
 	cmd.Flags().BoolVar(&req.Force, "force", false, "even if a deny, or a banned source, shuts out all of a private range's sources")
 	_ = cmd.MarkFlagRequired("file") // the flag exists
 	out, change := addOutput(cmd), addChange(cmd)
@@ -41,7 +41,7 @@ list stay, unless --prune is given. A file's workloads are for berth up only.`,
 		if len(cfg.Workloads) > 0 {
 			fmt.Fprintf(cmd.ErrOrStderr(), "berth: the workloads in %s are for berth up; apply does not run them\n", file)
 		}
-		req.Sources, req.Ranges, req.Services = cfg.Sources, cfg.Ranges, cfg.Services
+		req.Sources, req.Ranges, req.Services, req.Settings = cfg.Sources, cfg.Ranges, cfg.Services, cfg.Settings
 		return apply(cmd, berth, req, change, out)
 	})
 	return cmd
@@ -126,7 +126,13 @@ func printApplied(w io.Writer, applied api.Applied, dryRun bool) {
 		}
 		fmt.Fprintf(w, "service %s: policy %s\n  may be called by %s\n", change.Name, changeVerb(change, dryRun), callers)
 	}
-	if len(applied.Sources)+len(applied.Ranges)+len(applied.Services) == 0 {
+	for _, change := range applied.Settings {
+		fmt.Fprintf(w, "%s: %s\n", change.Name, changeVerb(change, dryRun))
+		if change.After != nil {
+			fmt.Fprintf(w, "  %s\n", *change.After)
+		}
+	}
+	if len(applied.Sources)+len(applied.Ranges)+len(applied.Services)+len(applied.Settings) == 0 {
 		fmt.Fprintln(w, "nothing to change")
 	}
 }

@@ -26,7 +26,7 @@ type changeFlags struct {
 func addChange(cmd *cobra.Command) *changeFlags {
 	f := &changeFlags{cmd: cmd}
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "make every check and say what would open, but change nothing")
-	cmd.Flags().DurationVar(&f.wait, "wait", 0, "return once the change is in the kernel of every node concerned; exit 1 if that takes longer than this `DURATION`")
+	durationVar(cmd.Flags(), &f.wait, "wait", 0, "return once the change is in the kernel of every node concerned; exit 1 if that takes longer than this `DURATION`")
 	cmd.Flags().Lookup("wait").NoOptDefVal = "30s"
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "wait")
 	cmd.PreRun = func(*cobra.Command, []string) {

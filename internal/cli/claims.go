@@ -108,7 +108,7 @@ sources; repeatable), expose and sticky.`,
 	flags.StringVar(&claim.Service, "service", "", "`SERVICE` to publish the ports under")
 	targets := flags.StringSlice("target-address", nil, "`IP` to forward the ports to; give one of each family for dual stack")
 	flags.Var((*labelsFlag)(&claim.Labels), "label", "label of the claim; repeatable")
-	flags.DurationVar((*time.Duration)(&claim.TTL), "ttl", 0, "free the claim unless it is repeated within this time")
+	durationVar(flags, (*time.Duration)(&claim.TTL), "ttl", 0, "free the claim unless it is repeated within this time")
 	claim.Ready = flags.Bool("ready", true, "publish the claim's ports")
 	patient := flags.Bool("keep-trying", false, "wait for as long as the servers are away, or do not know the node or the token")
 	_ = cmd.MarkFlagRequired("port") // the flag exists

@@ -17,7 +17,7 @@ import (
 // connection holds the flags that say how to reach the servers.
 type connection struct {
 	connect.Flags
-	// borrows is set where the settings of this host's unit stand in for missing flags.
+	// borrows is set where the settings of this host's unit, and the user's sign-ins, stand in for missing flags.
 	borrows bool
 	// unit is the one that config found.
 	unit connect.Unit
@@ -43,10 +43,11 @@ func (c *connection) config() (client.Config, error) {
 	if c.host != nil {
 		return client.Config{Follow: c.host.Config().Follow, RetryFor: retryFor}, nil
 	}
+	configure := connect.Unit.Config
 	if c.borrows {
-		c.unit = c.FindUnit(context.Background())
+		c.unit, configure = c.FindUnit(context.Background()), connect.Unit.PersonConfig
 	}
-	cfg, err := c.unit.Config(c.Flags)
+	cfg, err := configure(c.unit, c.Flags)
 	cfg.RetryFor = retryFor
 	return cfg, err
 }

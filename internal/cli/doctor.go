@@ -176,7 +176,7 @@ func (d *diagnosis) ofCluster(ctx context.Context, berth *client.Client, local s
 	if err != nil {
 		d.Skipped = append(d.Skipped, fmt.Sprintf("the grants: %v", err))
 	}
-	grants = slices.DeleteFunc(grants, func(g api.Grant) bool { return g.Node != local })
+	grants = slices.DeleteFunc(grants, func(g api.Grant) bool { return !slices.ContainsFunc(view.Claims, g.Covers) })
 	d.examine(doctor.Host{Node: view.Node, Ranges: view.Ranges, Claims: view.Claims, Grants: grants})
 	return nil
 }

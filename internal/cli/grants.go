@@ -18,53 +18,107 @@ import (
 
 func grantsAddCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "add CLAIM[:PORT] --from CIDR --for DURATION",
-		Short: "Open one claim's port to one source, for a time",
+		Use:   "add {CLAIM[:PORT] | --service NAME[:PORT]} --from CIDR --for DURATION",
+		Short: "Open a port of a claim or a service to one source, for a time",
 		Long: `Make a grant. It opens that port of that claim to that source, and nothing
 else. The kernel ends it on time, with its flows. It also ends with the claim.
 Without PORT it opens all of the claim's ports. Repeating it starts its time anew.
 
-In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a GameServer.`,
+With --service it covers every claim of the service, and those that its present
+owners make later. In Kubernetes, CLAIM may be NAMESPACE/NAME of a Pod or a
+GameServer.`,
 		Example: `  berth grants add arena-1:debug --from 198.51.100.7 --for 2h --reason "crash in round 3"
+  berth grants add --service arena:ssh --from me --for 5m --keep-open 3h
   berth grants add games/arena-x7k2p:debug --from 2001:db8:7::/64 --for 30m --wait`,
-		Args: cobra.ExactArgs(1),
 	}
 	var request api.Grant
-	from := cmd.Flags().StringSlice("from", nil, "the caller's address or `CIDR`, as the node sees it; repeatable")
+	service := cmd.Flags().String("service", "", "grant to every claim of the service `NAME[:PORT]`, present and future")
+	from := cmd.Flags().StringSlice("from", nil, "the caller's address or `CIDR`, as the node sees it, or me for yours as the server sees it; repeatable")
 	cmd.Flags().TextVar(&request.For, "for", api.Duration(0), "how long the grant lasts, as a `DURATION` such as 2h")
+	cmd.Flags().TextVar(&request.KeepOpen, "keep-open", api.Duration(0), "let the TCP connections that are open at its end go on for this `DURATION`")
 	cmd.Flags().StringVar(&request.Reason, "reason", "", "why, as `TEXT` for the log and the listings")
 	cmd.Flags().StringVar(&request.Name, "name", "", "the grant's `NAME` (default: made from the claim, the port and the sources)")
 	_ = errors.Join(cmd.MarkFlagRequired("from"), cmd.MarkFlagRequired("for")) // the flags exist
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if *service == "" {
+			return cobra.ExactArgs(1)(cmd, args)
+		} else if len(args) > 0 {
+			return fmt.Errorf("give the claim %q or --service, not both", args[0])
+		}
+		return nil
+	}
 	out, conn, change := addOutput(cmd), addConnection(cmd), addChange(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, args []string) error {
-		holder, port, hasPort := strings.Cut(args[0], ":")
+		subject := cmp.Or(*service, strings.Join(args, ""))
+		holder, port, hasPort := strings.Cut(subject, ":")
 		if hasPort && port == "" {
-			return usagef("%q has no port after its colon; name one, or leave the colon out to open all", args[0])
+			return usagef("%q has no port after its colon; name one, or leave the colon out to open all", subject)
 		}
-		claim, err := findClaim(cmd.Context(), berth, holder, port)
-		if err != nil {
+		request.Port, request.From = port, asSources(*from)
+		var claim api.Claim
+		var err error
+		if *service != "" {
+			request.Service = holder
+		} else if claim, err = findClaim(cmd.Context(), berth, holder, port); err != nil {
 			return err
 		}
-		request.Claim, request.UID, request.Port, request.From = claim.Name, claim.UID, port, asSources(*from)
-		sum := sha256.Sum256(fmt.Append(nil, request.From))
-		request.Name = cmp.Or(request.Name, fmt.Sprintf("%.170s.%s.%x", claim.Name, cmp.Or(port, "all"), sum[:3]))
+		request.Claim, request.UID = claim.Name, claim.UID
+		if request.Name == "" {
+			if request.Name, err = grantName(cmd.Context(), berth, request); err != nil {
+				return err
+			}
+		}
 		grant, err := berth.PutGrant(cmd.Context(), request)
 		if err != nil {
 			return err
 		}
-		for _, p := range grant.Ports(claim) {
-			change.predict("%s/%s on %s would be open to %s until %s", p.Span(), p.Protocol, claim.Node, someSources(grant.From), api.Until(grant.Expires))
+		if warn(cmd, grant.Warnings); grant.Service != "" {
+			change.predict("%s would be open to %s until %s", grant.Subject(), someSources(grant.From), api.Until(grant.Expires))
+			claim = coveredClaim(cmd.Context(), berth, grant)
+		} else {
+			for _, p := range grant.Ports(claim) {
+				change.predict("%s/%s on %s would be open to %s until %s", p.Span(), p.Protocol, claim.Node, someSources(grant.From), api.Until(grant.Expires))
+			}
 		}
 		warnIfBanned(cmd, berth, grant, claim)
-		waitErr := change.untilOrWarn(berth, api.Wait{Claim: claim.Name, Port: port})
+		waitErr := change.untilOrWarn(berth, api.Wait{Claim: grant.Claim, Service: grant.Service, Port: port})
 		return cmp.Or(out.print(cmd, grant, func(t *table) { grantTable(t, []api.Grant{grant}) }), waitErr)
 	})
 	return cmd
 }
 
+// grantName is the same whenever a request is repeated. Me is another source for each caller and address.
+func grantName(ctx context.Context, berth *client.Client, g api.Grant) (string, error) {
+	identity := fmt.Append(nil, g.From)
+	if slices.ContainsFunc(g.From, api.Source.IsMe) {
+		info, err := berth.Info(ctx)
+		if err != nil {
+			return "", err
+		}
+		identity = fmt.Append(identity, info.Token, info.Address)
+	}
+	sum := sha256.Sum256(append(identity, g.Service...))
+	return fmt.Sprintf("%.170s.%s.%x", g.Claim+g.Service, cmp.Or(g.Port, "all"), sum[:3]), nil
+}
+
+// coveredClaim returns a claim that a grant for a service opens, or the zero claim if it finds none.
+func coveredClaim(ctx context.Context, berth *client.Client, g api.Grant) api.Claim {
+	claims, _ := berth.FirstClaims(ctx, api.ClaimFilter{Service: g.Service}, 20) // it serves only for a warning
+	for _, c := range claims {
+		if len(g.Ports(c)) > 0 {
+			return c
+		}
+	}
+	return api.Claim{}
+}
+
 // warnIfBanned asks about the first address of each source. The grant stands whatever comes of that.
 func warnIfBanned(cmd *cobra.Command, berth *client.Client, g api.Grant, c api.Claim) {
-	port := g.Ports(c)[0] // a grant for none is refused
+	ports := g.Ports(c)
+	if len(ports) == 0 {
+		return
+	}
+	port := ports[0]
 	for _, network := range api.Networks(g.From) {
 		q := api.Question{Node: c.Node, Port: port.HostPort, Protocol: port.Protocol.Each()[0], From: network.Addr()}
 		if e, err := berth.Explain(cmd.Context(), q); err == nil && e.Ban != nil {
@@ -114,8 +168,15 @@ func someSources(sources []api.Source) string {
 func grantTable(t *table, grants []api.Grant) {
 	t.row("GRANT", "CLAIM", "PORT", "NODE", "FROM", "UNTIL", "BY", "REASON")
 	for _, g := range grants {
-		t.row(g.Name, g.Claim, cmp.Or(g.Port, "all"), g.Node, someSources(g.From), api.Until(g.Expires), g.Owner, g.Reason)
+		t.row(g.Name, g.Subject(), cmp.Or(g.Port, "all"), g.Node, someSources(g.From), grantEnd(g), g.Owner, g.Reason)
 	}
+}
+
+func grantEnd(g api.Grant) string {
+	if g.KeepOpen > 0 {
+		return fmt.Sprintf("%s, open connections %s more", api.Until(g.Expires), g.KeepOpen)
+	}
+	return api.Until(g.Expires)
 }
 
 func grantsCommand() *cobra.Command {
@@ -151,7 +212,7 @@ func grantsRemoveCommand() *cobra.Command {
 			err := berth.RemoveGrant(cmd.Context(), name)
 			if err == nil {
 				fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "grant", name)
-				err = change.untilOrWarn(berth, api.Wait{Node: grants[i].Node})
+				err = change.untilOrWarn(berth, api.Wait{Node: grants[i].Node, Service: grants[i].Service})
 			}
 			failures = append(failures, err)
 		}

@@ -41,7 +41,7 @@ that Traefik, xDS, DNS and Prometheus get the task's own address and port. App
 	flags.StringVar(&f.Domain, "domain", "", "give app /team/web the host team-web.`DOMAIN`, unless its labels have a rule")
 	flags.BoolVar(&f.ExposeAll, "expose-all", false, "route every app through Traefik that does not say traefik.enable=false")
 	flags.StringVar(&f.Cluster, "cluster", marathon.DefaultCluster, "`NAME` that tells this Marathon from others in the same Berth")
-	flags.DurationVar(&f.Poll, "poll", marathon.DefaultPoll, "time between looks while there is no event stream")
+	durationVar(flags, &f.Poll, "poll", marathon.DefaultPoll, "time between looks while there is no event stream")
 	flags.StringVar(&f.user, "marathon-user", "", "`USER` for Basic authentication; the password is $MARATHON_PASSWORD")
 	flags.StringVar(&f.tokenFile, "marathon-token-file", "", "`FILE` with a DC/OS token, read anew for each request (default $MARATHON_TOKEN)")
 	flags.StringVar(&f.caFile, "marathon-ca-file", "", "`FILE` with the CA that signed Marathon's certificate")

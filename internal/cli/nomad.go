@@ -140,7 +140,8 @@ reserved numbers when the job is purged. While Nomad is down, nothing is freed.`
 		Args:    cobra.NoArgs,
 	}
 	logs := addLogging(cmd)
-	poll := cmd.Flags().Duration("poll", nomad.DefaultPoll, "time between looks while there is no event stream")
+	poll := new(time.Duration)
+	durationVar(cmd.Flags(), poll, "poll", nomad.DefaultPoll, "time between looks while there is no event stream")
 	consulAddress := cmd.Flags().String("consul", "", "`URL` of Consul, whose checks decide what is published, or off (default $CONSUL_HTTP_ADDR, else http://127.0.0.1:8500)")
 	cmd.RunE = f.connected(func(call nomadCall, _ []string) (err error) {
 		if *poll < 10*time.Millisecond {

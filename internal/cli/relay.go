@@ -38,7 +38,7 @@ func addRelayFlags(cmd *cobra.Command) *relayFlags {
 	flags.StringVar(&f.certFile, "cert-file", "", "`FILE` with a certificate to show the servers; reloaded when it changes")
 	flags.StringVar(&f.keyFile, "key-file", "", "`FILE` with that certificate's key")
 	flags.StringVar(&f.serverName, "server-name", "", "`NAME` that the servers' certificates must have (default the host as listed, or server.DATACENTER.consul with --consul)")
-	flags.DurationVar(&f.cfg.Timing.Patience, "silent-after", relay.DefaultPatience, "how long to wait for a server's first response before trying another")
+	durationVar(flags, &f.cfg.Timing.Patience, "silent-after", relay.DefaultPatience, "how long to wait for a server's first response before trying another")
 	return f
 }
 

@@ -30,7 +30,8 @@ Run it as the user of berth up.`,
 		Example: "  berth reload --dry-run\n  sudo berth reload\n  sudo berth reload --upgrade",
 		Args:    cobra.NoArgs,
 	}
-	timeout := cmd.Flags().Duration("timeout", time.Minute, "give up after this long; 0 waits for ever")
+	timeout := new(time.Duration)
+	durationVar(cmd.Flags(), timeout, "timeout", time.Minute, "give up after this long; 0 waits for ever")
 	upgrade := cmd.Flags().Bool("upgrade", false, "run the installed program in place of the running one, and restart no workload")
 	out, change := addOutput(cmd), addChange(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

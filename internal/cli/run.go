@@ -79,7 +79,7 @@ the program's first port, and offers each --upstream at BERTH_UPSTREAM_<SERVICE>
 	flags.StringVar(&f.workload, "workload", "", "`NAME` of the workload in --from, if it has several")
 	flags.Var(&f.vars, "var", "a variable of the Nomad job in --from; repeatable")
 	flags.StringArrayVar(&f.varFiles, "var-file", nil, "`FILE` of variables for the Nomad job in --from; repeatable")
-	flags.DurationVar(&f.ttl, "ttl", 0, "have the servers free the claim once it has not been renewed for this long")
+	durationVar(flags, &f.ttl, "ttl", 0, "have the servers free the claim once it has not been renewed for this long")
 	flags.BoolVar(&f.unguarded, "unguarded", false, "start the program even though its ports' sources are not enforced")
 	return cmd
 }

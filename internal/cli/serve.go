@@ -46,7 +46,7 @@ func addServerFlags(cmd *cobra.Command) *serverFlags {
 	flags.StringVar(&f.tokenFile, "token-file", "", "`FILE` with the admin token; made if missing")
 	flags.StringVar(&f.certFile, "tls-cert", "", "`FILE` with the server's certificate; reloaded when it changes")
 	flags.StringVar(&f.keyFile, "tls-key", "", "`FILE` with the certificate's key")
-	flags.DurationVar(&f.config.Registry.SilentAfter, "silent-after", registry.DefaultSilentAfter, "how long an agent may be away before its node's claims leave discovery")
+	durationVar(flags, &f.config.Registry.SilentAfter, "silent-after", registry.DefaultSilentAfter, "how long an agent may be away before its node's claims leave discovery")
 	flags.TextVar(&f.history, "history", api.Duration(registry.DefaultHistory), "the `DURATION` for which berth history keeps what has ended; 0s keeps nothing")
 	flags.IntVar(&f.config.Registry.MaxWatchers, "max-watchers", registry.DefaultMaxWatchers, "most watches that may be open")
 	flags.IntVar(&f.config.MaxStreams, "max-streams", 0, "most xDS streams that may be open; a relay takes further ones to another server (default no limit)")

@@ -16,8 +16,8 @@ type stopFlags struct{ drain, timeout time.Duration }
 
 func addStopFlags(cmd *cobra.Command) *stopFlags {
 	f := &stopFlags{}
-	cmd.Flags().DurationVar(&f.drain, "drain", 0, "time between withdrawing a program's endpoints and telling it to stop")
-	cmd.Flags().DurationVar(&f.timeout, "stop-timeout", 10*time.Second, "time between SIGTERM and SIGKILL for the processes that Berth itself stops")
+	durationVar(cmd.Flags(), &f.drain, "drain", 0, "time between withdrawing a program's endpoints and telling it to stop")
+	durationVar(cmd.Flags(), &f.timeout, "stop-timeout", 10*time.Second, "time between SIGTERM and SIGKILL for the processes that Berth itself stops")
 	return f
 }
 

@@ -35,15 +35,22 @@ func tokensRemoveCommand() *cobra.Command {
 		Use:     "remove NAME...",
 		Aliases: []string{"revoke"},
 		Short:   "End tokens",
-		Long:    "End tokens. Their claims stay, and belong to the next token of the same name.",
-		Example: "  berth tokens remove ci",
+		Long:    "End tokens. Their claims stay, and belong to the next token of the same name.\nTheir grants last until their end, unless --grants is given.",
+		Example: "  berth tokens remove ci\n  berth tokens remove dev --grants",
 	}
+	grantsToo := cmd.Flags().Bool("grants", false, "also end the grants that the tokens have made")
 	stored := namesOf((*client.Client).Tokens, func(t api.Token) string { return t.Name })
+	stored = orGrantOwners(stored, func(owner string) bool { return *grantsToo && !strings.Contains(owner, "@") })
 	names := func(ctx context.Context, berth *client.Client) ([]string, error) {
 		names, err := stored(ctx, berth)
 		return append(names, api.AdminToken), err // the server says why that one cannot be revoked
 	}
-	return removeWith(cmd, names, "revoked", "token", (*client.Client).RevokeToken)
+	return removeWith(cmd, names, "revoked", "token", func(berth *client.Client, ctx context.Context, name string) error {
+		if *grantsToo {
+			return berth.RevokeTokenAndGrants(ctx, name)
+		}
+		return berth.RevokeToken(ctx, name)
+	})
 }
 
 func ends(token api.Token) string {
@@ -80,6 +87,7 @@ printed; repeating the command then changes nothing, or replaces the token.
   access    grants in grantable ranges; --range and --service limit it
   reader    reading, for proxies and dashboards`,
 		Example: `  berth tokens add arena --role workload --range game --range tools > arena.token
+  berth tokens add dev --role access --range tools --for 30d
   berth tokens add edge-1 --role node --node edge-1
   berth tokens add docker-edge-1 --role workload --node edge-1 --managed-by docker`,
 		Args: cobra.ExactArgs(1),
@@ -92,6 +100,7 @@ printed; repeating the command then changes nothing, or replaces the token.
 	cmd.Flags().StringVar((*string)(&token.ManagedBy), "managed-by", "", "let a workload token of one node make only the observed claims of this `SYSTEM`, which must be docker")
 	cmd.Flags().Var((*networksFlag)(&token.ForwardTo), "forward-to", "let a workload token forward only into these `CIDR`s")
 	cmd.Flags().IntVar(&token.QuotaMiB, "quota-mib", 0, fmt.Sprintf("how many `MiB` a workload token's claims may take (default %d)", api.DefaultQuotaMiB))
+	cmd.Flags().TextVar(&token.For, "for", api.Duration(0), "end the token after this `DURATION`, such as 30d")
 	secretFile := cmd.Flags().String("secret-file", "", "take the secret, of at least 32 random characters, from a `FILE`")
 	_ = cmd.MarkFlagRequired("role") // the flag exists
 	_ = cmd.RegisterFlagCompletionFunc("role", cobra.FixedCompletions([]string{"admin", "adapter", "workload", "node", "host", "access", "reader"}, cobra.ShellCompDirectiveNoFileComp))
@@ -111,6 +120,9 @@ printed; repeating the command then changes nothing, or replaces the token.
 		}
 		if cmd.Flags().Changed("quota-mib") && token.QuotaMiB < 1 {
 			return usagef("--quota-mib must be at least 1; leave it out for %d", api.DefaultQuotaMiB)
+		}
+		if cmd.Flags().Changed("for") && token.For <= 0 {
+			return usagef("--for must be above zero; leave it out for a token that does not end")
 		}
 		if err := token.Validate(); err != nil {
 			return usageError{err}

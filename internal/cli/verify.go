@@ -49,7 +49,7 @@ that FILE there; - is standard input.`,
 	flags.BoolVar(&f.print, "print", false, "write the expectations, and dial nothing")
 	flags.IntVar(&f.options.Rate, "rate", 200, "the most connections a second")
 	flags.IntVar(&f.options.Sample, "sample", 1024, "the most ports to dial of one block, or of a range's unclaimed ports, on a node; 0 for all")
-	flags.DurationVar(&f.timeout, "timeout", 2*time.Second, "how long without an answer counts as dropped")
+	durationVar(flags, &f.timeout, "timeout", 2*time.Second, "how long without an answer counts as dropped")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if f.options.Rate < 1 || f.options.Rate > verify.MaxRate || f.options.Sample < 0 || f.timeout <= 0 {
 			return usagef("--rate must be from 1 to %d, --sample at least 0, and --timeout above zero", verify.MaxRate)

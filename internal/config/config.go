@@ -18,6 +18,8 @@ type File struct {
 	Ranges    []api.Range
 	Services  []api.ServicePolicy
 	Workloads []Workload
+	// Settings are normalized, and have the secret that the file names.
+	Settings api.Settings
 }
 
 // Load reads the berth.yaml at path.
@@ -54,7 +56,7 @@ func ParseIn(dir, name string, data []byte) (File, error) {
 }
 
 func readFile(doc yamldoc.Node, dir string) File {
-	keys := []string{"sources", "ranges", "services", "workloads"}
+	keys := []string{"sources", "ranges", "services", "workloads", "signIn", "trustedProxies"}
 	for _, entry := range doc.Entries() {
 		// Keys that start with x- are a home for anchors, as in Compose files.
 		if key := entry.Key(); !slices.Contains(keys, key) && !strings.HasPrefix(key, "x-") {
@@ -66,6 +68,7 @@ func readFile(doc yamldoc.Node, dir string) File {
 	ranges, err := api.NormalizeRanges(each(filled(doc.Get("ranges")), sources.readRange))
 	doc.Check(err)
 	file := File{Sources: defined, Ranges: ranges, Services: readServices(filled(doc.Get("services"))), Workloads: readWorkloads(doc.Get("workloads"))}
+	file.Settings = readSettings(doc, dir, sources)
 	// A file of workloads alone relies on a cluster's ranges, and so on its sources.
 	if doc.Get("ranges").Written() || doc.Get("sources").Written() {
 		sources.checkPorts(doc.Get("workloads"), file.Workloads)

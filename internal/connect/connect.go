@@ -22,6 +22,8 @@ type Flags struct {
 
 	// serversFile, if set, lists the servers.
 	serversFile string
+	// signIn is the token if nothing else gives one.
+	signIn string
 	// trust is used if there is no CA file.
 	trust *tls.Config
 }
@@ -41,7 +43,7 @@ func (f Flags) Config() (client.Config, error) {
 	if given == "" {
 		f.TokenFile = cmp.Or(f.TokenFile, os.Getenv("BERTH_TOKEN_FILE"))
 	}
-	token, tokenErr := follow("the token", f.TokenFile, given)
+	token, tokenErr := follow("the token", f.TokenFile, cmp.Or(given, f.signIn))
 	trust, trustErr := pki.Client(func() *tls.Config { return f.trust }), error(nil)
 	if caFile := f.caFile(); caFile != "" {
 		trust, trustErr = pki.FollowClient(caFile, "", "", quiet())

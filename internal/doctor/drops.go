@@ -97,7 +97,7 @@ func (s *dropSearch) tryRange(h Host, r api.Range) {
 }
 
 func (s *dropSearch) tryGrant(h Host, r api.Range, g api.Grant) {
-	i := slices.IndexFunc(h.Claims, func(c api.Claim) bool { return c.Name == g.Claim })
+	i := slices.IndexFunc(h.Claims, g.Covers)
 	if i < 0 {
 		return
 	}

@@ -33,7 +33,7 @@ func layers() [][]string {
 		{"internal/control/store"},
 		{"internal/control/registry", "internal/control/gate"},
 		{"internal/discovery"},
-		{"internal/control/explain", "internal/control/refresh", "internal/control/server", "internal/control/web"},
+		{"internal/control/explain", "internal/control/signin", "internal/control/refresh", "internal/control/server", "internal/control/web"},
 		{"internal/control/serve", "internal/control/cluster", "internal/verify"},
 		{"internal/node/agent", "internal/node/runner", "internal/mesh/relay", "internal/mesh/sidecar"},
 		{"internal/node/up", "internal/platform/reconcile", "internal/platform/kube/adapter", "internal/platform/nomad/adapter", "internal/platform/marathon/adapter", "internal/platform/docker/adapter"},

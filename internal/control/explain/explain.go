@@ -54,9 +54,7 @@ func (f Facts) Rules() *firewall.Rules {
 	rules.Update(nil, f.Claims)
 	access := firewall.Access{Bans: f.Bans}
 	for _, g := range f.Grants {
-		if i := slices.IndexFunc(f.Claims, func(c api.Claim) bool { return c.Name == g.Claim }); i >= 0 {
-			access.Grants = append(access.Grants, firewall.HeldGrant{Grant: g, Holder: f.Claims[i]})
-		}
+		access.Grants = append(access.Grants, firewall.Hold(g, slices.Values(f.Claims))...)
 	}
 	rules.UpdateAccess(access)
 	return rules

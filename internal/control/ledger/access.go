@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -11,10 +12,10 @@ import (
 // access is the part of the State that holds grants and bans.
 type access struct {
 	grants map[string]*grant
-	// byClaim and byNode find the grants by their claim's name, and by its node.
-	byClaim, byNode map[string]grantSet
-	bans            map[string]versioned[api.Ban]
-	index           banIndex
+	// These find the grants by their claim's name or their service, and by the nodes of their claims.
+	byClaim, byService, byNode map[string]grantSet
+	bans                       map[string]versioned[api.Ban]
+	index                      banIndex
 	// bansChanged is the revision of the latest change to any ban, or to who a named source has.
 	bansChanged int64
 }
@@ -24,15 +25,17 @@ type grant struct {
 	revision int64
 	// orphan is set while no live claim has the grant's uid.
 	orphan bool
+	// nodes counts the claims that it covers on each node.
+	nodes map[string]int
 }
 
 type grantSet map[string]*grant
 
 func newAccess() access {
-	return access{grants: grantSet{}, byClaim: map[string]grantSet{}, byNode: map[string]grantSet{}, bans: map[string]versioned[api.Ban]{}, index: newBanIndex()}
+	return access{grants: grantSet{}, byClaim: map[string]grantSet{}, byService: map[string]grantSet{}, byNode: map[string]grantSet{}, bans: map[string]versioned[api.Ban]{}, index: newBanIndex()}
 }
 
-func (g *grant) ended(now time.Time) bool { return g.orphan || !g.Expires.After(now) }
+func (g *grant) ended(now time.Time) bool { return g.orphan || !g.Ends().After(now) }
 
 func banEnded(b api.Ban, now time.Time) bool { return !b.Expires.IsZero() && !b.Expires.After(now) }
 
@@ -45,17 +48,30 @@ func (s *State) applyGrant(r Record) error {
 	if old := a.grants[r.Name]; old != nil {
 		delete(a.grants, r.Name)
 		fileGrant(a.byClaim, old.Claim, r.Name, nil)
-		fileGrant(a.byNode, old.Node, r.Name, nil)
-		s.noteGranted(old.Node, r.Revision)
+		fileGrant(a.byService, old.Service, r.Name, nil)
+		for node := range old.nodes {
+			fileGrant(a.byNode, node, r.Name, nil)
+			s.noteGranted(node, r.Revision)
+		}
 	}
 	if r.Deleted {
 		return nil
 	}
-	g, e := &grant{Grant: next, revision: r.Revision}, s.entry(next.Claim)
-	g.orphan, a.grants[r.Name] = e == nil || e.claim().UID != g.UID, g
-	fileGrant(a.byClaim, g.Claim, r.Name, g)
-	fileGrant(a.byNode, g.Node, r.Name, g)
-	s.noteGranted(g.Node, r.Revision)
+	g := &grant{Grant: next, revision: r.Revision, nodes: map[string]int{}}
+	if a.grants[r.Name] = g; g.Service != "" {
+		fileGrant(a.byService, g.Service, r.Name, g)
+		for e := range s.services[g.Service] {
+			a.cover(g, e, 1)
+		}
+	} else {
+		e := s.entry(g.Claim)
+		g.orphan, g.nodes[g.Node] = e == nil || e.claim().UID != g.UID, 1
+		fileGrant(a.byClaim, g.Claim, r.Name, g)
+		fileGrant(a.byNode, g.Node, r.Name, g)
+	}
+	for node := range g.nodes {
+		s.noteGranted(node, r.Revision)
+	}
 	return nil
 }
 
@@ -107,17 +123,31 @@ func (s *State) Grant(name string) (api.Grant, bool) {
 func (s *State) Grants(claim, node string, now time.Time) []api.Grant {
 	set := s.access.grants
 	if claim != "" {
-		set = s.access.byClaim[claim]
+		set = s.grantsOn(claim)
 	} else if node != "" {
 		set = s.access.byNode[node]
 	}
 	list := []api.Grant{}
 	for _, g := range sortedValues(set) {
-		if !g.ended(now) && (node == "" || g.Node == node) {
+		if !g.ended(now) && (node == "" || g.nodes[node] > 0) {
 			list = append(list, g.Grant)
 		}
 	}
 	return list
+}
+
+// grantsOn returns the grants for a claim, and those for its service that cover it.
+func (s *State) grantsOn(claim string) grantSet {
+	set := grantSet{}
+	maps.Copy(set, s.access.byClaim[claim])
+	if e := s.entry(claim); e != nil {
+		for name, g := range s.access.byService[e.service] {
+			if slices.Contains(g.Tenants, e.tenant()) {
+				set[name] = g
+			}
+		}
+	}
+	return set
 }
 
 // Bans returns those in force, by name.
@@ -133,25 +163,39 @@ func (s *State) Bans(now time.Time) []api.Ban {
 
 // PutGrant decides a request for a normalized grant. A repeat is checked like a new one.
 func (s *State) PutGrant(caller api.Token, g api.Grant, now time.Time) (Step, api.Grant) {
+	g.Owner, g.Created, g.Expires = caller.Name, now.UTC(), now.UTC().Add(time.Duration(g.For))
+	plan := s.planClaimGrant
+	if g.Service != "" {
+		plan = s.planServiceGrant
+	}
+	step, g := plan(caller, g, now)
+	old := cmp.Or(s.access.grants[g.Name], &grant{orphan: true})
+	if !old.ended(now) {
+		step.Err = cmp.Or(mayChange(caller, "grant", g.Name, old.Owner), step.Err)
+	}
+	if err := cmp.Or(step.Err, s.requireCaller(&step.Txn, caller)); err != nil {
+		return Step{Err: err}, g
+	}
+	step.require(Key{KindGrant, g.Name}, old.revision)
+	step.require(configKey(), s.config.revision)
+	step.put(Key{KindGrant, g.Name}, encode(g))
+	return step, g
+}
+
+// planClaimGrant ties a grant to the claim that has the name now.
+func (s *State) planClaimGrant(caller api.Token, g api.Grant, now time.Time) (Step, api.Grant) {
 	e := s.entry(g.Claim)
 	if e == nil {
 		return Step{Err: cmp.Or(s.AwaitsAgent(g.Claim), error(api.Errorf(api.CodeNotFound, "there is no claim %q; list them with: berth claims", g.Claim).At("claim")))}, g
 	}
-	c, old := s.describe(e), cmp.Or(s.access.grants[g.Name], &grant{orphan: true})
-	g.UID, g.Node, g.Owner = cmp.Or(g.UID, c.UID), c.Node, caller.Name
-	g.Created, g.Expires = now.UTC(), now.UTC().Add(time.Duration(g.For))
-	err := cmp.Or(permitGrantee(caller, c), checkGrant(g, c), s.permitGrant(caller, g, c, now))
-	if !old.ended(now) {
-		err = cmp.Or(mayChange(caller, "grant", g.Name, old.Owner), err)
-	}
-	if err != nil {
+	c := s.describe(e)
+	g.UID, g.Node = cmp.Or(g.UID, c.UID), c.Node
+	caller, err := limitedTo(caller, c.Service, "claim")
+	if err = cmp.Or(err, checkGrant(g, c), s.permitPorts(caller, g, c), permitSources(caller, g, s.access.byClaim[c.Name], now)); err != nil {
 		return Step{Err: err}, g
 	}
 	var txn Txn
-	txn.require(Key{KindGrant, g.Name}, old.revision)
 	txn.require(Key{KindClaim, c.Name}, e.revision)
-	txn.require(configKey(), s.config.revision)
-	txn.put(Key{KindGrant, g.Name}, encode(g))
 	if caller.Role != api.RoleAdmin {
 		// Its other grants on the claim have been counted, so none may be made meanwhile.
 		s.requireNode(&txn, c.Node)
@@ -165,7 +209,7 @@ func checkGrant(g api.Grant, c api.Claim) error {
 	named, found := c.Port(g.Port)
 	ports := g.Ports(c)
 	switch {
-	case g.UID != c.UID:
+	case !g.Covers(c):
 		return api.Errorf(api.CodeClaimConflict, "claim %q with uid %.60s has been released, and the name is now another claim's", c.Name, g.UID).At("uid")
 	case g.Port != "" && !found:
 		var names []string
@@ -177,35 +221,53 @@ func checkGrant(g api.Grant, c api.Claim) error {
 		return api.Errorf(api.CodeInvalid, "port %q of claim %q is behind its sidecar, which no grant goes round; claim it with expose=true", g.Port, c.Name).At("port")
 	case !slices.ContainsFunc(ports, func(p api.Port) bool { return p.Range != "" && !p.HostAddress.IsLoopback() }):
 		return api.Errorf(api.CodeInvalid, "there is nothing to open: no such port of claim %q is in a range, at an address that other hosts reach", c.Name).At("port")
+	case g.KeepOpen > 0 && !slices.ContainsFunc(ports, func(p api.Port) bool { return p.Protocol != api.UDP }):
+		return api.Errorf(api.CodeInvalid, "only TCP connections can be kept open, and no such port of claim %q has TCP", c.Name).At("keepOpen")
 	}
 	return nil
 }
 
-func permitGrantee(caller api.Token, c api.Claim) error {
-	if !caller.AllowsService(c.Service) {
-		return forbid(caller, "is limited to the services %v", caller.Services).At("claim")
+// limitedTo returns the caller with only the ranges in which it may open a service.
+func limitedTo(caller api.Token, service, field string) (api.Token, error) {
+	limited, allowed := caller.Within(service)
+	if !allowed {
+		return caller, forbid(caller, "is limited to the services %v", caller.GrantServices()).At(field)
 	}
-	return nil
+	return limited, nil
 }
 
-// permitGrant holds a token of role access to what the ranges allow it.
-func (s *State) permitGrant(caller api.Token, g api.Grant, c api.Claim, now time.Time) error {
-	if caller.Role == api.RoleAdmin {
-		return nil
-	}
+// permitPorts holds a token of role access to what the ranges allow it.
+func (s *State) permitPorts(caller api.Token, g api.Grant, c api.Claim) error {
 	for _, p := range g.Ports(c) {
 		// An observed block may reach into several ranges.
 		for _, r := range s.rangesAround(s.nodes[c.Node], c.DockerPublishes(), p) {
-			switch {
-			case p.HostPort == 0:
-			case !caller.AllowsRange(r.Name):
-				return forbid(caller, "is limited to the ranges %v, and port %q is in range %q; name another port", caller.Ranges, p.Name, r.Name).At("port")
-			case r.Grantable == 0:
-				return forbid(caller, "may not open port %q, since range %q is not grantable; name another port, or ask an admin", p.Name, r.Name).At("port")
-			case g.For > r.Grantable:
-				return forbid(caller, "may open a port of range %q for at most %s", r.Name, r.Grantable).At("for")
+			if err := permitRange(caller, g, r, p.Name); err != nil {
+				return err
 			}
 		}
+	}
+	return nil
+}
+
+func permitRange(caller api.Token, g api.Grant, r api.Range, port string) error {
+	switch {
+	case caller.Role == api.RoleAdmin:
+	case !caller.AllowsRange(r.Name):
+		return forbid(caller, "is limited to the ranges %v, and port %q is in range %q; name another port", caller.Ranges, port, r.Name).At("port")
+	case r.Grantable == 0:
+		return forbid(caller, "may not open port %q, since range %q is not grantable; name another port, or ask an admin", port, r.Name).At("port")
+	case g.For > r.Grantable:
+		return forbid(caller, "may open a port of range %q for at most %s", r.Name, r.Grantable).At("for")
+	case g.For+g.KeepOpen > r.Grantable:
+		return forbid(caller, "may open a port of range %q for at most %s, with the time that connections are kept open", r.Name, r.Grantable).At("keepOpen")
+	}
+	return nil
+}
+
+// permitSources limits whom a token of role access lets in. Others are the grants for the same claim or service.
+func permitSources(caller api.Token, g api.Grant, others grantSet, now time.Time) error {
+	if caller.Role == api.RoleAdmin {
+		return nil
 	}
 	networks := api.Networks(g.From)
 	for _, p := range networks {
@@ -214,13 +276,13 @@ func (s *State) permitGrant(caller api.Token, g api.Grant, c api.Claim, now time
 		}
 	}
 	open := len(networks)
-	for _, other := range s.access.byClaim[c.Name] {
+	for _, other := range others {
 		if other.Owner == caller.Name && other.Name != g.Name && !other.ended(now) {
 			open += len(other.From)
 		}
 	}
 	if open > api.MaxGrantSources {
-		return api.Errorf(api.CodeQuotaExceeded, "token %q may have %d networks granted on one claim; remove some: berth grants --claim %s", caller.Name, api.MaxGrantSources, c.Name)
+		return api.Errorf(api.CodeQuotaExceeded, "token %q may have %d networks granted on one claim or service; remove some of those for %s: berth grants", caller.Name, api.MaxGrantSources, g.Subject())
 	}
 	return nil
 }
@@ -316,7 +378,16 @@ func (m merge) dropEndedGrants(step *Step) bool {
 		held[g.Name] = g.Expires
 	}
 	before := len(step.Writes)
-	for name, g := range m.access.byNode[m.NodeName] {
+	doubtful := grantSet{}
+	maps.Copy(doubtful, m.access.byNode[m.NodeName])
+	for _, ofService := range m.access.byService {
+		for name, g := range ofService {
+			if len(g.nodes) == 0 { // no agent can vouch for it, and it would cover the next claim
+				doubtful[name] = g
+			}
+		}
+	}
+	for name, g := range doubtful {
 		// An agent without a history cannot vouch for any grant of a backup.
 		ended := (m.saw(g.revision) || len(m.Report.History) == 0 && m.fromBackup(g.revision)) && !held[name].Equal(g.Expires)
 		if !m.More && len(step.Writes) < maxPartOps && ended {

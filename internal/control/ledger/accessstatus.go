@@ -43,14 +43,11 @@ func (w worstOf) status() api.AccessStatus {
 func (s *State) GrantStatus(g api.Grant, confirmed func(node string) Confirmation) (api.AccessStatus, []string) {
 	var worst worstOf
 	ranges := map[string]bool{}
-	if c, live := s.Claim(g.Claim); live {
-		c.Ports = slices.DeleteFunc(g.Ports(c), func(p api.Port) bool { return p.Range == "" })
+	for _, c := range sortedValues(s.GrantSamples(g)) {
 		for _, p := range c.Ports {
 			ranges[p.Range] = true
 		}
-		if len(c.Ports) > 0 {
-			worst.add(s.ClaimEnforcement(c, confirmed(c.Node)))
-		}
+		worst.add(s.ClaimEnforcement(c, confirmed(c.Node)))
 	}
 	if worst.nodes == 0 {
 		return api.AccessStatus{State: api.AccessIdle, Reason: "no port that it names is in a range"}, nil

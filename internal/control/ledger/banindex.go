@@ -114,7 +114,7 @@ func (f AccessFilter) finds(from []api.Source, names ...string) bool {
 
 // HasGrant reports whether a grant matches.
 func (f AccessFilter) HasGrant(g api.Grant) bool {
-	return (!f.Source.IsValid() || api.Cover(g.From, f.Source)) && f.finds(g.From, g.Name, g.Claim, g.Owner)
+	return (!f.Source.IsValid() || api.Cover(g.From, f.Source)) && f.finds(g.From, g.Name, g.Claim, g.Service, g.Owner)
 }
 
 // FindBans returns a page of the bans in force that match, with their sizes.

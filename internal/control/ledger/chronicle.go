@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -95,12 +96,12 @@ func (s *State) grantEntry(g *grant, now time.Time) api.HistoryEntry {
 	default:
 		e.Ended, e.How = now, "its claim ended"
 	}
-	e.Service, e.Ports = c.Service, heldPorts(g.Ports(c))
+	e.Service, e.Ports = cmp.Or(g.Service, c.Service), heldPorts(g.Ports(c))
 	for i := range e.Ports {
 		e.Ports[i].Allow = nil
 	}
-	if !g.Expires.After(now) && (e.Ended.IsZero() || g.Expires.Before(e.Ended)) {
-		e.Ended, e.How = g.Expires, ranOut
+	if !g.Ends().After(now) && (e.Ended.IsZero() || g.Ends().Before(e.Ended)) {
+		e.Ended, e.How = g.Ends(), ranOut
 	}
 	return e
 }

@@ -118,7 +118,7 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 	switch {
 	case err != nil && marked:
 		return Step{Txn: s.configTxn(nil), Err: err}, api.Applied{}
-	case err != nil || req.DryRun || !marked && len(applied.Ranges)+len(applied.Services) == 0:
+	case err != nil || req.DryRun || !marked && len(applied.Ranges)+len(applied.Services)+len(applied.Settings) == 0:
 		return Step{Err: err}, applied
 	case len(left) > 0 && (!marked || !bytes.Equal(encode(left), encode(mark.Left))):
 		return Step{Txn: s.configTxn(&shrink{ID: req.ID, Until: now.Add(shrinkPatience), Left: left}), Again: true}, applied
@@ -129,6 +129,9 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 	txn.Conditions, txn.Writes = append(txn.Conditions, banTxn.Conditions...), append(txn.Writes, banTxn.Writes...)
 	writeChanges(&txn, KindRange, applied.Ranges)
 	writeChanges(&txn, KindService, applied.Services)
+	if len(applied.Settings) > 0 {
+		txn.put(settingsKey(), encode(s.nextSettings(req.Apply)))
+	}
 	return Step{Txn: txn}, applied
 }
 
@@ -144,6 +147,7 @@ func (s *State) planConfig(req Reconfigure) (api.Applied, map[string]extent, err
 		return api.Applied{}, nil, err
 	}
 	applied := api.Applied{Ranges: ports.Changes(before, after), Services: ports.Changes(s.policies, policies)}
+	applied.Settings = s.people.settings.Changes(s.nextSettings(req.Apply))
 	if err := s.checkSourceNames(req.Apply, applied.Ranges); err != nil {
 		return api.Applied{}, nil, err
 	}

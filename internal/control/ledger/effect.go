@@ -32,7 +32,7 @@ func (s *State) effectOf(r Record) Effect {
 		return Closes
 	case KindPast:
 		return Closes // the history has room of its own
-	case KindRange, KindService, KindBan, KindSource:
+	case KindRange, KindService, KindBan, KindSource, KindSetting:
 		return Closes // only an admin writes these, and even a new one closes ports
 	case KindNetworks:
 		const slack = 16 // networks, so that a short list can always be changed

@@ -39,6 +39,8 @@ const (
 	KindReservation Kind = "reservations"
 	KindSecret      Kind = "secrets"
 	KindService     Kind = "services"
+	KindSetting     Kind = "settings"
+	KindSignIn      Kind = "signins" // by the hash of the secret
 	KindSource      Kind = "sources"
 	KindToken       Kind = "tokens"
 )
@@ -46,7 +48,7 @@ const (
 // Known reports whether the kind is one of Berth's.
 func (k Kind) Known() bool {
 	switch k {
-	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindPast, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindSource, KindNetworks, KindToken:
+	case KindAdapter, KindBan, KindGrant, KindClaim, KindNodeVersion, KindMeta, KindNode, KindPast, KindRange, KindRelease, KindReservation, KindSecret, KindService, KindSetting, KindSignIn, KindSource, KindNetworks, KindToken:
 		return true
 	}
 	return false

@@ -144,6 +144,14 @@ func (s *State) unknownToOldAgent(n *node, sc scope) string {
 	if first != "" {
 		return fmt.Sprintf("ban %q", first)
 	}
+	for name, g := range s.access.byNode[n.Name] {
+		if (g.Service != "" || g.KeepOpen > 0) && (sc.claim == nil || g.Covers(*sc.claim)) && (first == "" || name < first) {
+			first = name
+		}
+	}
+	if first != "" {
+		return fmt.Sprintf("grant %q", first)
+	}
 	narrows := func(c api.Claim) bool {
 		return slices.ContainsFunc(c.Ports, func(p api.Port) bool { return len(p.Allow) > 0 })
 	}

@@ -42,6 +42,7 @@ type State struct {
 
 	adapters map[string]api.Adapter
 	access   access
+	people   people
 	sources  sources
 	recovery recovery
 	past     past
@@ -117,6 +118,7 @@ func NewState() *State {
 		accounts:       map[string]*account{},
 		adapters:       map[string]api.Adapter{},
 		access:         newAccess(),
+		people:         people{signIns: map[string]versioned[api.SignIn]{}},
 		sources:        sources{headers: map[string]versioned[sourceRecord]{}, values: map[string]api.NetworkSet{}},
 		recovery:       recovery{nodes: map[string]*node{}, lostReleases: map[string]bool{}},
 		past:           past{volumes: map[string]*volume{}, shelves: map[shelfID]*shelf{}},
@@ -158,6 +160,10 @@ func (s *State) Apply(r Record) error {
 		err = s.applyPast(r)
 	case KindToken:
 		err = s.applyToken(r)
+	case KindSetting:
+		err = s.applySetting(r)
+	case KindSignIn:
+		err = s.applySignIn(r)
 	case KindSecret:
 		s.secrets[r.Name] = versioned[[]byte]{r.Value, r.Revision}
 	case KindMeta:
@@ -269,6 +275,7 @@ func (s *State) applyClaim(r Record) error {
 			s.services[c.Service] = set
 		}
 		set[e] = struct{}{}
+		s.access.coverAll(e, 1)
 	}
 	if mayBeWithheld(c) {
 		s.doubtful[e] = struct{}{}
@@ -287,6 +294,7 @@ func (s *State) unindex(e *entry) {
 	e.account.claims -= cost(e.data)
 	delete(s.expiring, e)
 	delete(s.doubtful, e)
+	s.access.coverAll(e, -1)
 	if delete(s.services[e.service], e); len(s.services[e.service]) == 0 {
 		delete(s.services, e.service)
 	}

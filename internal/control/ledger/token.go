@@ -41,8 +41,28 @@ func (s *State) applyToken(r Record) error {
 
 // Authenticate returns the token that has this secret.
 func (s *State) Authenticate(secret string) (api.Token, bool) {
-	name, ok := s.tokenHash[hashSecret(secret)]
-	return s.tokens[name].value.Token, ok
+	hash := hashSecret(secret)
+	if name, ok := s.tokenHash[hash]; ok {
+		return s.tokens[name].value.Token, true
+	}
+	return s.personOf(hash)
+}
+
+// requireCaller makes a transaction fail if the caller's token or sign-in ends
+// first, so that whoever ends it and then its grants overlooks none.
+func (s *State) requireCaller(txn *Txn, caller api.Token) error {
+	key, revision := Key{KindToken, caller.Name}, s.tokens[caller.Name].revision
+	if caller.SignIn != "" {
+		key, revision = Key{KindSignIn, caller.SignIn}, s.people.signIns[caller.SignIn].revision
+	}
+	switch {
+	case caller.Created.IsZero(): // it is not stored
+	case revision == 0:
+		return api.Errorf(api.CodeUnauthenticated, "the token or sign-in of %s has just been ended", caller.Name)
+	default:
+		txn.require(key, revision)
+	}
+	return nil
 }
 
 // Tokens returns the tokens by name, without secrets.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -121,17 +122,68 @@ func (r *Registry) forgetEndedAccess(ctx context.Context) error {
 	return nil
 }
 
-// applyGrant tells the agent of the grant's node, and of its former node.
+// EndGrantsOf removes the grants of a token or a person, and returns them.
+func (r *Registry) EndGrantsOf(ctx context.Context, owner string) (ended []api.Grant, err error) {
+	for {
+		var part []api.Grant
+		err := r.transact(ctx, func(s *ledger.State) ledger.Step {
+			step := s.EndGrantsOf(owner)
+			part = part[:0]
+			for _, record := range step.Writes {
+				g, _ := s.Grant(record.Name)
+				part = append(part, g)
+			}
+			return step
+		})
+		if err != nil || len(part) == 0 {
+			return ended, err
+		}
+		ended = append(ended, part...)
+	}
+}
+
+// applyGrant tells the agents of the grant's nodes, and of its former nodes.
 func (d *delivery) applyGrant(record ledger.Record) error {
 	state := d.registry.state
 	tell := func(removed bool) {
-		if g, exists := state.Grant(record.Name); exists {
-			d.nodes = append(d.nodes, g.Node)
-			d.tell(d.registry.watchers.of(topic{kind: ledger.KindGrant}, topic{kind: ledger.KindGrant, node: g.Node}), record.Key, removed)
+		topics := []topic{{kind: ledger.KindGrant}}
+		for _, node := range state.GrantNodes(record.Name) {
+			d.nodes, topics = append(d.nodes, node), append(topics, topic{kind: ledger.KindGrant, node: node})
 		}
+		d.tell(d.registry.watchers.of(topics...), record.Key, removed)
 	}
 	tell(true)
 	err := state.Apply(record)
 	tell(false)
 	return err
+}
+
+// applyCovered applies a claim's record. A node gets a service's grants with its
+// first claim that they cover, and loses them with its last.
+func (d *delivery) applyCovered(record ledger.Record) error {
+	state := d.registry.state
+	if !state.HasServiceGrants() {
+		return state.Apply(record)
+	}
+	oldNode, oldService, _ := state.Placement(record.Name)
+	had := state.ServiceGrantsOn(oldService, oldNode)
+	if err := state.Apply(record); err != nil {
+		return err
+	}
+	tell := func(node, grant string, removed bool) {
+		d.tell(d.registry.watchers.of(topic{kind: ledger.KindGrant, node: node}), ledger.Key{Kind: ledger.KindGrant, Name: grant}, removed)
+	}
+	kept := state.ServiceGrantsOn(oldService, oldNode)
+	for _, grant := range had {
+		if !slices.Contains(kept, grant) {
+			tell(oldNode, grant, true)
+		}
+	}
+	node, _, _ := state.Placement(record.Name)
+	for _, grant := range state.GrantsOnlyFor(record.Name) {
+		if node != oldNode || !slices.Contains(had, grant) {
+			tell(node, grant, false)
+		}
+	}
+	return nil
 }

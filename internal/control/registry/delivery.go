@@ -124,7 +124,7 @@ func (d *delivery) applyClaim(record ledger.Record) error {
 	if existed && len(audience) > 0 {
 		state.Collect(record.Key, &old)
 	}
-	if err := state.Apply(record); err != nil {
+	if err := d.applyCovered(record); err != nil {
 		return err
 	}
 	node, service, exists := state.Placement(record.Name)

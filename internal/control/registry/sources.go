@@ -20,6 +20,9 @@ func (r *Registry) Apply(ctx context.Context, a api.Apply) (applied api.Applied,
 	if a.Ranges, err = api.NormalizeRanges(a.Ranges); err != nil {
 		return applied, err
 	}
+	if a.Settings, err = a.Normalize(); err != nil {
+		return applied, err
+	}
 	var plan ledger.SourcePlan
 	var refusal error
 	err = r.Read(ctx, func(s *ledger.State) {

@@ -3,6 +3,7 @@ package registry
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -113,6 +114,7 @@ func (r *Registry) Wait(ctx context.Context, caller api.Token, w api.Wait) (api.
 // concerned returns the nodes that a wait is for, and how to look at one.
 func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) (nodes []string, look func(string) api.Enforcement, err error) {
 	var claim api.Claim
+	var samples map[string]api.Claim
 	var upTo int64
 	var ranges []api.Range
 	var unknown error
@@ -128,6 +130,9 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 			} else if w.Port != "" {
 				unknown = api.Errorf(api.CodeInvalid, "claim %q has no port %.63q", w.Claim, w.Port).At("port")
 			}
+		case w.Service != "":
+			samples = s.ServiceSamples(w.Service, w.Port)
+			nodes = slices.DeleteFunc(slices.Sorted(maps.Keys(samples)), func(node string) bool { return !caller.AllowsNode(node) })
 		case w.Node != "":
 			byName[w.Node], _ = s.Node(w.Node)
 			nodes = []string{w.Node}
@@ -144,6 +149,8 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 		r.View(func(s *ledger.State) {
 			if w.Claim != "" {
 				e = s.ClaimEnforcement(claim, confirmed)
+			} else if sample, found := samples[node]; found && s.Owner(sample.Name) != "" {
+				e = s.ClaimEnforcement(sample, confirmed)
 			} else {
 				e = s.NodeEnforcement(node, rangesOn(byName[node], ranges, w.Ranges), upTo, confirmed)
 			}

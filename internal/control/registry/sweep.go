@@ -62,13 +62,14 @@ func (r *Registry) expire(ctx context.Context) error {
 	})
 }
 
-// tidy forgets releases that have cooled down, tokens that have ended, and marks of abandoned shrinks.
+// tidy forgets releases that have cooled down, tokens and sign-ins that have ended, and marks of abandoned shrinks.
 func (r *Registry) tidy(ctx context.Context) error {
 	const perCommit = 3000
 	for _, plan := range []func(*ledger.State) ledger.Txn{
 		func(s *ledger.State) ledger.Txn { return s.AbandonedShrink(time.Now()) },
 		(*ledger.State).MarkConfigured,
 		func(s *ledger.State) ledger.Txn { return s.EndedTokens(time.Now()) },
+		func(s *ledger.State) ledger.Txn { return s.EndedSignIns(time.Now()) },
 		func(s *ledger.State) ledger.Txn { return s.Cooled(time.Now(), perCommit) },
 	} {
 		due := false

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"slices"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/ledger"
@@ -13,7 +14,7 @@ func (s *Server) accessRoutes() []route {
 	granters, readers := []api.Role{api.RoleAccess}, append(observers(), api.RoleNode)
 	return []route{
 		get(route{path: "/v1/grants", summary: "List the grants in force", roles: andAccess(readers), query: accessFilters(param{"claim", "Of this claim."})}, s.listGrants),
-		exchange(route{method: http.MethodPut, path: "/v1/grants/{name}", summary: "Open a claim's ports to further sources, for a time", roles: granters, query: withDryRun(), creates: true}, s.putGrant),
+		exchange(route{method: http.MethodPut, path: "/v1/grants/{name}", summary: "Open the ports of a claim or a service to further sources, for a time", roles: granters, query: withDryRun(), creates: true}, s.putGrant),
 		remove(route{path: "/v1/grants/{name}", summary: "End a grant", roles: granters, query: withDryRun()}, s.removeGrant),
 
 		get(route{path: "/v1/bans", summary: "List the bans in force", roles: readers, query: accessFilters()}, s.listBans),
@@ -27,6 +28,10 @@ func (c *call) maySeeGrant(state *ledger.State, g api.Grant) bool {
 	if c.caller.Role != api.RoleAccess || g.Owner == c.caller.Name {
 		return true
 	}
+	if g.Service != "" {
+		within, allowed := c.caller.Within(g.Service)
+		return allowed && (len(g.Ranges) == 0 || slices.ContainsFunc(g.Ranges, within.AllowsRange))
+	}
 	claim, _ := state.Claim(g.Claim)
 	return c.maySee(claim)
 }
@@ -35,7 +40,14 @@ func (s *Server) putGrant(c *call, g api.Grant) (api.Grant, error) {
 	if err := c.adoptName(&g.Name); err != nil {
 		return g, err
 	}
+	from, err := s.resolveMe(c, g.From)
+	if err != nil {
+		return g, err
+	}
 	g, created, err := s.registry.PutGrant(c.r.Context(), c.caller, g)
+	if err == nil && from.address.IsValid() {
+		g.Warnings = s.doubtsAbout(from, g)
+	}
 	c.createdIf(created)
 	s.auditGrant(c, "grant made", g, err)
 	return g, err
@@ -49,7 +61,7 @@ func (s *Server) removeGrant(c *call, name string) error {
 
 func (s *Server) auditGrant(c *call, what string, g api.Grant, err error) {
 	if doubt, happened := outcome(err); happened && g.Name != "" {
-		s.audit(c, what+doubt, "grant", g.Name, "claim", g.Claim, "uid", g.UID, "node", g.Node, "port", g.Port, "sources", g.From, "until", g.Expires, "reason", g.Reason)
+		s.audit(c, what+doubt, "grant", g.Name, "claim", g.Claim, "service", g.Service, "uid", g.UID, "node", g.Node, "port", g.Port, "sources", g.From, "until", g.Expires, "keepOpen", g.KeepOpen, "reason", g.Reason)
 	}
 }
 

@@ -54,7 +54,7 @@ func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Tok
 	case secret == "":
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; give --token-file FILE, set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
 	}
-	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
+	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create. If you had signed in, do so again: berth login")
 }
 
 func (s *Server) isAdminSecret(secret string) bool {
@@ -118,7 +118,8 @@ func (c *call) maySee(claim api.Claim) bool {
 	case api.RoleNode, api.RoleHost:
 		return c.caller.AllowsNode(claim.Node)
 	case api.RoleAccess:
-		return c.caller.AllowsService(claim.Service) && slices.ContainsFunc(claim.Ports, func(p api.Port) bool { return c.caller.AllowsRange(p.Range) })
+		within, allowed := c.caller.Within(claim.Service)
+		return allowed && slices.ContainsFunc(claim.Ports, func(p api.Port) bool { return within.AllowsRange(p.Range) })
 	}
 	return true
 }

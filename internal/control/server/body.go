@@ -25,6 +25,9 @@ func replyOptions() json.Options { return jsontext.AllowInvalidUTF8(true) }
 // ignoring it could open a port to the wrong people.
 func readJSON(c *call, into any, limit int64) error {
 	tooLarge := func() error {
+		if limit < 1<<20 {
+			return api.Errorf(api.CodeTooLarge, "the request is larger than the limit of %d KiB", limit>>10)
+		}
 		return api.Errorf(api.CodeTooLarge, "the request is larger than the limit of %d MiB", limit>>20)
 	}
 	if c.r.ContentLength > limit {

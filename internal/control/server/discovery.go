@@ -193,7 +193,7 @@ func (c *call) wait() (time.Duration, error) {
 	if !c.r.URL.Query().Has("wait") {
 		return 0, nil
 	}
-	wait, err := time.ParseDuration(c.param("wait"))
+	wait, err := api.ParseDuration(c.param("wait"))
 	if err != nil || wait < 0 || wait > traefik.MaxWait {
 		return 0, api.Errorf(api.CodeInvalid, "wait=%.40s is not a duration such as 30s, of at most %s", c.param("wait"), api.Duration(traefik.MaxWait)).At("wait")
 	}

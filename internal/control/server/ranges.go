@@ -144,6 +144,9 @@ func (s *Server) auditApplied(c *call, applied api.Applied, err error) {
 	for _, change := range applied.Ranges {
 		s.audit(c, "range "+change.Verb()+doubt, "range", change.Name, "before", describe(change.Before), "after", describe(change.After))
 	}
+	for _, change := range applied.Settings {
+		s.audit(c, "setting "+change.Verb()+doubt, "setting", change.Name, "value", *cmp.Or(change.After, new("")))
+	}
 	for _, moved := range applied.Bans {
 		s.audit(c, "bans followed their numbers"+doubt, "range", moved.To, "formerRange", moved.From, "bans", moved.Count)
 	}

@@ -48,6 +48,12 @@ func access() [][3]string {
 		{"GET /openapi.json", "", anyToken},
 		{"GET /metrics", "", "adapter reader"},
 		{"GET /v1/info", "", anyToken},
+		{"GET /v1/sign-in", "", anyone},
+		{"POST /v1/sign-in", " {}", anyone},
+		{"DELETE /v1/sign-in", "", "access reader"},
+		{"POST /v1/sign-ins", " {}", anyone},
+		{"GET /v1/sign-ins", "", ""},
+		{"DELETE /v1/sign-ins/{name}", "dev@example.com", ""},
 		{"GET /v1/servers", "", "adapter reader"},
 		{"GET /v1/backup", "", ""},
 		{"GET /v1/cluster", "", anyToken},
@@ -188,6 +194,9 @@ func TestEveryRouteWithEveryRole(t *testing.T) {
 			if slices.Contains(allowed, role) || role == "stranger" && slices.Contains(allowed, "nobody") {
 				if got.status == http.StatusNotFound && strings.Contains(got.body, "berth up --cluster") {
 					continue // it was let through, to a server that is in no cluster
+				}
+				if strings.Contains(got.body, "nobody can sign in here") || strings.Contains(got.body, "is a token, and no sign-in") {
+					continue // or to one that has no provider
 				}
 				want, got.status = http.StatusOK, got.status/100*100
 			}

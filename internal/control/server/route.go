@@ -120,6 +120,8 @@ func exchange[In, Out any](rt route, handle func(*call, In) (Out, error)) route 
 		limit = api.MaxReportBytes
 	} else if rt.takesLists {
 		limit = api.MaxListBytes
+	} else if rt.public {
+		limit = signInBytes
 	}
 	return get(rt, func(c *call) (out Out, err error) {
 		var in In

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/control/registry"
+	"github.com/berth/berth/internal/control/signin"
 )
 
 // Config describes a server.
@@ -47,6 +48,7 @@ type Server struct {
 	table    []route
 	mux      *http.ServeMux
 	refusals *prometheus.CounterVec
+	provider *signin.Provider
 	inFlight atomic.Int64
 	tenants  sync.Map // of *tenant, by the name of a workload token
 
@@ -60,7 +62,7 @@ func New(cfg Config) *Server {
 	cfg.Metrics = cmp.Or(cfg.Metrics, prometheus.NewRegistry())
 	cfg.MaxInFlight = cmp.Or(cfg.MaxInFlight, 8192)
 	s := &Server{
-		cfg: cfg, registry: cfg.Registry, mux: http.NewServeMux(), log: cmp.Or(cfg.Log, slog.New(slog.DiscardHandler)),
+		cfg: cfg, provider: signin.New(), registry: cfg.Registry, mux: http.NewServeMux(), log: cmp.Or(cfg.Log, slog.New(slog.DiscardHandler)),
 		refusals: prometheus.NewCounterVec(prometheus.CounterOpts{Name: "berth_refusals_total", Help: "Requests that were refused."}, []string{"code"}),
 	}
 	s.stopping, s.stop = context.WithCancel(context.Background())
@@ -78,7 +80,7 @@ func New(cfg Config) *Server {
 // routes is the one table behind the mux, authorisation and OpenAPI.
 func (s *Server) routes() []route {
 	var all []route
-	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.historyRoutes(), s.tokenRoutes(), s.discoveryRoutes(), s.meshRoutes(), s.clusterRoutes()} {
+	for _, group := range [][]route{s.systemRoutes(), s.rangeRoutes(), s.nodeRoutes(), s.claimRoutes(), s.accessRoutes(), s.sourceRoutes(), s.adapterRoutes(), s.statusRoutes(), s.pageRoutes(), s.historyRoutes(), s.tokenRoutes(), s.signInRoutes(), s.discoveryRoutes(), s.meshRoutes(), s.clusterRoutes()} {
 		all = append(all, group...)
 	}
 	return all
@@ -132,7 +134,7 @@ func (s *Server) run(rt route, c *call) error {
 	}
 	defer leave()
 	// A reader has made no change that it could have given up on.
-	if c.r.Header.Get(api.GaveUpHeader) != "" && c.caller.Role != api.RoleReader {
+	if c.r.Header.Get(api.GaveUpHeader) != "" && (c.caller.Role != api.RoleReader || c.caller.Has(api.RoleAccess)) {
 		if err := s.registry.Fence(c.r.Context(), c.caller.Name); err != nil {
 			return err
 		}

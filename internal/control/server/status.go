@@ -15,7 +15,7 @@ import (
 
 func (s *Server) statusRoutes() []route {
 	waitQuery := []param{
-		{"claim", "Until this claim is enforced."}, {"port", "Until this one of its ports is, by name."}, {"node", "For this node only."}, {"ranges", "For these ranges, separated by commas, on the nodes that have them."},
+		{"claim", "Until this claim is enforced."}, {"service", "For the nodes that have a claim of this service."}, {"port", "Until this one of its ports is, by name."}, {"node", "For this node only."}, {"ranges", "For these ranges, separated by commas, on the nodes that have them."},
 		{"for", "The longest to wait, up to 10s. Without it the answer comes at once."}, {"untilSettled", "With true, do not wait for a node on which somebody has to act."},
 	}
 	explainQuery := []param{
@@ -31,7 +31,7 @@ func (s *Server) statusRoutes() []route {
 }
 
 func (s *Server) wait(c *call) (waited api.Waited, err error) {
-	w := api.Wait{Claim: c.param("claim"), Port: c.param("port"), Node: c.param("node")}
+	w := api.Wait{Claim: c.param("claim"), Service: c.param("service"), Port: c.param("port"), Node: c.param("node")}
 	if ranges := c.param("ranges"); ranges != "" {
 		w.Ranges = strings.Split(ranges, ",")
 	}
@@ -41,10 +41,14 @@ func (s *Server) wait(c *call) (waited api.Waited, err error) {
 	w.UntilSettled, err = c.flag("untilSettled", false)
 	switch {
 	case err != nil:
+	case w.Service != "" && (w.Claim != "" || w.Node != "" || len(w.Ranges) > 0):
+		err = api.Errorf(api.CodeInvalid, "a service has its own claims, nodes and ranges; leave them out").At("service")
+	case w.Service != "" && !c.caller.AllowsService(w.Service):
+		err = api.Errorf(api.CodeForbidden, "token %q is limited to the services %v", c.caller.Name, c.caller.Services).At("service")
 	case w.Claim != "" && (w.Node != "" || len(w.Ranges) > 0):
 		err = api.Errorf(api.CodeInvalid, "a claim has its own node and ranges; leave them out").At("claim")
-	case w.Claim == "" && w.Port != "":
-		err = api.Errorf(api.CodeInvalid, "port names a port of a claim; give the claim too").At("port")
+	case w.Claim+w.Service == "" && w.Port != "":
+		err = api.Errorf(api.CodeInvalid, "port names a port of a claim; give the claim or its service too").At("port")
 	case w.Claim != "":
 		_, err = s.claimFor(c, w.Claim)
 	case w.Node != "":

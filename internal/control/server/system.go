@@ -77,6 +77,8 @@ func (s *Server) ready(c *call) error {
 
 func (s *Server) info(c *call) (api.Info, error) {
 	info := api.Info{Version: version.String(), Node: s.cfg.Node, XDS: s.cfg.XDS, Token: c.caller.Name, Role: c.caller.Role, ManagedBy: c.caller.ManagedBy}
+	info.Expires, info.Person, info.Grants = c.caller.Expires, c.caller.SignIn != "", c.caller.Role == api.RoleAdmin || c.caller.Has(api.RoleAccess)
+	info.Address = s.originOf(c.r).address
 	if s.fromCluster(localAddress(c.r)) {
 		// The caller is on another host, which may run berth up too.
 		if info.XDS, info.Node = s.cfg.Cluster.XDS(), ""; c.caller.Role == api.RoleHost {
@@ -106,6 +108,6 @@ func (s *Server) backup(c *call) error {
 // audit logs who did something that bears on who may reach what.
 func (s *Server) audit(c *call, what string, args ...any) {
 	if !c.dryRun {
-		s.log.Info(what, append(args, "by", c.caller.Name, "from", c.r.RemoteAddr)...)
+		s.log.Info(what, append(args, "by", c.caller.Name, "from", s.originOf(c.r).String())...)
 	}
 }

@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
 	"maps"
@@ -19,10 +20,21 @@ type Access struct {
 	Bans                       []api.Ban
 }
 
-// HeldGrant is a grant with the claim that has its claim's name now, if any.
+// HeldGrant is a grant with one claim. It replaces what the grant had opened of a
+// claim of that name, so with a claim that it does not cover, it closes that.
 type HeldGrant struct {
 	api.Grant
 	Holder api.Claim
+}
+
+// Hold pairs a grant with each claim that it covers.
+func Hold(g api.Grant, claims iter.Seq[api.Claim]) (held []HeldGrant) {
+	for c := range claims {
+		if g.Covers(c) {
+			held = append(held, HeldGrant{g, c})
+		}
+	}
+	return held
 }
 
 // AccessClass is one of the kernel's sets of grants or bans. A hash set matches
@@ -30,6 +42,8 @@ type HeldGrant struct {
 // is masked for each. In an interval set, a change would cost more as it fills.
 type AccessClass struct {
 	Grant bool
+	// Kept is for the part of a grant that holds only for established TCP connections.
+	Kept bool
 	// RangeName is empty for a ban from all ranges.
 	RangeName string
 	Is4       bool
@@ -60,9 +74,15 @@ func (key AccessKey) Protocol() api.Protocol {
 	return api.TCP
 }
 
+// share is one ban, or what one grant opens of one claim, to all packets or to established connections.
+type share struct {
+	name, claim string
+	kept        bool
+}
+
 // Terms are what a grant or ban asks of each of its keys.
 type Terms struct {
-	name string
+	share
 	// Expires is by the servers' clock. It is zero for a ban with no end.
 	Expires time.Time
 	// Note says who made it and why, for whoever reads the table.
@@ -79,10 +99,10 @@ func (t *Terms) equal(o *Terms) bool {
 
 // accessRules are a node's grants, or its bans.
 type accessRules struct {
-	keys   map[string][]AccessKey // by name
+	keys   map[string]map[share][]AccessKey // by name
 	wanted map[AccessClass]map[AccessKey][]*Terms
-	// ends has the end of each name that has one. None is before nextEnd.
-	ends    map[string]time.Time
+	// ends has the end of each share that has one. None is before nextEnd.
+	ends    map[share]time.Time
 	nextEnd time.Time
 }
 
@@ -99,26 +119,35 @@ func (a *accessRules) longest(key AccessKey) (best *Terms) {
 // AccessEdits has the keys whose terms may have changed, with the terms that they had.
 type AccessEdits map[AccessKey]*Terms
 
-// replace gives a name other terms and keys. With no keys, it removes the name.
-func (a *accessRules) replace(name string, t *Terms, keys []AccessKey, edits AccessEdits) {
-	if a.keys == nil {
-		a.keys, a.wanted, a.ends = map[string][]AccessKey{}, map[AccessClass]map[AccessKey][]*Terms{}, map[string]time.Time{}
+// remove takes out all shares of a name.
+func (a *accessRules) remove(name string, edits AccessEdits) {
+	for s := range a.keys[name] {
+		a.replace(&Terms{share: s}, nil, edits)
 	}
-	for _, key := range slices.Concat(a.keys[name], keys) {
+}
+
+// replace gives a share other terms and keys. With no keys, it removes the share.
+func (a *accessRules) replace(t *Terms, keys []AccessKey, edits AccessEdits) {
+	if a.keys == nil {
+		a.keys, a.wanted, a.ends = map[string]map[share][]AccessKey{}, map[AccessClass]map[AccessKey][]*Terms{}, map[share]time.Time{}
+	}
+	for _, key := range slices.Concat(a.keys[t.name][t.share], keys) {
 		if _, noted := edits[key]; !noted && edits != nil {
 			edits[key] = a.longest(key)
 		}
 	}
-	for _, key := range a.keys[name] {
+	for _, key := range a.keys[t.name][t.share] {
 		class := a.wanted[key.AccessClass]
-		if others := slices.DeleteFunc(class[key], func(t *Terms) bool { return t.name == name }); len(others) > 0 {
+		if others := slices.DeleteFunc(class[key], func(o *Terms) bool { return o.share == t.share }); len(others) > 0 {
 			class[key] = others
 		} else if delete(class, key); len(class) == 0 {
 			delete(a.wanted, key.AccessClass)
 		}
 	}
-	delete(a.keys, name)
-	delete(a.ends, name)
+	if delete(a.keys[t.name], t.share); len(a.keys[t.name]) == 0 {
+		delete(a.keys, t.name)
+	}
+	delete(a.ends, t.share)
 	if len(keys) == 0 {
 		return
 	}
@@ -128,24 +157,27 @@ func (a *accessRules) replace(name string, t *Terms, keys []AccessKey, edits Acc
 		}
 		a.wanted[key.AccessClass][key] = append(a.wanted[key.AccessClass][key], t)
 	}
-	a.keys[name] = keys
+	if a.keys[t.name] == nil {
+		a.keys[t.name] = map[share][]AccessKey{}
+	}
+	a.keys[t.name][t.share] = keys
 	if !t.Expires.IsZero() {
-		a.ends[name] = t.Expires
+		a.ends[t.share] = t.Expires
 		if t.Expires.Before(a.nextEnd) {
 			a.nextEnd = t.Expires
 		}
 	}
 }
 
-// expire removes the names that have ended.
+// expire removes the shares that have ended.
 func (a *accessRules) expire(now time.Time, edits AccessEdits) {
 	if now.Before(a.nextEnd) {
 		return
 	}
 	a.nextEnd = now.Add(time.Hour)
-	for name, end := range a.ends {
+	for s, end := range a.ends {
 		if !end.After(now) {
-			a.replace(name, nil, nil, edits)
+			a.replace(&Terms{share: s}, nil, edits)
 		} else if end.Before(a.nextEnd) {
 			a.nextEnd = end
 		}
@@ -181,16 +213,18 @@ func (r *Rules) UpdateAccess(change Access) { r.EditAccess(change, nil) }
 // EditAccess is UpdateAccess that also notes its edits.
 func (r *Rules) EditAccess(change Access, edits AccessEdits) {
 	for _, name := range change.RemovedGrants {
-		r.grants.replace(name, nil, nil, edits)
+		r.grants.remove(name, edits)
 	}
 	for _, name := range change.RemovedBans {
-		r.bans.replace(name, nil, nil, edits)
+		r.bans.remove(name, edits)
 	}
 	for _, g := range change.Grants {
-		r.grants.replace(g.Name, &Terms{g.Name, g.Expires, noteOf(g.Name, g.Owner, g.Reason)}, r.grantKeys(g), edits)
+		keys, note, claim := r.grantKeys(g), noteOf(g.Name, g.Owner, g.Reason), cmp.Or(g.Claim, g.Holder.Name)
+		r.grants.replace(&Terms{share{g.Name, claim, false}, g.Expires, note}, keys, edits)
+		r.grants.replace(&Terms{share{g.Name, claim, true}, g.Ends(), note}, keptKeys(g.Grant, keys), edits)
 	}
 	for _, b := range change.Bans {
-		r.bans.replace(b.Name, &Terms{b.Name, b.Expires, noteOf(b.Name, b.Owner, b.Reason)}, banKeys(b), edits)
+		r.bans.replace(&Terms{share{name: b.Name}, b.Expires, noteOf(b.Name, b.Owner, b.Reason)}, banKeys(b), edits)
 	}
 }
 
@@ -256,7 +290,7 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 			d.part = partAccess
 		}
 		for _, h := range r.holdings(d) {
-			if h.Kind != KindOpen && (h.Kind != KindGuardedTarget || h.Range == "") {
+			if h.Kind != KindOpen && (h.Kind != KindGuardedTarget || h.Range == "") || !g.HoldsIn(h.guard.Name) {
 				continue
 			}
 			for _, p := range networks {
@@ -268,6 +302,16 @@ func (r *Rules) grantKeys(g HeldGrant) (keys []AccessKey) {
 		}
 	}
 	return keys
+}
+
+// keptKeys returns the keys by which a grant's connections outlive it.
+func keptKeys(g api.Grant, keys []AccessKey) (kept []AccessKey) {
+	for _, key := range keys {
+		if key.Kept = true; g.KeepOpen > 0 && !key.udp {
+			kept = append(kept, key)
+		}
+	}
+	return kept
 }
 
 // KeyFor returns the key of the class that would hold for a packet.
@@ -287,7 +331,7 @@ func (c AccessClass) KeyFor(p Packet) AccessKey {
 func (r *Rules) findAccess(grant bool, rangeName string, p Packet) (name string, match api.Match) {
 	var best *Terms
 	for class := range r.accessOf(grant).wanted {
-		applies := class.RangeName == rangeName || class.RangeName == ""
+		applies := (class.RangeName == rangeName || class.RangeName == "") && (!class.Kept || p.Established)
 		// A grant for every address of the host is none for another claim's target on the same number.
 		if !applies || class.Is4 != p.Source.Is4() || grant && !class.At && r.PassesThrough(p) {
 			continue

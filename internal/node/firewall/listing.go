@@ -64,11 +64,16 @@ type ListedPort struct {
 // The values of [ListedAccess.Action].
 const (
 	ActionGrant = "grant"
+	ActionKeep  = "keep"
 	actionBan   = "ban"
 )
 
-func ActionOf(grant bool) string {
-	if grant {
+// Action says what the class does with its sources.
+func (c AccessClass) Action() string {
+	switch {
+	case c.Kept:
+		return ActionKeep
+	case c.Grant:
 		return ActionGrant
 	}
 	return actionBan

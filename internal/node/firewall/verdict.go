@@ -13,6 +13,8 @@ type Packet struct {
 	Source netip.Addr
 	// Local says that the node itself sends it. A loopback Source implies that.
 	Local bool
+	// Established says that it belongs to a TCP connection that is open already.
+	Established bool
 	// SameLink says that it comes from the link of the target that it is for.
 	SameLink bool
 	// Interface is the one on which it arrives, if that is known.

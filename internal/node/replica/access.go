@@ -8,16 +8,19 @@ import (
 	"github.com/berth/berth/internal/node/firewall"
 )
 
-// Grants returns all grants, each with its claim.
+// Grants returns all grants, each with its claims.
 func (s *State) Grants() (access firewall.Access) {
 	for _, g := range s.View.Grants {
-		access.Grants = append(access.Grants, s.held(g))
+		access.Grants = append(access.Grants, s.held(g)...)
 	}
 	return access
 }
 
-func (s *State) held(g api.Grant) firewall.HeldGrant {
-	return firewall.HeldGrant{Grant: g, Holder: s.View.Claims[g.Claim]}
+func (s *State) held(g api.Grant) []firewall.HeldGrant {
+	if g.Service == "" {
+		return []firewall.HeldGrant{{Grant: g, Holder: s.View.Claims[g.Claim]}}
+	}
+	return firewall.Hold(g, maps.Values(s.View.Claims))
 }
 
 // changedAccess returns what an event that View has applied means for grants and bans.
@@ -43,11 +46,16 @@ func (s *State) changedAccess(e api.Event) firewall.Access {
 		s.grantsOf[g.Claim][g.Name] = true
 	}
 	for _, g := range e.Grants {
-		access.Grants = append(access.Grants, s.held(g))
+		access.Grants = append(access.Grants, s.held(g)...)
 	}
 	for _, c := range slices.Concat(e.Removed.Claims, e.Claims) {
-		for name := range s.grantsOf[c.Name] {
-			access.Grants = append(access.Grants, s.held(s.View.Grants[name]))
+		// A released claim keeps only its name, which no grant covers.
+		holder := s.View.Claims[c.Name]
+		holder.Name = c.Name
+		for _, names := range []map[string]bool{s.grantsOf[c.Name], s.grantsOf[""]} {
+			for name := range names {
+				access.Grants = append(access.Grants, firewall.HeldGrant{Grant: s.View.Grants[name], Holder: holder})
+			}
 		}
 	}
 	return access

@@ -37,7 +37,7 @@ type State struct {
 	// FreezesNoRanges is for a node whose ranges come from a file of its own.
 	FreezesNoRanges bool `json:"-"`
 
-	// grantsOf has the names of the grants for each claim's name.
+	// grantsOf has the names of the grants for each claim's name. Those for a service are under "".
 	grantsOf map[string]map[string]bool
 }
 

@@ -47,7 +47,7 @@ func setCheckOption(c *config.Check, option string) error {
 	case key == "path" && value != "":
 		c.Path = value
 	case durations[key] != nil:
-		if *durations[key], _ = time.ParseDuration(value); *durations[key] <= 0 {
+		if *durations[key], _ = api.ParseDuration(value); *durations[key] <= 0 {
 			return fmt.Errorf("%s=%.40s is not a duration above zero, such as 2s", key, value)
 		}
 	default:

@@ -39,7 +39,7 @@ func digest[T any](value T) string {
 }
 
 func policyOf(file config.File) policy {
-	p := policy{Digest: digest(api.Apply{Sources: file.Sources, Ranges: file.Ranges, Services: file.Services}), Parts: map[string]string{}}
+	p := policy{Digest: digest(api.Apply{Sources: file.Sources, Ranges: file.Ranges, Services: file.Services, Settings: file.Settings}), Parts: map[string]string{}}
 	for _, r := range file.Ranges {
 		p.Parts["range "+r.Name] = digest(r)
 	}

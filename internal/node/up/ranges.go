@@ -80,7 +80,7 @@ func (s stored) replaceRanges(file config.File, staying []api.Claim) (change api
 		differences = append(differences, k)
 	}
 	next = slices.DeleteFunc(next, func(r api.Range) bool { return len(r.Ports) == 0 })
-	return api.Apply{Sources: file.Sources, Ranges: next, Services: file.Services, Prune: true, KeepUsedSources: true}, differences
+	return api.Apply{Sources: file.Sources, Ranges: next, Services: file.Services, Settings: file.Settings, Prune: true, KeepUsedSources: true}, differences
 }
 
 // noWider returns a range as it is written, unless that lets in more than the old

@@ -71,7 +71,7 @@ func Shared(t testing.TB, rel string) string {
 // default /opt/berth-peers) or from PATH. A CNI plugin is named "cni/portmap".
 func Peer(t testing.TB, name string) string {
 	t.Helper()
-	peers := cmp.Or(os.Getenv("BERTH_PEERS"), "/opt/berth-peers")
+	peers := peersDir()
 	for _, candidate := range []string{
 		filepath.Join(peers, "bin", name),
 		name,
@@ -85,6 +85,18 @@ func Peer(t testing.TB, name string) string {
 	}
 	lacking(t, "%s is neither in %s nor on PATH; \"make e2e\" installs it", name, peers)
 	return ""
+}
+
+func peersDir() string { return cmp.Or(os.Getenv("BERTH_PEERS"), "/opt/berth-peers") }
+
+// PeerFile returns the path of a file that is installed with the peers.
+func PeerFile(t testing.TB, rel string) string {
+	t.Helper()
+	path := filepath.Join(peersDir(), rel)
+	if !exists(path) {
+		lacking(t, "there is no %s; \"make e2e\" installs it", path)
+	}
+	return path
 }
 
 // lacking skips a test that this machine cannot run. In CI it fails the test,

@@ -112,7 +112,7 @@ func (j judge) lost(kind firewall.Kind, f Flow) bool {
 // ofVisit judges a flow whose peer gets in only as long as it is allowed.
 func (j judge) ofVisit(f Flow, live bool) fate {
 	packet := j.packet(f)
-	packet.Local = j.host.Has(packet.Source)
+	packet.Local, packet.Established = j.host.Has(packet.Source), live && f.Protocol == api.TCP
 	v := j.rules.Verdict(packet)
 	barred := !v.Allowed || v.Forward.IsValid() && v.Forward != f.Reached
 	switch {

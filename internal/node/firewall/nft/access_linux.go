@@ -67,14 +67,14 @@ func accessFamily(c firewall.AccessClass) family {
 
 // accessSet is such as "ban4_24", or "grant6_64_at_x32.media" for a range's, or "ban4_0.media/feed" for a named source.
 func accessSet(c firewall.AccessClass) string {
-	name := fmt.Sprintf("%s%s_%d", firewall.ActionOf(c.Grant), accessFamily(c), c.Bits)
+	name := fmt.Sprintf("%s%s_%d", c.Action(), accessFamily(c), c.Bits)
 	if c.List != "" {
 		c.RangeName += "/" + shortened(c.List)
 	}
 	return name + entrySet{at: c.At}.place() + nameEnding(c.Width, c.RangeName)
 }
 
-var accessSetName = regexp.MustCompile(`^(grant|ban)([46])_(\d+)(_at)?(?:_x(\d+))?(?:\.(.+))?$`)
+var accessSetName = regexp.MustCompile(`^(grant|keep|ban)([46])_(\d+)(_at)?(?:_x(\d+))?(?:\.(.+))?$`)
 
 func parseAccessClass(name string) (firewall.AccessClass, bool) {
 	m := accessSetName.FindStringSubmatch(name)
@@ -83,7 +83,8 @@ func parseAccessClass(name string) (firewall.AccessClass, bool) {
 	}
 	bits, _ := strconv.ParseUint(m[3], 10, 8) // no longer one is written
 	rangeName, list, _ := strings.Cut(m[6], "/")
-	return firewall.AccessClass{Grant: m[1] == firewall.ActionGrant, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", Width: parseWidth(m[5]), RangeName: rangeName, List: list}, true
+	kept := m[1] == firewall.ActionKeep
+	return firewall.AccessClass{Grant: kept || m[1] == firewall.ActionGrant, Kept: kept, Is4: m[2] == string(ip4), Bits: uint8(bits), At: m[4] != "", Width: parseWidth(m[5]), RangeName: rangeName, List: list}, true
 }
 
 // inAccessOrder lines up the parts of a key.
@@ -109,7 +110,11 @@ func accessDeclaration(c firewall.AccessClass) nftables.Set {
 // accessHolds matches the packets that a class's set has.
 func accessHolds(c firewall.AccessClass) step {
 	f := accessFamily(c)
-	return rule(f.only(), in(accessSet(c), inAccessOrder(c, f.network(source, int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
+	holds := rule(f.only(), in(accessSet(c), inAccessOrder(c, f.network(source, int(c.Bits)), l4proto(), dport().tile(c.Width), f.daddr())...))
+	if c.Kept {
+		return rule(holds, continuesConnection())
+	}
+	return holds
 }
 
 // network is one of a packet's addresses, cut to a prefix.
@@ -192,7 +197,7 @@ func (l *link) listAccess() ([]firewall.ListedAccess, error) {
 func listedAccess(c firewall.AccessClass, el nftables.SetElement) firewall.ListedAccess {
 	size := min(int(accessFamily(c).size()), len(el.Key))
 	network, _ := netip.AddrFromSlice(el.Key[:size])
-	a := firewall.ListedAccess{Action: firewall.ActionOf(c.Grant), Source: netip.PrefixFrom(network, int(c.Bits)), List: c.List, Range: c.RangeName, Note: el.Comment}
+	a := firewall.ListedAccess{Action: c.Action(), Source: netip.PrefixFrom(network, int(c.Bits)), List: c.List, Range: c.RangeName, Note: el.Comment}
 	if el.Timeout > 0 {
 		a.Left = api.Duration(max(el.Expires, time.Millisecond))
 	}

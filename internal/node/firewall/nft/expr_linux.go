@@ -102,6 +102,11 @@ func isSYN() step {
 	return rule(isTCP(), tcpFlags().masked([]byte{flagSYN | flagACK}, expr.CmpOpEq, []byte{flagSYN}))
 }
 
+// continuesConnection leaves out a SYN, which could begin anew where an old connection is still tracked.
+func continuesConnection() step {
+	return rule(tracked(expr.CtKeySTATE, 4).has(expr.CtStateBitESTABLISHED), isTCP(), tcpFlags().masked([]byte{flagSYN}, expr.CmpOpEq, []byte{0}))
+}
+
 // isFirstPacket is not isNew, which lasts for as long as a UDP flow is unanswered.
 func isFirstPacket() step { return status().masked(native(statusConfirmed), expr.CmpOpEq, native(0)) }
 
