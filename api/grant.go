@@ -2,6 +2,9 @@ package api
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -53,6 +56,16 @@ func (g Grant) Subject() string {
 		return "service " + g.Service
 	}
 	return g.Claim
+}
+
+// DefaultName is the same whenever a request is repeated. [Me] is another source for each caller and address.
+func (g Grant) DefaultName(caller string, address netip.Addr) string {
+	identity := fmt.Append(nil, g.From)
+	if slices.ContainsFunc(g.From, Source.IsMe) {
+		identity = fmt.Append(identity, caller, address)
+	}
+	sum := sha256.Sum256(append(identity, g.Service...))
+	return fmt.Sprintf("%.170s.%s.%x", g.Claim+g.Service, cmp.Or(g.Port, "all"), sum[:3])
 }
 
 // Normalize checks everything that needs no knowledge of the cluster. The server has replaced [Me] by then.

@@ -58,9 +58,8 @@ type Info struct {
 	Address netip.Addr `json:"address,omitzero"`
 	// Expires is when the caller's token or sign-in ends.
 	Expires time.Time `json:"expires,omitzero"`
-	// Person is set if the caller has signed in, and Grants if it may make grants.
+	// Person is set if the caller has signed in.
 	Person bool `json:"person,omitzero"`
-	Grants bool `json:"grants,omitzero"`
 	// Token, Role and ManagedBy are the caller's.
 	Token     string  `json:"token"`
 	Role      Role    `json:"role"`

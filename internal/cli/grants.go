@@ -3,7 +3,6 @@ package cli
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
@@ -63,11 +62,13 @@ GameServer.`,
 			return err
 		}
 		request.Claim, request.UID = claim.Name, claim.UID
-		if request.Name == "" {
-			if request.Name, err = grantName(cmd.Context(), berth, request); err != nil {
+		var me api.Info
+		if slices.ContainsFunc(request.From, api.Source.IsMe) {
+			if me, err = berth.Info(cmd.Context()); err != nil {
 				return err
 			}
 		}
+		request.Name = cmp.Or(request.Name, request.DefaultName(me.Token, me.Address))
 		grant, err := berth.PutGrant(cmd.Context(), request)
 		if err != nil {
 			return err
@@ -85,20 +86,6 @@ GameServer.`,
 		return cmp.Or(out.print(cmd, grant, func(t *table) { grantTable(t, []api.Grant{grant}) }), waitErr)
 	})
 	return cmd
-}
-
-// grantName is the same whenever a request is repeated. Me is another source for each caller and address.
-func grantName(ctx context.Context, berth *client.Client, g api.Grant) (string, error) {
-	identity := fmt.Append(nil, g.From)
-	if slices.ContainsFunc(g.From, api.Source.IsMe) {
-		info, err := berth.Info(ctx)
-		if err != nil {
-			return "", err
-		}
-		identity = fmt.Append(identity, info.Token, info.Address)
-	}
-	sum := sha256.Sum256(append(identity, g.Service...))
-	return fmt.Sprintf("%.170s.%s.%x", g.Claim+g.Service, cmp.Or(g.Port, "all"), sum[:3]), nil
 }
 
 // coveredClaim returns a claim that a grant for a service opens, or the zero claim if it finds none.

@@ -46,7 +46,7 @@ func (s *Server) putGrant(c *call, g api.Grant) (api.Grant, error) {
 	}
 	g, created, err := s.registry.PutGrant(c.r.Context(), c.caller, g)
 	if err == nil && from.address.IsValid() {
-		g.Warnings = s.doubtsAbout(from, g)
+		s.registry.View(func(state *ledger.State) { g.Warnings = doubtsAbout(state, from, g) })
 	}
 	c.createdIf(created)
 	s.auditGrant(c, "grant made", g, err)

@@ -72,23 +72,20 @@ func (s *Server) resolveMe(c *call, sources []api.Source) (from origin, err erro
 }
 
 // doubtsAbout says why the nodes of a grant cannot, or may not, see the caller at the address that the server sees.
-func (s *Server) doubtsAbout(from origin, g api.Grant) (doubts []string) {
+func doubtsAbout(state *ledger.State, from origin, g api.Grant) (doubts []string) {
 	if from.disbelieved {
 		doubts = append(doubts, fmt.Sprintf("%s seems to be a proxy, since it sent X-Forwarded-For, but it is not among trustedProxies; so the grant is for the proxy, and not for you", from.address))
 	}
 	if from.address.IsLoopback() {
 		return append(doubts, fmt.Sprintf("the server sees you at %s, which is loopback, and no node sees another host there; give the address from which you will connect", from.address))
 	}
-	s.registry.View(func(state *ledger.State) {
-		for node, c := range state.GrantSamples(g) {
-			n, _ := state.Node(node)
-			if slices.ContainsFunc(c.Ports, func(p api.Port) bool { return hasFamily(n, c, p, from.address) }) {
-				return
-			}
+	for node, c := range state.GrantSamples(g) {
+		n, _ := state.Node(node)
+		if slices.ContainsFunc(c.Ports, func(p api.Port) bool { return hasFamily(n, c, p, from.address) }) {
+			return doubts
 		}
-		doubts = append(doubts, fmt.Sprintf("the server sees you at %s, and no such port of %s has an address of that IP family; give the address from which you will connect", from.address, g.Subject()))
-	})
-	return doubts
+	}
+	return append(doubts, fmt.Sprintf("the server sees you at %s, and no such port of %s has an address of that IP family; give the address from which you will connect", from.address, g.Subject()))
 }
 
 // hasFamily reports whether a port can be dialled in the IP family of a source.

@@ -18,6 +18,7 @@ func (s *Server) pageRoutes() []route {
 		get(route{path: "/v1/overview", summary: "Count the nodes in trouble, and list nodes with the worst first", roles: everyone(), query: selection}, s.overview),
 		get(route{path: "/v1/overview/services", summary: "Count the services in trouble, and list services with the worst first", roles: everyone(), query: selection}, s.serviceOverview),
 		get(route{path: "/v1/overview/address", summary: "Tell what each range does with an address", roles: append(observers(), api.RoleNode), query: []param{{"source", "An IP address."}}}, s.address),
+		get(route{path: "/v1/overview/doors", summary: "List the ports that the caller may be let in to, with its grants there", roles: []api.Role{api.RoleAccess}, query: paging()}, s.doors),
 		get(route{path: "/v1/overview/visitor", summary: "Describe the server and the caller, with the routes that its role may call", roles: andAccess(everyone())}, s.visitor),
 		get(route{path: "/v1/claims/{name}/access", summary: "Tell where a claim's ports are dialled, and their ranges", roles: andAccess(everyone())}, s.claimAccess),
 	}

@@ -132,6 +132,7 @@ func access() [][3]string {
 		{"GET /v1/explain", "?node=10.0.0.2&port=7099&from=10.1.0.7", "adapter reader"},
 		{"GET /v1/history", "", anyToken},
 		{"GET /v1/history", "?node=n2", "access adapter reader"},
+		{"GET /v1/overview/doors", "", "access"},
 		{"GET /v1/overview", "", mostTokens},
 		{"GET /v1/overview/services", "", mostTokens},
 		{"GET /v1/overview/address", "?source=10.1.0.7", "adapter node reader"},

@@ -77,7 +77,7 @@ func (s *Server) ready(c *call) error {
 
 func (s *Server) info(c *call) (api.Info, error) {
 	info := api.Info{Version: version.String(), Node: s.cfg.Node, XDS: s.cfg.XDS, Token: c.caller.Name, Role: c.caller.Role, ManagedBy: c.caller.ManagedBy}
-	info.Expires, info.Person, info.Grants = c.caller.Expires, c.caller.SignIn != "", c.caller.Role == api.RoleAdmin || c.caller.Has(api.RoleAccess)
+	info.Expires, info.Person = c.caller.Expires, c.caller.SignIn != ""
 	info.Address = s.originOf(c.r).address
 	if s.fromCluster(localAddress(c.r)) {
 		// The caller is on another host, which may run berth up too.

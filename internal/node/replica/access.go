@@ -45,6 +45,9 @@ func (s *State) changedAccess(e api.Event) firewall.Access {
 		}
 		s.grantsOf[g.Claim][g.Name] = true
 	}
+	if e.Type == api.EventSnapshot {
+		return access // the rules are made anew
+	}
 	for _, g := range e.Grants {
 		access.Grants = append(access.Grants, s.held(g)...)
 	}

@@ -3,8 +3,12 @@
 package firewall_test
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
+
+	"github.com/berth/berth/internal/testkit/lab"
 )
 
 const grantableTools = "ranges: [{name: tools, ports: 7100-7199, allow: [10.1.0.0/24], grantable: 4h}]"
@@ -78,4 +82,35 @@ func TestOpenConnectionsOutliveAGrantOnlyAsFarAsItAsks(t *testing.T) {
 	d.says("token revoke dev --grants", "revoked")
 	d.says("claim barrier --port x,range=tools --wait", "")
 	silent(t, lasting)
+}
+
+func TestARestoreBringsBackNoGrantForAServiceThatWasRemoved(t *testing.T) {
+	t.Parallel()
+	d := newDeployment(t)
+	serve(d.node, 7100, 7101, 7102)
+	server, _ := d.start(standardRanges(), "--guard-strangers")
+	at := func(port string) string { return "tcp " + nodeOuter4 + ":" + port }
+	for service, port := range map[string]string{"kept": "7100", "removed": "7101", "emptied": "7102"} {
+		d.says("claim "+service+" --service "+service+" --port debug,host="+port, "")
+		d.says("allow --service "+service+" --name "+service+" --from 198.51.100.2 --for 1h --wait", "")
+	}
+	backup, data := filepath.Join(d.dir, "backup"), filepath.Join(d.dir, "server")
+	d.says("backup "+backup, "")
+	d.says("release emptied", "")
+	d.says("grants remove removed emptied --wait", "")
+	d.closed(d.outside, at("7101"))
+
+	server.Kill()
+	must(t, os.RemoveAll(data))
+	d.says("restore "+backup+" --data "+data, "")
+	d.startServer()
+	lab.Eventually(t, "the node to take claims", func() error {
+		_, err := d.node.Output(d.berth, "claim", "next", "--service", "emptied", "--port", "debug,host=7102", "--wait")
+		return err
+	})
+	if grants, err := d.api.Grants(t.Context(), ""); err != nil || len(grants) != 1 || grants[0].Name != "kept" {
+		t.Errorf("the grants are %+v, %v", grants, err)
+	}
+	d.answers(d.outside, "node", at("7100"))
+	d.closed(d.outside, at("7101"), at("7102"))
 }

@@ -154,6 +154,8 @@ func TestRoleAccessSeesItsOwnPart(t *testing.T) {
 	dev, err := s.berth.CreateToken(t.Context(), api.Token{Name: "dev", Role: api.RoleAccess})
 	must(t, err)
 	s.signIn(dev.Secret)
+	s.shows("no server that you may be let in to")
+	s.open("#/claims")
 	s.shows("arena-1")
 	for _, view := range []string{"ranges", "claims/arena-1", "grants", "claims?search=203.0.113.9", "claims?search=arena"} {
 		s.open("#/" + view)

@@ -63,8 +63,15 @@ func newSite(t testing.TB, serverFlags ...string) *site {
 	s.berth, err = client.New(client.Config{Token: adminSecret, Transport: transport})
 	must(t, err)
 
+	s.startBrowser(client.DefaultServer)
+	return s
+}
+
+// startBrowser opens an address in a browser on the site's host.
+func (s *site) startBrowser(address string, options ...chromedp.ExecAllocatorOption) {
+	t := s.t
 	nsenter := lab.Peer(t, "nsenter")
-	ctx, stop := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
+	ctx, stop := chromedp.NewExecAllocator(context.Background(), append(append(chromedp.DefaultExecAllocatorOptions[:], options...),
 		chromedp.ExecPath(lab.Peer(t, "chromium")), chromedp.NoSandbox, // a namespace needs root, and root needs this
 		chromedp.Flag("disable-component-update", true), chromedp.WindowSize(1200, 800),
 		chromedp.ModifyCmdFunc(func(cmd *exec.Cmd) {
@@ -74,8 +81,7 @@ func newSite(t testing.TB, serverFlags ...string) *site {
 	t.Cleanup(stop)
 	s.browser, stop = chromedp.NewContext(ctx)
 	t.Cleanup(stop)
-	s.do(chromedp.Navigate(client.DefaultServer))
-	return s
+	s.do(chromedp.Navigate(address))
 }
 
 func (s *site) do(steps ...chromedp.Action[chromedp.Void]) {

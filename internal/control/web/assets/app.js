@@ -9,10 +9,11 @@ import { h, href } from "./dom.js";
 import { patchChildren } from "./patch.js";
 import { steerPortMaps } from "./portmap.js";
 import { withSearch } from "./search.js";
+import { beginSignIn, endSignIn, finishSignIn, hasAnswer, loadOffer } from "./signin.js";
 import { inWords } from "./time.js";
 import { firstSection, sections } from "./views.js";
 import { forgetVisitor, loadVisitor, may, setVisitor, visitor } from "./visitor.js";
-import { refusalText } from "./words.js";
+import { failureText, refusalText } from "./words.js";
 
 const refreshEvery = 1000;
 // A server that hangs gives no error for a while, so age alone marks data as stale.
@@ -69,6 +70,7 @@ function showView() {
   $("view").hidden = false;
   $("sign-in").hidden = true;
   $("sign-out").hidden = !token.get();
+  say("person", visitor()?.person ? visitor().token : "");
 }
 
 // abandonRefresh drops the answers that are on their way, and asks for no more.
@@ -89,8 +91,30 @@ function signOut(why) {
   say("incomplete", "");
   $("view").hidden = true;
   $("sign-out").hidden = true;
+  say("person", "");
   $("sign-in").hidden = false;
   $("token").focus();
+  offerProvider();
+}
+
+async function offerProvider() {
+  const { issuer } = await loadOffer();
+  say("provider", issuer ? `Sign in with ${new URL(issuer).host}` : "");
+  say("token-use", issuer ? "Or give a token." : "This server needs a token.");
+  if (issuer && !$("token").value) $("provider").focus();
+}
+
+// start takes in the provider's answer, if the visitor has come back with one.
+async function start() {
+  try {
+    if (hasAnswer()) await finishSignIn();
+  } catch (error) {
+    if (!token.get()) {
+      signOut(failureText(error));
+      return;
+    }
+  }
+  navigate();
 }
 
 function failed(error, incomplete) {
@@ -128,7 +152,7 @@ async function refresh() {
   markLoading(false);
   const error = loaded.reason ?? info.reason;
   if (error?.status === 401) {
-    signOut(refusalText(error));
+    signOut(visitor()?.person ? "Your sign-in has ended." : refusalText(error));
     return;
   }
   timer = setTimeout(() => document.hidden || refresh(), refreshEvery);
@@ -207,7 +231,11 @@ $("sign-in").addEventListener("submit", async (event) => {
   await refresh();
   $("title").focus();
 });
-$("sign-out").addEventListener("click", () => signOut(""));
+$("provider").addEventListener("click", () => beginSignIn().catch((error) => say("notice", failureText(error))));
+$("sign-out").addEventListener("click", () => {
+  if (visitor()?.person) endSignIn().catch((error) => say("notice", `This tab has forgotten your sign-in, but the server has not ended it: ${error.message}`));
+  signOut("");
+});
 setInterval(markAge, refreshEvery);
 steerPortMaps($("content"));
 steerActions($("content"), (sentence, refused) => {
@@ -215,4 +243,4 @@ steerActions($("content"), (sentence, refused) => {
   $("outcome").className = refused ? "bad" : "good";
   refreshIfSignedIn();
 });
-navigate();
+start();

@@ -11,6 +11,7 @@
 
 import { bans } from "./bans.js";
 import { claim, claims } from "./claims.js";
+import { doors } from "./doors.js";
 import { explain, port } from "./explain.js";
 import { grants } from "./grants.js";
 import { history } from "./history.js";
@@ -25,6 +26,7 @@ export const sections = {
   nodes: { tab: "Nodes", needs: "GET /v1/overview", all: nodes, one: node },
   claims: { tab: "Claims", needs: "GET /v1/claims", all: claims, one: claim },
   services: { tab: "Services", needs: "GET /v1/services", all: services, one: service },
+  "let-me-in": { tab: "Let me in", needs: "GET /v1/overview/doors", all: doors },
   grants: { tab: "Grants", needs: "GET /v1/grants", all: grants },
   bans: { tab: "Bans", needs: "GET /v1/bans", all: bans },
   sources: { tab: "Sources", needs: "GET /v1/sources", all: namedSources },
@@ -35,4 +37,4 @@ export const sections = {
 };
 
 // firstSection names a role's first screen.
-export const firstSection = (role) => (role === "access" ? "claims" : "ranges");
+export const firstSection = (role) => (role === "access" ? "let-me-in" : "ranges");

@@ -14,6 +14,9 @@ function withoutCommands(text) {
 // A form has a field for each of a question's flags.
 export const withFields = (text) => text.replace(/\bgive --(\w+)( \S+$)?/, (_, flag) => `fill in ${capital(flag)}`);
 
+// failureText is for a sign-in. It may start with a person's name, which stays as it is.
+export const failureText = (error) => (error.status ? `You are not signed in: ${withoutCommands(error.message).replace(/^the sign-in failed: /, "")}.` : `The server does not answer: ${error.message}`);
+
 export function refusalText(error) {
   if (error.status === 401) return token.get() ? "This token is unknown or has been revoked, or its time is over. Ask an admin for a new one." : "";
   const text = withoutCommands(error.message).replace(/^(\w+)=(.*?) is not /, (_, name, value) => `${name}: "${value}" is not `);
