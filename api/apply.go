@@ -10,6 +10,8 @@ type Apply struct {
 	Services []ServicePolicy `json:"services,omitempty"`
 	// Settings that are left out stay as they are, unless Prune is set.
 	Settings
+	// RemoveSignIn ends signing in, unless SignIn is set. An empty list removes TrustedProxies.
+	RemoveSignIn bool `json:"removeSignIn,omitzero"`
 	// Remove names ranges to remove. One that does not exist is no error.
 	Remove []string `json:"remove,omitempty"`
 	// Prune removes the ranges, policies, sources and settings that are not listed, but no list of a ban.

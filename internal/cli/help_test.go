@@ -31,8 +31,8 @@ func TestEveryCommandHasExamplesThatParse(t *testing.T) {
 }
 
 func TestEveryNounHasListAddAndRemove(t *testing.T) {
-	// An adapter announces itself, a service is made of claims, and a server adds itself by an invite.
-	lacks := []string{"adapters add", "services add", "services remove", "servers add"}
+	// An adapter announces itself, a service is made of claims, a server adds itself by an invite, and a person by berth login.
+	lacks := []string{"adapters add", "services add", "services remove", "servers add", "sign-ins add"}
 	root, nouns := newRoot(), 0
 	for _, cmd := range root.Commands() {
 		if !strings.HasPrefix(cmd.Short, "List ") && !strings.HasPrefix(cmd.GroupID, "List") {

@@ -79,7 +79,7 @@ func printReloaded(w io.Writer, done up.Reloaded, dryRun bool) {
 		fmt.Fprintf(w, "would upgrade berth up from %s to %s (%s)\n", u.From, u.To, u.Program)
 	case u != nil:
 		fmt.Fprintf(w, "upgraded berth up from %s to %s (%s)\n", u.From, u.To, u.Program)
-	case len(done.Applied.Sources)+len(done.Applied.Ranges)+len(done.Applied.Services) > 0:
+	case len(done.Applied.Sources)+len(done.Applied.Ranges)+len(done.Applied.Services)+len(done.Applied.Settings) > 0:
 		printApplied(w, done.Applied, dryRun)
 	case done.Error != "":
 	case len(done.Steps) == 0 && len(done.Kept) > 0:

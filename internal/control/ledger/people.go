@@ -34,11 +34,11 @@ func (s *State) Settings() api.Settings { return s.people.settings }
 
 func (s *State) nextSettings(req api.Apply) api.Settings {
 	next := req.Settings
-	if !req.Prune {
-		next.SignIn = cmp.Or(next.SignIn, s.people.settings.SignIn)
-		if next.TrustedProxies == nil {
-			next.TrustedProxies = s.people.settings.TrustedProxies
-		}
+	if next.SignIn == nil && !req.Prune && !req.RemoveSignIn {
+		next.SignIn = s.people.settings.SignIn
+	}
+	if next.TrustedProxies == nil && !req.Prune {
+		next.TrustedProxies = s.people.settings.TrustedProxies
 	}
 	return next
 }

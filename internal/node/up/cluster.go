@@ -133,6 +133,9 @@ func (h Host) settleOrPostpone(ctx context.Context) (later <-chan struct{}, err 
 
 // checkJoined refuses a joined host's policy unless the cluster has it.
 func (h Host) checkJoined(p policy) error {
+	if p.Parts[signInPart]+p.Parts[proxiesPart] != "" {
+		return fmt.Errorf("%s has signIn or trustedProxies, which belong to the cluster: take them out of this file, and set them with berth apply on a server", h.Path)
+	}
 	if names := p.differences(h.Runner.Agent.View()); names != "" {
 		return fmt.Errorf("%s differs from the cluster in %s. Ranges, sources and services belong to the cluster: "+
 			"take them out of this file, or first change them for all hosts, with berth apply on a server", h.Path, names)

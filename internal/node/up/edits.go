@@ -59,6 +59,12 @@ func (e edits) narrow(change api.Apply, now stored) api.Apply {
 		}),
 		Services: only(change.Services, func(s api.ServicePolicy) bool { return e.touch("service " + s.Name) }),
 	}
+	if e.touch(signInPart) {
+		narrowed.SignIn, narrowed.RemoveSignIn = change.SignIn, change.SignIn == nil
+	}
+	if e.touch(proxiesPart) {
+		narrowed.TrustedProxies = append([]api.Source{}, change.TrustedProxies...)
+	}
 	for _, r := range now.ranges {
 		if _, stays := next.Named(r.Name); !stays {
 			narrowed.Remove = append(narrowed.Remove, r.Name)

@@ -25,6 +25,12 @@ type policy struct {
 	Base map[string]string `json:"base,omitempty"`
 }
 
+// The parts that no agent's view shows.
+const (
+	signInPart  = "signIn"
+	proxiesPart = "trustedProxies"
+)
+
 // inForce returns the parts that were last stored as they are written.
 func (p policy) inForce() map[string]string {
 	if p.Base != nil {
@@ -40,6 +46,12 @@ func digest[T any](value T) string {
 
 func policyOf(file config.File) policy {
 	p := policy{Digest: digest(api.Apply{Sources: file.Sources, Ranges: file.Ranges, Services: file.Services, Settings: file.Settings}), Parts: map[string]string{}}
+	if file.Settings.SignIn != nil {
+		p.Parts[signInPart] = digest(file.Settings.SignIn)
+	}
+	if file.Settings.TrustedProxies != nil {
+		p.Parts[proxiesPart] = digest(file.Settings.TrustedProxies)
+	}
 	for _, r := range file.Ranges {
 		p.Parts["range "+r.Name] = digest(r)
 	}
@@ -71,7 +83,9 @@ func byName[T any](all map[string]T) (list []T) {
 // differences names the parts that the cluster lacks or has otherwise, or is empty. It may have more.
 func (p policy) differences(view api.View) string {
 	cluster := policyOf(asFile(view))
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(p.Parts)), func(name string) bool { return p.Parts[name] == cluster.Parts[name] })
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(p.Parts)), func(name string) bool {
+		return p.Parts[name] == cluster.Parts[name] || name == signInPart || name == proxiesPart
+	})
 	return strings.Join(names, ", ")
 }
 

@@ -285,6 +285,8 @@ ranges: [{name: tools, ports: ` + ports + `, allow: [office, vpn, list]}]
 	third.reload(`n3.yaml:1: .*"other".*Nothing was changed`)
 	third.write(policy("7100-7150") + games)
 	third.reload("differs from the cluster in range tools.*Nothing was changed")
+	third.write("trustedProxies: [10.1.0.5]\n" + games)
+	third.reload("trustedProxies, which belong to the cluster.*Nothing was changed")
 
 	// An admin's change outlasts the hosts' reloads and restarts.
 	d.node.Run(d.berth, "apply", "-f", d.file("admin.yaml", strings.Replace(policy("7100-7299"), "[y, x]", "[y]", 1)))
@@ -300,6 +302,14 @@ ranges: [{name: tools, ports: ` + ports + `, allow: [office, vpn, list]}]
 	first.write(policy("7100-7399") + games)
 	first.reload("range tools: .*error: <nil>")
 	hasPorts("7100-7399")
+	const signIn = "trustedProxies: [10.1.0.5]\nsignIn: {issuer: 'https://id.example', url: 'https://berth.example', clientID: b, groups: [{name: g, role: reader}]}\n"
+	for _, step := range [][2]string{{signIn, "created"}, {"", "removed"}} {
+		first.write(step[0] + policy("7100-7399") + games)
+		first.reload("signIn: " + step[1] + ".*trustedProxies: " + step[1] + ".*error: <nil>")
+		if info, err := d.api.Apply(t.Context(), api.Apply{RemoveSignIn: true, DryRun: true}); err != nil || (len(info.Settings) == 0) != (step[0] == "") {
+			t.Errorf("once signIn is %s, removing it would change %v, %v", step[1], info.Settings, err)
+		}
+	}
 	first.write(games)
 	first.reload("Nothing differs.*error: <nil>")
 	hasPorts("7100-7399")
