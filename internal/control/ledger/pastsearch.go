@@ -93,7 +93,7 @@ type PastSearch struct {
 }
 
 // servicePort has an empty port for any.
-type servicePort struct{ service, port string }
+type servicePort struct{ service, tenant, port string }
 
 // SearchPast begins a search.
 func (s *State) SearchPast(q PastQuery, now time.Time) (*PastSearch, error) {
@@ -267,7 +267,7 @@ func (x *PastSearch) noteService(g glance, p api.Port) {
 		return
 	}
 	for _, name := range append(p.Names(), "") {
-		key := servicePort{g.service, name}
+		key := servicePort{g.service, api.Tenant(g.owner, g.node), name}
 		span, known := x.served[key]
 		if !known {
 			span[0] = g.began
@@ -317,8 +317,10 @@ func (x *PastSearch) isAtPlace(e api.HistoryEntry) bool {
 		r, defined := x.ranges[e.Ban.Range]
 		return !defined || r.IsOther() || has(r)
 	case e.Grant != nil && e.Grant.Claim == "":
-		span, served := x.served[servicePort{e.Service, e.Grant.Port}]
-		return served && span[1] >= nanos(e.Began) && (e.Ended.IsZero() || span[0] <= nanos(e.Ended))
+		return slices.ContainsFunc(e.Grant.Tenants, func(tenant string) bool {
+			span, served := x.served[servicePort{e.Service, tenant, e.Grant.Port}]
+			return served && span[1] >= nanos(e.Began) && (e.Ended.IsZero() || span[0] <= nanos(e.Ended))
+		})
 	}
 	return (x.Node == "" || e.Node == x.Node) && (x.Port == 0 || slices.ContainsFunc(e.Ports, func(p api.HeldPort) bool { return p.Ports.Contains(x.Port) }))
 }

@@ -217,3 +217,31 @@ func TestHistoryIsKeptForItsTime(t *testing.T) {
 		t.Errorf("the history is %+v", page)
 	}
 }
+
+func TestAGrantForAServiceIsFoundWhereItHadClaims(t *testing.T) {
+	s, secrets := cluster(t)
+	_, err := s.Client.PutRange(t.Context(), toolsRange())
+	must(t, err)
+	serve := func(berth *client.Client, name string, port api.HostPort) {
+		_, err := berth.PutClaim(t.Context(), api.Claim{Name: name, Node: "n1", Service: "arena", Ports: []api.Port{{Name: "debug", HostPort: port}, {Name: "game", HostPort: port + 100}}})
+		must(t, err)
+	}
+	serve(s.Client, "first", 7105)
+	_, err = s.ClientFor(t, secrets["access"]).PutGrant(t.Context(), api.Grant{Name: "fleet", Service: "arena", Port: "debug", From: []api.Source{"198.51.100.7"}, For: hour / 2, KeepOpen: hour / 2})
+	must(t, err)
+	serve(s.Client, "next", 7106)
+	serve(s.ClientFor(t, secrets["workload"]), "anothers", 7107)
+	must(t, s.Client.Release(t.Context(), "first", ""))
+	must(t, s.Client.RevokeTokenAndGrants(t.Context(), "access"))
+	awaitSweep(t, s, 0)
+	expectHistory(t, s.Client, api.HistoryFilter{Source: "198.51.100.7"}, "fleet service arena:debug by access: removed admin")
+	for port, want := range map[api.HostPort]bool{7105: true, 7106: true, 7107: false, 7205: false} {
+		found := false
+		for _, e := range historyOf(t, s.Client, api.HistoryFilter{Node: "n1", Port: port, Since: "7d"}).Items {
+			found = found || e.Name == "fleet"
+		}
+		if found != want {
+			t.Errorf("the grant is listed at port %d: %v", port, found)
+		}
+	}
+}
