@@ -40,7 +40,7 @@ const (
 	KindSecret      Kind = "secrets"
 	KindService     Kind = "services"
 	KindSetting     Kind = "settings"
-	KindSignIn      Kind = "signins" // by the hash of the secret
+	KindSignIn      Kind = "sign-ins" // by the hash of the secret
 	KindSource      Kind = "sources"
 	KindToken       Kind = "tokens"
 )

@@ -49,8 +49,8 @@ func (s *Server) watch(c *call) error {
 		// A watch must not outlive its token.
 		if token, err := s.callerOf(c.r); err != nil {
 			return err
-		} else if token.Name != c.caller.Name || !token.Created.Equal(c.caller.Created) {
-			return api.Errorf(api.CodeUnauthenticated, "the token has been revoked or replaced")
+		} else if token.Name != c.caller.Name || token.Role != c.caller.Role || !token.Created.Equal(c.caller.Created) {
+			return api.Errorf(api.CodeUnauthenticated, "the token has been revoked or replaced, or has another role")
 		}
 		if !started {
 			started = true

@@ -67,6 +67,8 @@ type Server struct {
 type stream struct {
 	secret        string
 	local, remote net.Addr
+	// role is the one with which it was let in. A person's may change.
+	role api.Role
 	// end closes the stream with a gRPC status.
 	end context.CancelCauseFunc
 }
@@ -113,13 +115,15 @@ func (s *Server) review(ctx context.Context) {
 		s.mu.Lock()
 		streams := slices.Collect(maps.Keys(s.streams))
 		s.mu.Unlock()
-		verdicts := map[string]error{}
+		verdicts, holders := map[string]error{}, map[string]api.Token{}
 		for _, st := range streams {
 			if _, known := verdicts[st.secret]; !known {
-				_, verdicts[st.secret] = s.check(st)
+				holders[st.secret], verdicts[st.secret] = s.check(st)
 			}
 			if err := verdicts[st.secret]; err != nil {
 				st.end(err)
+			} else if st.secret != "" && holders[st.secret].Role != st.role {
+				st.end(status.Error(codes.Unauthenticated, "the token has another role now"))
 			}
 		}
 	}
@@ -168,6 +172,7 @@ func (s *Server) serve(ctx context.Context, node *corev3.Node, run func(context.
 	if err != nil {
 		return err
 	}
+	st.role = token.Role
 	w := &watcher{cache: s.cache, token: token, rejected: func(typeURL, reason string) {
 		s.cfg.Log.Warn("an xDS client rejected its configuration", "client", node.GetId(), "type", typeURL, "reason", reason)
 	}}

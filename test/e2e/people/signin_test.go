@@ -4,6 +4,7 @@
 package people_test
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -291,4 +292,16 @@ func TestBerthLoginServesLaterCommandsAtThatServerOnly(t *testing.T) {
 	back := oidctest.Answer(t, p.Await(`http://\S+`)[0], "dev:devs")
 	fmt.Fprintln(keyboard, (&url.URL{Scheme: "http", Host: "127.0.0.1:1", Path: back.Path, RawQuery: back.RawQuery}).String())
 	p.Await("signed in as dev@example.com")
+}
+
+func TestAWatchEndsWhenItsPersonLosesTheRole(t *testing.T) {
+	s := newStudio(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*api.PingInterval)
+	defer cancel()
+	err := s.signIn("help:support:arena").Watch(ctx, client.WatchOptions{}, func(api.Event) error {
+		s.settings.Groups = s.settings.Groups[:1]
+		s.apply()
+		return nil
+	})
+	refused(t, err, "has role access")
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -30,6 +31,7 @@ const (
 type studio struct {
 	*site
 	admin func(command string) string
+	agent *lab.Process
 }
 
 func newStudio(t *testing.T) studio {
@@ -61,9 +63,10 @@ signIn:
 	admin := func(command string) []string {
 		return append(strings.Fields(command), "--server", studioURL, "--ca-file", in("ca.pem"), "--token-file", in("token"))
 	}
-	s := studio{&site{t: t, host: home}, func(command string) string { return node.Run(berth, admin(command)...) }}
+	s := studio{site: &site{t: t, host: home}, admin: func(command string) string { return node.Run(berth, admin(command)...) }}
 	s.admin("apply -f " + in("berth.yaml"))
-	node.Start(berth, admin("agent --node edge-1 --address 198.51.100.1 --data "+in("agent"))...).Await("agent ready")
+	s.agent = node.Start(berth, admin("agent --node edge-1 --address 198.51.100.1 --data "+in("agent"))...)
+	s.agent.Await("agent ready")
 	s.admin("claim arena-1 --node edge-1 --service arena --port game,range=game,protocol=udp --port debug,host=7100 --port console,host=7101 --wait")
 	s.admin("claim arena-2 --node edge-1 --service arena --port debug,host=7102")
 	s.admin("claim lobby-1 --node edge-1 --service lobby --port debug,host=7103")
@@ -155,6 +158,14 @@ func TestAPersonSignsInAndIsLetIn(t *testing.T) {
 		t.Error("packets still get in")
 	}
 
+	t.Log("there is no address to dial until the kernel has the grant")
+	s.agent.Signal(syscall.SIGSTOP)
+	s.follow(`[aria-label="Let me in to debug of arena-2"]`)
+	s.shows("its node has not confirmed it")
+	s.await(`document.querySelectorAll(".admitted").length + " and " + document.querySelectorAll(".dial").length`, "1 and 0")
+	s.agent.Signal(syscall.SIGCONT)
+	s.shows("Dial 198.51.100.1:7102")
+
 	t.Log("signing out ends the sign-in on the server")
 	s.follow("#sign-out")
 	lab.Eventually(t, "the sign-in to end", func() error {
@@ -170,7 +181,7 @@ func TestAPersonSignsInAndIsLetIn(t *testing.T) {
 	s.shows("admin@example.com")
 	s.open("#/history?source=198.51.100.7")
 	s.shows("7100/tcp", "arena-1")
-	s.await(`"named " + (document.querySelector("#content").innerText.split("<b>dev</b>@example.com").length - 1) + " times"`, "named 2 times")
+	s.await(`"named " + (document.querySelector("#content").innerText.split("<b>dev</b>@example.com").length - 1) + " times"`, "named 3 times")
 	s.shows("removed")
 	s.photographEveryWay("let-me-in-history")
 
