@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"slices"
+
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/client"
@@ -8,33 +10,33 @@ import (
 	"github.com/berth/berth/internal/platform/docker/adapter"
 )
 
-// dockerFlag is --docker[=SOCKET].
-type dockerFlag struct {
-	socket string
-	// engine is nil without the flag.
-	engine *adapter.Engine
-}
+// dockerFlag is --docker[=SOCKET], once for each engine.
+type dockerFlag struct{ engines []*adapter.Engine }
 
 func addDocker(cmd *cobra.Command) *dockerFlag {
 	f := &dockerFlag{}
-	cmd.Flags().Var(f, "docker", "claim the ports that this host's containers publish; give another socket as --docker=`SOCKET`")
+	cmd.Flags().Var(f, "docker", "claim the ports that this host's containers publish; give another socket, such as Podman's, as --docker=`SOCKET`; repeat it for each engine")
 	cmd.Flags().Lookup("docker").NoOptDefVal = adapter.DefaultSocket
 	return f
 }
 
-func (f *dockerFlag) String() string { return f.socket }
+func (f *dockerFlag) String() string { return "" }
 func (f *dockerFlag) Type() string   { return "string" }
 
-func (f *dockerFlag) Set(socket string) (err error) {
-	f.socket = socket
-	f.engine, err = adapter.NewEngine(socket)
+// Set passes over an engine that was given before, as by a unit and its drop-in.
+func (f *dockerFlag) Set(socket string) error {
+	engine, err := adapter.NewEngine(socket)
+	if err == nil && !slices.ContainsFunc(f.engines, engine.Is) {
+		f.engines = append(f.engines, engine)
+	}
 	return err
 }
 
-// attach has the agent follow Docker, with the token of this client.
+// attach has the agent follow the engines, with the token of this client.
 func (f *dockerFlag) attach(cfg *agent.Config, berth *client.Client) {
-	if f.engine != nil {
-		cfg.Containers = adapter.New(adapter.Config{Berth: berth, Engine: f.engine, Node: cfg.Node, Log: cfg.Log})
+	cfg.Containers = nil
+	for _, a := range adapter.New(adapter.Config{Berth: berth, Node: cfg.Node, Log: cfg.Log}, f.engines...) {
+		cfg.Containers = append(cfg.Containers, a)
 	}
 }
 
@@ -44,7 +46,7 @@ func (f *dockerFlag) attachAs(cfg *agent.Config, conn connection, tokenFile stri
 		f.attach(cfg, cfg.Client)
 		return nil
 	}
-	if f.engine == nil {
+	if len(f.engines) == 0 {
 		return usagef("--docker-token-file goes with --docker")
 	}
 	conn.TokenFile = tokenFile

@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -56,7 +57,7 @@ func lookAtDockerService(ctx context.Context) (dockerd.Service, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
 	defer cancel()
-	containers := adapter.New(adapter.Config{Engine: engine})
+	containers := adapter.New(adapter.Config{Log: slog.Default()}, engine)[0]
 	_ = containers.Look(ctx) // without an answer, only those that have a proxy are known
 	return service.Without(containers.Published()), nil
 }

@@ -24,17 +24,20 @@ closes what containers publish later. It has no range for SSH. Init changes noth
 		Example: "  sudo berth init >berth.yaml",
 		Args:    cobra.NoArgs,
 	}
-	socket := cmd.Flags().String("docker", adapter.DefaultSocket, "Docker's `SOCKET`")
+	engines := cmd.Flags().StringArray("docker", []string{adapter.DefaultSocket}, "the `SOCKET` of Docker or Podman; repeat it for each engine")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		host, err := lookAtHost()
 		if err != nil {
 			return fmt.Errorf("cannot see what listens on this host: %w", err)
 		}
 		// Without its containers, the file would close what they serve.
-		if _, err := os.Stat(*socket); err == nil || cmd.Flags().Changed("docker") {
+		for _, socket := range *engines {
+			if _, err := os.Stat(socket); err != nil && !cmd.Flags().Changed("docker") {
+				continue
+			}
 			host.Docker = true
-			if err := lookAtContainers(cmd.Context(), *socket, &host); err != nil {
-				return fmt.Errorf("cannot see what containers publish: %w; start Docker, and run this as root", err)
+			if err := lookAtContainers(cmd.Context(), socket, &host); err != nil {
+				return fmt.Errorf("cannot see what containers publish: %w; start Docker or Podman's socket, and run this as root", err)
 			}
 		}
 		_, err = fmt.Fprint(cmd.OutOrStdout(), draft.File(host))
@@ -61,8 +64,10 @@ func lookAtContainers(ctx context.Context, socket string, h *draft.Host) error {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
 	engine, err := adapter.NewEngine(socket)
-	if err == nil {
-		h.Containers, err = engine.Containers(ctx)
+	if err != nil {
+		return err
 	}
+	containers, err := engine.Containers(ctx)
+	h.Containers = append(h.Containers, containers...)
 	return err
 }

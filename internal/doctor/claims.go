@@ -107,7 +107,7 @@ func Programs(workloads []config.Workload, checkProgram func(config.Workload) er
 			findings = append(findings, Finding{Error, "program_missing", err.Error(), "install the program, or correct the workload's command, dir or user"})
 		}
 		if err := w.CheckContainer(); err != nil {
-			findings = append(findings, Finding{Warning, "container_workload", err.Error(), "start the container with Docker itself, and give berth up --docker"})
+			findings = append(findings, Finding{Warning, "container_workload", err.Error(), "start the container with Docker or Podman itself, and give berth up --docker"})
 		}
 	}
 	return findings

@@ -4,10 +4,12 @@ package doctor
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/manifest/model"
+	"github.com/berth/berth/internal/platform/docker"
 )
 
 // The severities: something is broken now, or may break.
@@ -99,6 +101,9 @@ func condition(n api.Node, e api.Condition) []Finding {
 		f.Severity, f.Fix = Warning, "load that module with modprobe and restart the agent, or run a kernel that has it"
 	case api.CauseOtherPortsLate:
 		f.Severity, f.Fix = Warning, `run Docker as docker.service with the drop-in berth-docker.conf, under cgroup v2 on a kernel that has nft_socket. Where that cannot be, set "userland-proxy": false in Docker's daemon.json and begin the names of its bridges with br-; that closes the gap, though this warning stays`
+		if strings.Contains(f.Message, docker.RootlessGap) {
+			f.Fix = "publish that engine's ports in a range with numbers, which is closed from the start; this warning stays while a range has ports: other"
+		}
 	case api.CauseKeptBans:
 		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover --force"
 	case api.CauseKeptSources:
@@ -125,7 +130,7 @@ func node(name string, s api.NodeStatus) (findings []Finding) {
 	add(len(s.KeptRanges) > 0, Error, "node_recovering", "takes no claims, since it guards ranges that the servers have lost or loosened",
 		"define them as they were with berth apply, and give the node the labels that those ranges ask for; to give the ranges up instead: berth nodes recover "+name+" --force")
 	add(s.ContainerProblem != "", Error, "containers_not_followed", "does not follow its containers, so their claims are missing or stale: "+s.ContainerProblem,
-		"mend that cause, or check Docker and the agent's --docker and --docker-token-file; a new token needs the name of the old. Release the claims of containers that are gone for good")
+		"mend that cause, or check that each engine of --docker runs, for Podman with: systemctl enable --now podman.socket. A new token for --docker-token-file needs the name of the old. Release the claims of containers that are gone for good")
 	add(len(s.Strangers.TCP)+len(s.Strangers.UDP) > 0, Warning, "stranger", "has programs without a claim listening in its ranges, on "+s.Strangers.String(),
 		"run berth doctor on that node")
 	return findings

@@ -146,9 +146,10 @@ func (s *dropSearch) try(subject string, g firewall.Guard, held []heldPort) {
 }
 
 // withoutTranslated keeps a probe of a container's port only if it ends at a
-// listener of the host: Docker's proxy, or a container on the host's network.
+// listener of the host: Docker's proxy, or a container on the host's network. It follows
+// one that Podman translates, which unlike Docker does not let its flows past other firewalls.
 func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []probe, _ error) {
-	elsewhere, err := foreign.Translated(flowsOf(probes))
+	to, err := foreign.Translated(flowsOf(probes))
 	if err != nil {
 		return nil, err
 	}
@@ -157,14 +158,17 @@ func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []p
 		switch {
 		case !p.port.ofDocker():
 			kept = append(kept, p)
-		case elsewhere[i] || s.hiddenNAT && p.Source.Is4():
+		case to[i].Bridge.IsValid():
+			p.Destination, p.Forwarded, p.bridge = netip.AddrPortFrom(to[i].Container, uint16(p.port.Target())), true, to[i].Bridge
+			kept = append(kept, p)
+		case to[i].Elsewhere || s.hiddenNAT && p.Source.Is4():
 			translated = true
 		case slices.ContainsFunc(s.listeners, p.heardBy):
 			kept = append(kept, p)
 		}
 	}
 	if translated {
-		s.skip("the flows of %s that Docker translates, which go round the input chain", subject)
+		s.skip("the flows of %s that a container engine translates, which go round the input chain", subject)
 	}
 	return kept, nil
 }
@@ -175,7 +179,7 @@ type drop struct {
 	foreign.Culprit
 }
 
-// dropsOf returns a drop for each caller that is kept out. A caller's probes lie side by side.
+// dropsOf returns a drop for each caller that is kept out, and one for each of its forwarded flows, which need a rule each. A caller's probes lie side by side.
 func dropsOf(probes []probe) (drops []drop, err error) {
 	rest, err := foreign.DroppedBy(flowsOf(probes))
 	if err != nil {
@@ -190,6 +194,11 @@ func dropsOf(probes []probe) (drops []drop, err error) {
 		i := slices.IndexFunc(rest[:n], func(c foreign.Culprit) bool { return c.Chain != "" })
 		if i >= 0 && (probes[i].port.claimed() || !slices.Contains(rest[:n], foreign.Culprit{})) {
 			drops = append(drops, drop{probes[i], rest[i]})
+			for j := i + 1; j < n; j++ {
+				if probes[j].Forwarded && rest[j].Chain != "" {
+					drops = append(drops, drop{probes[j], rest[j]})
+				}
+			}
 		}
 		probes, rest = probes[n:], rest[n:]
 	}

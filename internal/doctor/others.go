@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -51,14 +52,30 @@ func (o others) remedy(g firewall.Guard, drops []drop) (name string, commands []
 		return "firewalld", firewalldCommands(g, drops)
 	case !inIPTables:
 	case o.ufw && p.Forwarded:
-		first := api.HostPort(p.Destination.Port())
-		return "ufw", export.UFWRouteCommands(g, target, api.Span{First: first, Last: first + api.HostPort(p.port.Size()-1)}, api.TCPUDP)
+		return "ufw", ufwRoutes(g, drops)
 	case o.ufw:
 		return "ufw", export.UFWCommands(g)
 	case o.docker && p.Forwarded:
 		return "Docker's forward policy", []string{iptablesFor(target) + " -I DOCKER-USER -m conntrack --ctstate DNAT -j ACCEPT"}
 	}
 	return "", nil
+}
+
+// ufwRoutes opens the way to each dropped port's target. For a container that is its bridge, since its address changes at each start.
+func ufwRoutes(g firewall.Guard, drops []drop) (commands []string) {
+	for _, d := range drops {
+		if !d.Forwarded {
+			continue
+		}
+		target, first := d.Destination.Addr(), api.HostPort(d.Destination.Port())
+		to := cmp.Or(d.bridge, netip.PrefixFrom(target, target.BitLen()))
+		for _, command := range export.UFWRouteCommands(g, to, api.Span{First: first, Last: first + api.HostPort(d.port.Size()-1)}, api.TCPUDP) {
+			if !slices.Contains(commands, command) {
+				commands = append(commands, command)
+			}
+		}
+	}
+	return commands
 }
 
 func iptablesFor(a netip.Addr) string {

@@ -37,7 +37,7 @@ func standIns(r api.Range) (held []heldPort) {
 	for _, number := range []api.HostPort{r.Ports[0].First, r.Ports[len(r.Ports)-1].Last} {
 		p := api.Port{Protocol: api.TCPUDP, HostPort: number}
 		if r.ManagedBy == api.ManagedByDocker {
-			p.Family = api.IPv6 // Docker will translate IPv4
+			p.Family = api.IPv6 // the engine will translate IPv4
 		}
 		held = append(held, heldPort{Port: p})
 	}
@@ -48,6 +48,8 @@ func standIns(r api.Range) (held []heldPort) {
 type probe struct {
 	foreign.Flow
 	port heldPort
+	// bridge is the network of the Podman container to which the flow is forwarded, if any.
+	bridge netip.Prefix
 }
 
 // ownAddresses returns the host's addresses, the registered ones first.
@@ -75,7 +77,7 @@ func probesFrom(caller netip.Addr, held []heldPort, g firewall.Guard, own []neti
 			continue
 		}
 		for _, protocol := range p.Protocol.Each() {
-			probes = append(probes, probe{foreign.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded()}, p})
+			probes = append(probes, probe{Flow: foreign.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded()}, port: p})
 		}
 	}
 	return probes

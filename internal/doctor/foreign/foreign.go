@@ -24,6 +24,15 @@ type Culprit struct {
 	Zone string
 }
 
+// Translation is what another table does with a flow to this host.
+type Translation struct {
+	// Elsewhere is set if the flow gets another destination.
+	Elsewhere bool
+	// Container is that destination if Podman chose it, and Bridge its network.
+	Container netip.Addr
+	Bridge    netip.Prefix
+}
+
 // Zoning has the networks whose callers firewalld may put in different zones.
 type Zoning struct {
 	// Networks are those of the host's interfaces, and the sources that are bound to a zone.

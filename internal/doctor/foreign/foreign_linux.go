@@ -28,11 +28,15 @@ func DroppedBy(flows []Flow) ([]Culprit, error) {
 
 // Translated says which flows to this host another table sends elsewhere, as
 // Docker does with published ports. It reads the rules as [DroppedBy] does.
-func Translated(flows []Flow) ([]bool, error) {
-	all := make([]bool, len(flows))
+func Translated(flows []Flow) ([]Translation, error) {
+	all, attached := make([]Translation, len(flows)), readAttachments()
 	err := walkAll(flows, func(i int, chain *nftables.Chain, w *walker) {
-		if chain.Type == nftables.ChainTypeNAT && !all[i] && w.walk(chain.Table, chain.Name, 0) == expr.VerdictAccept {
-			all[i] = slices.ContainsFunc(w.last, translates)
+		if chain.Type == nftables.ChainTypeNAT && !all[i].Elsewhere && w.walk(chain.Table, chain.Name, 0) == expr.VerdictAccept {
+			all[i].Elsewhere = slices.ContainsFunc(w.last, translates)
+			if isPodmans(chain.Table, w.lastChain) {
+				all[i].Container = translatedTo(w.last)
+				all[i].Bridge = attached.networkOf(all[i].Container)
+			}
 		}
 	})
 	return all, err
@@ -96,8 +100,9 @@ type walker struct {
 	rules  map[string][]*nftables.Rule
 	sets   map[string]readSet
 	packet sample
-	// last is the rule that gave the latest verdict.
-	last []expr.Any
+	// last is the rule that gave the latest verdict, in lastChain.
+	last      []expr.Any
+	lastChain string
 	// zone is the first of firewalld's that the packet has entered from the base chain.
 	zone string
 	err  error
@@ -125,7 +130,7 @@ func (w *walker) walk(table *nftables.Table, chain string, depth int) expr.Verdi
 				return inner
 			}
 		} else if verdict.Kind != expr.VerdictContinue {
-			w.last = rule.Exprs
+			w.last, w.lastChain = rule.Exprs, chain
 			return verdict.Kind
 		}
 	}

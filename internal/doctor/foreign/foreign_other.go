@@ -14,7 +14,7 @@ func DroppedBy([]Flow) ([]Culprit, error) { return nil, errors.ErrUnsupported }
 func ReadZoning() (Zoning, error) { return Zoning{}, errors.ErrUnsupported }
 
 // Translated needs Linux.
-func Translated([]Flow) ([]bool, error) { return nil, errors.ErrUnsupported }
+func Translated([]Flow) ([]Translation, error) { return nil, errors.ErrUnsupported }
 
 // ChainNames needs Linux.
 func ChainNames() ([]string, error) { return nil, errors.ErrUnsupported }

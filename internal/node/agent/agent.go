@@ -43,8 +43,8 @@ type Config struct {
 	Firewall bool
 	// GuardStrangers closes a range's numbers whatever listens on them.
 	GuardStrangers bool
-	// Containers, if set, runs for as long as the agent does.
-	Containers Containers
+	// Containers has one for each engine, and is nil without any. They run for as long as the agent does.
+	Containers []Containers
 	// CNIResults, if set, is the directory of the container runtime's CNI
 	// results. A Pod's claim is then forwarded only while that Pod has its address.
 	CNIResults string

@@ -63,11 +63,9 @@ func (r *reporter) notices() (all []api.Notice) {
 	if names := r.known.Frozen.SourceNames(); names != "" {
 		add(api.CauseKeptSources, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "the agent keeps its own value of sources that the servers have lost, or have an older value of: %s; that ends once berth apply has defined them, and a refresh has worked", names)
 	}
-	var unseen api.Spans
-	if r.health.DockerGap != "" && r.Containers != nil && r.containerProblem == "" {
-		unseen = api.Spans{{First: 1, Last: api.MaxPort}}
+	if gap := findOtherPortsGap(r.Containers, r.health.DockerGap); gap != "" && r.rules != nil && r.rules.Other() != nil {
+		add(api.CauseOtherPortsLate, bothProtocols(api.Spans{{First: 1, Last: api.MaxPort}}), "%s", gap)
 	}
-	add(api.CauseOtherPortsLate, bothProtocols(unseen), "%s; so over IPv6, or on a bridge with a name of your own, a newly published port can be open until an agent has seen its container", r.health.DockerGap)
 	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
 	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)
 	add(api.CauseLimitFull, bothProtocols(full), "range %s has more callers than perSource can count, so new ones get in without a limit", strings.Join(fullRanges, ", "))

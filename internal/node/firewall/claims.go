@@ -14,6 +14,9 @@ import (
 func (r *Rules) holdings(d demand) (all []holding) {
 	add := func(guard *Guard, entries []Entry) {
 		for _, e := range entries {
+			if d.notOnHost && !e.Kind.AtTarget() {
+				continue
+			}
 			h := holding{e, d.claim, d.port, guard}
 			if e.Kind == KindTarget || e.Kind == KindObservedTarget {
 				h = holding{Entry: e} // any number of claims may share one

@@ -8,13 +8,34 @@ import (
 	"github.com/berth/berth/internal/ports"
 )
 
-// containerManager marks the stand-in claims of [ContainerTarget]. No real manager has such a name.
+// containerManager marks the stand-in claims of [ContainerTargets]. No real manager has such a name.
 const containerManager api.Manager = "(container)"
 
-// ContainerTarget returns a claim that opens nothing, and tells the rules that
-// ports lead to a container's address. No real claim can have its name.
-func ContainerTarget(address netip.Addr, ports []api.Port) api.Claim {
-	return api.Claim{Name: "container " + address.String(), ManagedBy: containerManager, TargetAddress: address, Ports: ports}
+// The labels of those claims.
+const (
+	engineLabel = "engine"
+	// routedLabel marks one whose host ports only say which ranges guard the target. On the host they may be another program's.
+	routedLabel = "routed"
+)
+
+// ContainerTargets returns claims that open nothing, and tell the rules that ports lead to the address
+// of an engine's container. Routed ones are at no host port. No real claim can have their names.
+func ContainerTargets(engine string, address netip.Addr, published, routed []api.Port) (claims []api.Claim) {
+	add := func(name string, ports []api.Port, labels api.Labels) {
+		if len(ports) > 0 {
+			claims = append(claims, api.Claim{Name: name + address.String(), ManagedBy: containerManager, TargetAddress: address, Ports: ports, Labels: labels})
+		}
+	}
+	add("container ", published, api.Labels{engineLabel: engine})
+	add("routed container ", routed, api.Labels{engineLabel: engine, routedLabel: "true"})
+	return claims
+}
+
+// EngineOf returns the engine of one of [ContainerTargets].
+func EngineOf(target api.Claim) string { return target.Labels[engineLabel] }
+
+func isRoutedTarget(c api.Claim) bool {
+	return c.ManagedBy == containerManager && c.Labels[routedLabel] != ""
 }
 
 // CloseInherited returns claims in which a port is closed if the container that publishes it
@@ -40,7 +61,7 @@ func CloseInherited(claims []api.Claim, targets map[string]api.Claim) []api.Clai
 func isInherited(p api.Port, targets map[string]api.Claim) (inherited bool) {
 	for _, target := range targets {
 		for _, now := range target.Ports {
-			if !ports.Collide(p, now) {
+			if !ports.Collide(p, now) || isRoutedTarget(target) {
 				continue
 			}
 			if !slices.Equal(p.Allow, now.Allow) {

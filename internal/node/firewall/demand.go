@@ -28,6 +28,8 @@ type demand struct {
 	own string
 	// container says that Docker publishes the port.
 	container bool
+	// notOnHost says that the span only chooses the range that guards the target.
+	notOnHost bool
 }
 
 // part says which of a port's entries a demand stands for.
@@ -66,6 +68,7 @@ func demandsOf(c api.Claim) []demand {
 		}
 		d.span, d.hostAddress, d.family, d.shut = p.Span(), p.HostAddress, p.Family, c.Shut(p)
 		d.container = c.DockerPublishes() || c.ManagedBy == containerManager
+		d.notOnHost = isRoutedTarget(c)
 		for _, source := range p.Allow {
 			d.own += string(source) + " "
 		}

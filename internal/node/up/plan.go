@@ -44,7 +44,7 @@ func (p Plan) warnings() (warnings []string) {
 			warnings = append(warnings, fmt.Sprintf("workload %s runs as root; give it a user, or write user: root if it must", w.Name))
 		}
 		if err := w.CheckContainer(); err != nil {
-			warnings = append(warnings, err.Error()+"; start the container with Docker itself, and give berth up --docker")
+			warnings = append(warnings, err.Error()+"; start the container with Docker or Podman itself, and give berth up --docker")
 		}
 	}
 	return warnings

@@ -14,6 +14,9 @@ import (
 // With a dot and a target port after it, it is for that port only.
 const AllowLabel = "berth.allow"
 
+// NoLabelsInMesh says why an [AllowLabel] does nothing for a port of Swarm's routing mesh.
+const NoLabelsInMesh = "label " + AllowLabel + " does not apply to a port of Swarm's routing mesh, which lets in its range's sources; give the port a range of its own, or publish it with mode: host"
+
 // IsAllowLabel reports whether a key is meant as an [AllowLabel], even if it is mistyped.
 func IsAllowLabel(key string) bool { return strings.HasPrefix(strings.ToLower(key), AllowLabel) }
 

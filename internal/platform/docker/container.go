@@ -14,6 +14,9 @@ import (
 // ServiceLabel is the label of a container that names its service.
 const ServiceLabel = "berth.service"
 
+// SwarmServiceLabel is the label that Swarm gives a task's container, with the name of its service.
+const SwarmServiceLabel = "com.docker.swarm.service.name"
+
 // The labels that Compose gives its containers.
 const (
 	composeProject = "com.docker.compose.project"
@@ -35,7 +38,7 @@ type Container struct {
 }
 
 // ServiceName returns the label's service, else SERVICE.PROJECT for a container
-// of Compose's, else the container's name.
+// of Compose's, else its Swarm service, else the container's name.
 func (c Container) ServiceName() string {
 	project, service := c.Labels[composeProject], c.Labels[composeService]
 	switch {
@@ -44,12 +47,22 @@ func (c Container) ServiceName() string {
 	// What "compose run" starts is no replica of its service.
 	case project != "" && service != "" && !strings.EqualFold(c.Labels[composeOneOff], "true"):
 		return service + "." + project
+	case c.Labels[SwarmServiceLabel] != "":
+		return c.Labels[SwarmServiceLabel]
 	}
 	return c.Name
 }
 
 // OnHost reports whether the container uses the host's network.
 func (c Container) OnHost() bool { return Service{NetworkMode: c.NetworkMode}.onHost() }
+
+// Target has the ports that lead to one of a container's own addresses.
+type Target struct {
+	// Published are at a host port too.
+	Published []api.Port
+	// Routed are only there. The host port of each says which range guards it.
+	Routed []api.Port
+}
 
 // Problems says what is wrong with a container's ports.
 type Problems struct {

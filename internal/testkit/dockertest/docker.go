@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/moby/moby/api/types/container"
+	"github.com/moby/moby/api/types/network"
 )
 
 // Engine listens on Socket until its test ends.
@@ -23,6 +24,7 @@ type Engine struct {
 	mu         sync.Mutex
 	containers []container.Summary
 	failing    bool
+	details    details
 	// announced is closed, and replaced, at each event.
 	announced chan struct{}
 }
@@ -44,13 +46,13 @@ func Start(t testing.TB) *Engine {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	e := &Engine{Socket: filepath.Join(dir, "docker.sock"), announced: make(chan struct{})}
+	e := &Engine{Socket: filepath.Join(dir, "docker.sock"), announced: make(chan struct{}), details: details{bindings: map[string]network.PortMap{}}}
 	listener, err := net.Listen("unix", e.Socket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	routes := http.NewServeMux()
-	routes.HandleFunc("/_ping", func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("Api-Version", "1.41") })
+	e.routeDetails(routes)
 	routes.HandleFunc("GET /v1.41/containers/json", e.list)
 	routes.HandleFunc("GET /v1.41/events", e.events)
 	server := &http.Server{Handler: routes}

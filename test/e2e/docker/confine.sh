@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs a command where Docker, ufw and firewalld cannot change this machine: in
+# Runs a command where Docker, Podman, ufw and firewalld cannot change this machine: in
 # mount, PID, IPC and UTS namespaces of its own, with private /etc, /run, /opt and
 # /var, and with cgroups, /sys and the machine's sysctls read-only. Everything
 # in there ends with the command. The caller provides the network namespace:
@@ -18,6 +18,7 @@ shift
 for dir in /run /opt /var/lib /var/log /var/cache /lib/modules; do
   [ ! -d $dir ] || mount -t tmpfs -o mode=755 tmpfs $dir
 done
+mount -t tmpfs tmpfs /dev/shm
 mkdir -p /run/lock /run/dbus /run/etc/changes /run/etc/work
 mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/changes,workdir=/run/etc/work overlay /etc
 for dir in /proc/sys/kernel /proc/sys/vm /proc/sys/fs; do

@@ -61,13 +61,14 @@ func TestBerthFollowsDocker(t *testing.T) {
     labels: {traefik.enable: "true", traefik.http.services.web.loadbalancer.server.port: "80"}
     healthcheck: {test: [CMD, /echo, check, /shop/healthy], interval: 300ms, retries: 1}
 `)
-	s.sh("docker-compose up -d")
+	s.installCompose()
+	s.sh("docker compose up -d")
 	s.await("berth claims --service web.shop", "7151/tcp .*not ready")
 	s.write("healthy", "")
 	s.await("curl -s http://127.0.0.1:4780/v1/traefik", "http://10.1.0.1:7151")
 	s.sh("rm healthy")
 	s.await("berth claims --service web.shop", "7151/tcp .*not ready")
-	s.sh("docker-compose kill")
+	s.sh("docker compose kill")
 	s.await("berth claims --service web.shop | wc -l", "^1\n")
 
 	t.Log("a clash and a port in no range are reported")
@@ -144,8 +145,7 @@ func TestTheManualsPage(t *testing.T) {
 	s.image("postgres:17", 5432)
 	page, err := os.ReadFile(filepath.Join(lab.Root(t), "docs/docker.md"))
 	must(t, err)
-	// The test is root, and Debian has Compose as a program of its own.
-	here := strings.NewReplacer("sudo ", "", "docker compose", "docker-compose")
+	s.installCompose()
 	prints := map[string]string{
 		"berth plan":     `db +port0 +tcp +fixed +5432`,
 		"berth claims":   `(?s)db.shop +tcp-5432 +5432/tcp +db .*enforced.*game.shop +udp-7654 +70\d\d/udp +game .*enforced`,
@@ -155,7 +155,7 @@ func TestTheManualsPage(t *testing.T) {
 		"berth doctor": `^warning: .*\[other_ports_close_late\]\n  fix: .*\n(not checked: .*\n)*$`,
 	}
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(page), -1) {
-		for line := range strings.Lines(here.Replace(block[1])) {
+		for line := range strings.Lines(strings.ReplaceAll(block[1], "sudo ", "")) { // the test is root
 			command := strings.Join(strings.Fields(line)[:2], " ")
 			if command == "berth init" {
 				s.sh(line + "berth plan --strict -f berth.yaml; grep 'ports: other' berth.yaml")
@@ -181,7 +181,7 @@ func TestTheManualsPage(t *testing.T) {
 	s.reaches(s.outside, "udp [2001:db8::1]:7000")
 	s.reaches(s.office, "tcp 10.1.0.1:5432", "tcp [fd01::1]:5432")
 	s.isKeptFrom(s.outside, "tcp 198.51.100.1:5432", "tcp [2001:db8::1]:5432")
-	s.sh("docker-compose down")
+	s.sh("docker compose down")
 	s.await("berth claims | wc -l", "^1\n")
 	s.sh("kill $(cat /run/docker.pid)")
 	s.await("berth doctor || true", "containers_not_followed")

@@ -1,6 +1,6 @@
 //go:build e2e && linux
 
-// Package docker_test runs Berth beside Debian's Docker, ufw and firewalld.
+// Package docker_test runs Berth beside Debian's Docker, Podman, ufw and firewalld.
 package docker_test
 
 import (
@@ -110,6 +110,13 @@ func (s *site) startDocker(flags string) daemon {
 		"--add-runtime nocgroup=$PWD/nocgroup --default-runtime nocgroup " + flags)
 	d.Await("API listen on")
 	return d
+}
+
+// installCompose makes Compose 2 a plugin of the docker command. It is copied, since the host has no /opt.
+func (s *site) installCompose() {
+	s.t.Helper()
+	s.host.Run(lab.Peer(s.t, "cp"), lab.Peer(s.t, "docker-compose"), filepath.Join(s.dir, "compose-plugin"))
+	s.sh("mkdir -p ~/.docker/cli-plugins; ln -s $PWD/compose-plugin ~/.docker/cli-plugins/docker-compose; docker compose version --short | grep '^2'")
 }
 
 // image makes an image that echoes on a port.

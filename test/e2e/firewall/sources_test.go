@@ -283,7 +283,7 @@ func TestOtherPortsAreClosedFromAContainersFirstPacket(t *testing.T) {
 
 	t.Log("once the agent has seen them, also the ports of Docker's proxy; and a label opens one")
 	ports := []api.Port{{HostPort: 8000, TargetPort: 80, Allow: []api.Source{office4}}, {HostPort: 8080, TargetPort: 81}}
-	seen, claimed := firewall.ContainerTarget(ip("10.244.0.2"), ports), api.Claim{Name: "web", ManagedBy: api.ManagedByDocker, Ports: ports}
+	seen, claimed := firewall.ContainerTargets("", ip("10.244.0.2"), ports, nil)[0], api.Claim{Name: "web", ManagedBy: api.ManagedByDocker, Ports: ports}
 	p = s.enforce(nil, []api.Range{rest}, seen)
 	p.lets("nobody", "tcp 10.1.0.1:8000", "tcp [fd01::1]:8080")
 	p.update(nil, []api.Claim{claimed})

@@ -164,4 +164,17 @@ WantedBy=multi-user.target`)
 			g.prints(t, noFailedUnit, `^running$`)
 		})
 	})
+
+	s.run("echo 'ranges: [{name: boxes, ports: 7300-7399, allow: [10.1.0.0/24], managedBy: docker}]' | berth apply -f -")
+	t.Run("with its unit's rights, the agent follows root's Podman and a user's", func(t *testing.T) {
+		g.followPodman(t, 7300, 7301)
+		for _, address := range []string{guest4 + ":7300", guest4 + ":7301"} {
+			g.eventually(t, "the office to reach "+address, func() error { return connect(g.office, address) })
+			if connect(g.outside, address) == nil {
+				t.Error("the outside reaches " + address)
+			}
+		}
+		g.run(t, "podman stop web")
+		g.await(t, "berth claims --port 7300 | wc -l", `^1$`)
+	})
 }

@@ -1,4 +1,4 @@
-// Nocgroup is runc for a Docker that may not touch the machine's cgroups. It
+// Nocgroup is runc for a Docker or Podman that may not touch the machine's cgroups. It
 // takes the request for one out of a container's bundle, since Docker has no
 // setting for that, and then becomes runc.
 package main
@@ -17,6 +17,7 @@ func main() {
 	if i := slices.Index(os.Args, "--bundle"); i > 0 {
 		must(dropCgroup(filepath.Join(os.Args[i+1], "config.json")))
 	}
+	must(os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin")) // Podman passes none
 	runc, err := exec.LookPath("runc")
 	must(err)
 	must(syscall.Exec(runc, append([]string{"runc", "--rootless=true"}, os.Args[1:]...), os.Environ()))

@@ -56,10 +56,10 @@ func ufwCommands(g Range) (commands []string) {
 	return commands
 }
 
-// UFWRouteCommands returns those that let them through to one forwarded target.
+// UFWRouteCommands returns those that let them through to a forwarded target, or its network.
 // Ufw sees a forwarded packet after its translation, so the host port is of no use.
-func UFWRouteCommands(g firewall.Guard, target netip.Addr, ports api.Span, protocol api.Protocol) (commands []string) {
-	g.Network, g.Ports = netip.PrefixFrom(target, target.BitLen()), api.Spans{ports}
+func UFWRouteCommands(g firewall.Guard, to netip.Prefix, ports api.Span, protocol api.Protocol) (commands []string) {
+	g.Network, g.Ports = to, api.Spans{ports}
 	for _, o := range openings(Range{Guard: g}) {
 		if o.protocol.Overlaps(protocol) {
 			commands = append(commands, "ufw route allow "+o.ufw(g.Name))

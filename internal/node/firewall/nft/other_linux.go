@@ -57,7 +57,7 @@ func (b *builder) closeUnseenContainers() (rules []step) {
 	if other == nil {
 		return nil
 	}
-	for _, bridge := range []string{"docker", "br-", "podman"} { // how the engines' bridges are named
+	for _, bridge := range []string{"docker", "br-", "podman", "cni-podman"} { // how the engines' bridges are named
 		rules = append(rules, rule(interfaceName(destination).is([]byte(bridge)...), tally(dropsPrefix+other.Name), goTo(dropChain(firewall.DropUnclaimed))))
 	}
 	b.chain("unseen", slices.Concat(ifSameLink(leave()), rules)...)

@@ -103,7 +103,7 @@ func TestTheTableWithEveryFeature(t *testing.T) {
 	ranges := append(arenaRanges(), many, api.Range{Name: "own", Ports: span(50000, 50009), Network: netip.MustParsePrefix("10.2.0.0/24")})
 	ranges[0].PerSource = api.PerSource{Flows: 16, PacketsPerSecond: 1000}
 	meshed := api.Claim{Name: "meshed", Mesh: &api.Mesh{Port: "http"}, Ports: []api.Port{{Name: "http", HostPort: 7102}, {HostPort: 7136, Count: 32, TwinPort: 25000}}}
-	container := firewall.ContainerTarget(netip.MustParseAddr("172.17.0.2"), []api.Port{{HostPort: 6500, TargetPort: 80, HostAddress: netip.MustParseAddr("127.0.0.1")}})
+	container := firewall.ContainerTargets("", netip.MustParseAddr("172.17.0.2"), []api.Port{{HostPort: 6500, TargetPort: 80, HostAddress: netip.MustParseAddr("127.0.0.1")}}, nil)[0]
 	hour := time.Unix(3600, 0)
 	p := planOf(ranges, span(7199, 7199), firewall.Access{
 		Grants: []firewall.HeldGrant{{Grant: api.Grant{Name: "home", Claim: "box", From: []api.Source{"203.0.113.9"}, Expires: hour}, Holder: box()}},

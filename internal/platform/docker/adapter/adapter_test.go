@@ -43,7 +43,7 @@ func newWorld(t *testing.T) *world {
 	w := &world{t: t, server: s, docker: dockertest.Start(t)}
 	engine, err := NewEngine(w.docker.Socket)
 	must(t, err)
-	w.Adapter = New(Config{Berth: w.clientOf("n1"), Engine: engine, Node: "n1", Poll: 10 * time.Millisecond, Log: slog.New(slog.NewTextHandler(&w.log, nil))})
+	w.Adapter = New(Config{Berth: w.clientOf("n1"), Node: "n1", Poll: 10 * time.Millisecond, Log: slog.New(slog.NewTextHandler(&w.log, nil))}, engine)[0]
 	return w
 }
 
@@ -256,13 +256,13 @@ func TestARefusedClaimIsReportedWithItsReasonAndItsOpenPorts(t *testing.T) {
 	}
 }
 
-func TestAReplacedTokenAsksForARestart(t *testing.T) {
+func TestAReplacedTokenIsAskedForWithoutARestart(t *testing.T) {
 	w := newWorld(t)
 	w.expect("")
 	must(t, w.server.Client.RevokeToken(t.Context(), "docker-n1"))
 	w.clientOf("n1")
 	err := w.Run(t.Context())
-	if got := w.Problem(); api.CodeOf(err) != api.CodeUnauthenticated || !strings.Contains(got, "--docker-token-file") || !strings.Contains(got, "restart") || strings.Contains(got, "BERTH_TOKEN") {
+	if got := w.Problem(); api.CodeOf(err) != api.CodeUnauthenticated || !strings.Contains(got, "--docker-token-file") || !strings.Contains(got, "berth invite --node n1") || strings.Contains(got, "restart") || strings.Contains(got, "BERTH_TOKEN") {
 		t.Errorf("got %v, and the problem %q", err, got)
 	}
 }
@@ -298,7 +298,7 @@ func TestALabelIsJudgedByTheServersSourcesAlsoAtTheContainersAddress(t *testing.
 	must(t, err)
 	db, address := dockertest.Container("db", 5432), netip.MustParseAddr("172.17.0.2")
 	db.Labels = map[string]string{docker.AllowLabel: "office"}
-	db.NetworkSettings = &container.NetworkSettingsSummary{Networks: map[string]*network.EndpointSettings{"bridge": {IPAddress: address}}}
+	db.NetworkSettings = &container.NetworkSettingsSummary{Networks: map[string]*network.EndpointSettings{"bridge": {IPAddress: address, Gateway: address.Prev()}}}
 	for _, step := range []struct{ office, want, problem string }{{"", "[none]", "no source"}, {"10.1.0.0/24", "[office]", ""}, {"192.0.2.0/24", "[none]", "too wide"}} {
 		if step.office != "" {
 			_, err := w.server.Client.PutSource(t.Context(), api.NamedSource{Name: "office", Networks: api.NewNetworkSet(netip.MustParsePrefix(step.office))})
@@ -310,7 +310,7 @@ func TestALabelIsJudgedByTheServersSourcesAlsoAtTheContainersAddress(t *testing.
 		targets, err := w.Engine.targets(t.Context(), *w.closed.Load())
 		must(t, err)
 		if problem := c.Labels[api.ContainerProblemLabel]; fmt.Sprint(c.Ports[0].Allow) != step.want || c.Ports[0].Range != "rest" || (problem == "") != (step.problem == "") ||
-			!strings.Contains(problem, step.problem) || !strings.Contains(w.log.String(), step.problem) || fmt.Sprint(targets[address][0].Allow) != step.want {
+			!strings.Contains(problem, step.problem) || !strings.Contains(w.log.String(), step.problem) || fmt.Sprint(targets[address].Published[0].Allow) != step.want {
 			t.Errorf("with office %q, got %+v and the targets %+v", step.office, c, targets)
 		}
 	}

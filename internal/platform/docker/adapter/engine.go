@@ -2,131 +2,135 @@ package adapter
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/containerd/errdefs"
-	"github.com/moby/moby/api/types/container"
+	"github.com/containerd/errdefs/pkg/errhttp"
 	moby "github.com/moby/moby/client"
-
-	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/platform/docker"
 )
 
 // DefaultSocket is where Docker listens unless it is told otherwise.
 const DefaultSocket = "/var/run/docker.sock"
 
-// Engine reads the containers of this host's Docker, and changes nothing there.
+// Engine reads the containers of one Docker or Podman on this host, and changes
+// nothing there. It is safe for concurrent use.
 type Engine struct {
+	socket string
 	client *moby.Client
-	// exposed has the ports of the containers on the host's network, by id.
-	// The list leaves those out, and they never change.
-	exposed map[string][]docker.Port
+	// plain is for what the client has no call for.
+	plain *http.Client
+	// podman is what the engine last said of itself, and until then a guess from the socket's path.
+	podman atomic.Bool
+	// rootless is nil until the engine has told.
+	rootless atomic.Pointer[bool]
+	// inspected has the details of the last list's containers, by id.
+	inspected atomic.Pointer[map[string]details]
+	// mesh is what was last read of Swarm's routing mesh.
+	mesh atomic.Pointer[mesh]
 }
 
 // NewEngine does not connect yet. The socket is a path, with or without unix://.
-func NewEngine(socket string) (*Engine, error) {
-	path := strings.TrimPrefix(socket, "unix://")
+func NewEngine(socket string) (_ *Engine, err error) {
+	path := filepath.Clean(strings.TrimPrefix(socket, "unix://"))
 	if !filepath.IsAbs(path) {
-		return nil, fmt.Errorf("%q is not the full path of a socket, such as %s; Berth follows only this host's Docker", socket, DefaultSocket)
+		return nil, fmt.Errorf("%q is not the full path of a socket, such as %s; Berth follows only this host's engines", socket, DefaultSocket)
 	}
-	client, err := moby.New(moby.WithHost("unix://"+path), moby.WithDialContext(func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return dial(ctx, path)
-	}))
-	return &Engine{client: client}, err
+	connect := func(ctx context.Context, _, _ string) (net.Conn, error) { return dial(ctx, path) }
+	e := &Engine{socket: path, plain: &http.Client{Transport: &http.Transport{DialContext: connect}}}
+	e.podman.Store(strings.Contains(path, "podman"))
+	e.inspected.Store(&map[string]details{})
+	e.mesh.Store(&mesh{})
+	e.client, err = moby.New(moby.WithHost("unix://"+path), moby.WithDialContext(connect))
+	return e, err
 }
 
-// running is a container that runs, or is paused.
-type running struct {
-	docker.Container
-	id    string
-	ready bool
+// Is reports whether two engines have one socket, by whatever paths.
+func (e *Engine) Is(other *Engine) bool {
+	return e.socket == other.socket || sameFile(e.socket, other.socket)
 }
 
-// Containers returns those that run.
-func (e *Engine) Containers(ctx context.Context) (all []docker.Container, err error) {
-	list, err := e.containers(ctx)
-	for _, c := range list {
-		all = append(all, c.Container)
+// String names the engine for a message.
+func (e *Engine) String() string {
+	if e.podman.Load() {
+		return "Podman at " + e.socket
 	}
-	return all, err
+	return "Docker at " + e.socket
 }
 
-func (e *Engine) containers(ctx context.Context) ([]running, error) {
-	list, err := e.client.ContainerList(ctx, moby.ContainerListOptions{})
+// get returns an answer of any status. The caller closes its body.
+func (e *Engine) get(ctx context.Context, path string) (*http.Response, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://engine"+path, nil)
 	if err != nil {
 		return nil, err
 	}
-	var all []running
-	exposed := map[string][]docker.Port{}
-	for _, s := range list.Items {
-		if s.State != container.StateRunning && s.State != container.StatePaused {
-			continue // it waits for a restart, and has no ports meanwhile
-		}
-		c := docker.Container{Name: nameOf(s), Labels: s.Labels, NetworkMode: s.HostConfig.NetworkMode, Ports: listedPorts(s)}
-		if c.OnHost() {
-			if c.Ports, err = e.exposedPorts(ctx, s.ID); err != nil {
-				return nil, err
-			}
-			exposed[s.ID] = c.Ports
-		}
-		all = append(all, running{c, s.ID, isReady(s)})
+	answer, err := e.plain.Do(request)
+	if cause := errors.Unwrap(err); cause != nil { // without the URL, which names no real host
+		return nil, cause
 	}
-	e.exposed = exposed
-	return all, nil
+	return answer, err
 }
 
-// nameOf passes over the names that links give a container, such as /web/db.
-func nameOf(s container.Summary) string {
-	for _, name := range s.Names {
-		if name = strings.TrimPrefix(name, "/"); !strings.Contains(name, "/") {
-			return name
-		}
+// read decodes an answer that the client has no type for.
+func (e *Engine) read(ctx context.Context, path string, into any) error {
+	answer, err := e.get(ctx, path)
+	if err != nil {
+		return err
 	}
-	return s.ID
+	defer func() { _ = answer.Body.Close() }()
+	if answer.StatusCode != http.StatusOK {
+		return fmt.Errorf("GET %s: %w", path, errhttp.ToNative(answer.StatusCode))
+	}
+	return json.NewDecoder(answer.Body).Decode(into)
 }
 
-// isReady reads the health from the status's text, since the field for it came only with API 1.52.
-func isReady(s container.Summary) bool {
-	return s.State == container.StateRunning && !strings.HasSuffix(s.Status, "(unhealthy)") && !strings.HasSuffix(s.Status, "starting)")
+// identify asks whether the engine is Podman. Either can take the other's place at a socket.
+func (e *Engine) identify(ctx context.Context) (podman bool, err error) {
+	answer, err := e.get(ctx, "/_ping")
+	if err != nil {
+		return false, err
+	}
+	_, err = io.Copy(io.Discard, answer.Body)
+	if podman = answer.Header.Get("Libpod-Api-Version") != ""; e.podman.Swap(podman) != podman {
+		e.rootless.Store(nil)
+	}
+	return podman, errors.Join(err, answer.Body.Close())
 }
 
-func listedPorts(s container.Summary) (list []docker.Port) {
-	for _, p := range s.Ports {
-		number := api.HostPort(p.PublicPort)
-		list = append(list, docker.Port{
-			Target: api.TargetPort(p.PrivatePort), Count: 1, Protocol: p.Type,
-			Published: number != 0, Host: api.Span{First: number, Last: number}, HostIP: p.IP,
-		})
+// isRootless asks only once, since Podman runs several programs to answer.
+func (e *Engine) isRootless(ctx context.Context) (bool, error) {
+	if known := e.rootless.Load(); known != nil {
+		return *known, nil
 	}
-	return list
+	var info struct {
+		SecurityOptions []string
+		// Rootless is Podman's own field, and in version 4 the only sign.
+		Rootless bool
+	}
+	if err := e.read(ctx, "/info", &info); err != nil && !isWithheld(err) {
+		return false, err
+	}
+	rootless := info.Rootless || slices.Contains(info.SecurityOptions, "name=rootless")
+	e.rootless.Store(&rootless)
+	return rootless, nil
 }
 
-func (e *Engine) exposedPorts(ctx context.Context, id string) (list []docker.Port, err error) {
-	if known, ok := e.exposed[id]; ok {
-		return known, nil
-	}
-	found, err := e.client.ContainerInspect(ctx, id, moby.ContainerInspectOptions{})
-	if errdefs.IsNotFound(err) { // it has ended since the list was made
-		return nil, nil
-	}
-	if err != nil || found.Container.Config == nil {
-		return nil, err
-	}
-	for p := range found.Container.Config.ExposedPorts {
-		list = append(list, docker.Port{Target: api.TargetPort(p.Num()), Count: 1, Protocol: string(p.Proto())})
-	}
-	return list, nil
-}
+// isWithheld reports whether a proxy in front of the socket does not pass a route.
+func isWithheld(err error) bool { return errdefs.IsPermissionDenied(err) || errdefs.IsNotFound(err) }
 
 // events calls changed for each event that can change a claim, until the stream ends.
 func (e *Engine) events(ctx context.Context, attached, changed func()) error {
+	// Podman 4 sends "die", but its filter knows that event only as "died".
 	filters := moby.Filters{}.Add("type", "container", "network").
-		Add("event", "start", "die", "pause", "unpause", "rename", "health_status", "connect", "disconnect")
+		Add("event", "start", "restore", "die", "died", "pause", "unpause", "rename", "health_status", "connect", "disconnect")
 	stream := e.client.Events(ctx, moby.EventsListOptions{Filters: filters})
 	select {
 	case err := <-stream.Err:

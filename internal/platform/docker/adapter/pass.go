@@ -2,7 +2,6 @@ package adapter
 
 import (
 	"context"
-	"crypto/sha256"
 	"fmt"
 	"maps"
 	"strings"
@@ -14,15 +13,10 @@ import (
 	"github.com/berth/berth/internal/ports"
 )
 
-// containerLabel has the container's name, and marks the claims that an adapter keeps.
-const containerLabel = "berth.docker.container"
-
-// idLabel has the container's id, which outlasts a rename and tells it from another of its name.
-const idLabel = "berth.docker.id"
-
-// pass is one comparison of Docker's containers with the node's claims.
+// pass is one comparison of an engine's containers with the node's claims.
 type pass struct {
 	*Adapter
+	sight
 	ranges  ports.Ranges
 	sources api.NamedSources
 	// family is that of the node's address.
@@ -30,12 +24,16 @@ type pass struct {
 	claims *reconcile.Claims
 	// have and want are those of claims.
 	have, want map[string]api.Claim
+	// byContainer is have by the container's name.
+	byContainer map[string][]api.Claim
+	// others are the claims of the node's other engines.
+	others map[string]api.Claim
 	// problems are by container.
 	problems *reconcile.Problems[string]
 	refused  refusals
 }
 
-func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
+func (a *Adapter) newPass(ctx context.Context, seen sight) (*pass, error) {
 	node, err := a.Berth.Node(ctx, a.Node)
 	if err != nil {
 		return nil, err
@@ -44,21 +42,19 @@ func (a *Adapter) newPass(ctx context.Context) (*pass, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &pass{Adapter: a, ranges: ports.RangesOn(node, ranges), family: api.FamilyOf(node.Address), problems: &reconcile.Problems[string]{}}
-	ours := func(c api.Claim) bool { return c.Labels[containerLabel] != "" }
-	p.claims, err = reconcile.ListClaims(ctx, a.Berth, api.ClaimFilter{Node: a.Node, ManagedBy: api.ManagedByDocker}, ours, p.noteRefusal)
-	p.have, p.want = p.claims.Have, p.claims.Want
-	return p, err
-}
-
-// claimName ends in the node, since every host can have a container of one name.
-// A token of one node can make no other.
-func claimName(node, container string) string {
-	name := "docker." + container + "." + node
-	if len(name) > api.MaxName {
-		return fmt.Sprintf("docker.%.8x.%s", sha256.Sum256([]byte(container)), node)
+	p := &pass{Adapter: a, sight: seen, ranges: ports.RangesOn(node, ranges), family: api.FamilyOf(node.Address), problems: &reconcile.Problems[string]{}}
+	ofContainer := func(c api.Claim) bool { return c.Labels[containerLabel] != "" }
+	p.claims, err = reconcile.ListClaims(ctx, a.Berth, api.ClaimFilter{Node: a.Node, ManagedBy: api.ManagedByDocker}, ofContainer, p.noteRefusal)
+	p.have, p.want, p.byContainer, p.others = p.claims.Have, p.claims.Want, map[string][]api.Claim{}, map[string]api.Claim{}
+	for name, c := range p.have {
+		if container := c.Labels[containerLabel]; a.host.owns(a.Engine.socket, c) {
+			p.byContainer[container] = append(p.byContainer[container], c)
+		} else {
+			p.others[name] = c
+			delete(p.have, name)
+		}
 	}
-	return name
+	return p, err
 }
 
 // add works out a container's claim. A wrong label for proxies costs it its place in
@@ -68,9 +64,12 @@ func (p *pass) add(container running) {
 	for _, text := range problems.Others {
 		p.problems.Addf(container.Name, "%s", text)
 	}
-	labels := api.Labels{containerLabel: container.Name, idLabel: container.id}
+	labels := api.Labels{containerLabel: container.Name, idLabel: container.id, engineLabel: p.Engine.socket}
 	if container.OnHost() {
 		labels[api.HostNetworkLabel] = "true"
+	}
+	if labelsAstray(container, p.containers) {
+		problems.Labels = append(problems.Labels, docker.NoLabelsInMesh)
 	}
 	for _, text := range problems.Labels {
 		// No event tells of a source or a range that would mend it.
@@ -81,7 +80,7 @@ func (p *pass) add(container running) {
 		return
 	}
 	asked := api.Claim{
-		Name: claimName(p.Node, container.Name), Node: p.Node, ManagedBy: api.ManagedByDocker,
+		Name: p.nameFor(container), Node: p.Node, ManagedBy: api.ManagedByDocker,
 		Labels: labels, Ports: claimed, Ready: &container.ready,
 	}
 	bare, err := asked.Normalize()
@@ -110,11 +109,16 @@ func (p *pass) apply(ctx context.Context) error {
 	for _, c := range p.want {
 		runs[c.Labels[idLabel]] = true
 	}
+	kept := map[string]bool{}
+	for _, container := range p.containers {
+		for _, c := range p.byContainer[container.Name] {
+			kept[c.Name] = kept[c.Name] || madeFor(c, container) && p.want[c.Name].Name != ""
+		}
+	}
 	renamed := func(c api.Claim) bool { return p.want[c.Name].Name == "" && runs[c.Labels[idLabel]] }
 	ended := func(c api.Claim) bool {
-		id, now := c.Labels[idLabel], p.want[c.Name]
-		same := now.Name != "" && (id == "" || id == now.Labels[idLabel])
-		return !same && !renamed(c)
+		unknown := p.meshErr != nil && strings.HasPrefix(c.Labels[idLabel], meshID)
+		return !kept[c.Name] && !renamed(c) && !unknown
 	}
 	if err := p.claims.Release(ctx, "its container has ended", ended); err != nil {
 		return err
@@ -134,8 +138,8 @@ func (p *pass) noteRefusal(c api.Claim, err error) {
 func (p *pass) noteClashes(granted api.Claim) {
 	var clashes []string
 	for _, other := range granted.Overlaps {
-		// Docker keeps its own containers apart, by address or IP family.
-		if p.want[other].Name == "" && p.have[other].Name == "" {
+		// Engines bind their ports, which keeps containers apart by address or IP family.
+		if p.want[other].Name == "" && p.have[other].Name == "" && p.others[other].Name == "" {
 			clashes = append(clashes, other)
 		}
 	}

@@ -3,10 +3,9 @@ package adapter
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
-
-	moby "github.com/moby/moby/client"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/docker"
@@ -14,9 +13,9 @@ import (
 )
 
 // WatchTargets tells which published ports lead to each container's own addresses,
-// at once and after each event, until ctx ends. While Docker does not answer it
+// at once and after each event, until ctx ends. While the engine does not answer it
 // tells nothing, since containers can outlive their engine.
-func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr][]api.Port)) {
+func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr]docker.Target)) {
 	heard := make(chan struct{}, 1)
 	hear := func() { wait.Wake(heard) }
 	var listening sync.WaitGroup
@@ -44,24 +43,37 @@ func (a *Adapter) WatchTargets(ctx context.Context, changed func(map[netip.Addr]
 	}
 }
 
-func (e *Engine) targets(ctx context.Context, closed closedPorts) (map[netip.Addr][]api.Port, error) {
+// targets takes the routing mesh as it was last read.
+func (e *Engine) targets(ctx context.Context, closed closedPorts) (map[netip.Addr]docker.Target, error) {
 	ctx, cancel := context.WithTimeout(ctx, answerWithin)
 	defer cancel()
-	list, err := e.client.ContainerList(ctx, moby.ContainerListOptions{})
-	targets := map[netip.Addr][]api.Port{}
-	for _, s := range list.Items {
-		published := docker.Container{Name: nameOf(s), Labels: s.Labels, Ports: listedPorts(s)}.AskedPorts()
-		closed.apply(s.ID, published)
-		if len(published) == 0 || s.NetworkSettings == nil {
-			continue
-		}
-		for _, network := range s.NetworkSettings.Networks {
-			for _, address := range []netip.Addr{network.IPAddress, network.GlobalIPv6Address} {
-				if address.IsValid() {
-					targets[address] = published
-				}
+	// A rootless engine's addresses are in a namespace of its own. On the host they may be another machine's.
+	if rootless, err := e.isRootless(ctx); rootless || err != nil {
+		return nil, err
+	}
+	list, err := e.containers(ctx)
+	targets := map[netip.Addr]docker.Target{}
+	for _, c := range append(list, e.mesh.Load().atEntrance()) {
+		target := c.target()
+		closed.apply(c.id, target.Published)
+		for _, address := range c.addresses {
+			if len(target.Published)+len(target.Routed) > 0 {
+				targets[address] = target
 			}
 		}
 	}
 	return targets, err
+}
+
+// target judges all the ports together, since a label may name one of either kind.
+func (c running) target() (t docker.Target) {
+	c.Ports = slices.Concat(c.Ports, c.routed)
+	for _, p := range c.AskedPorts() {
+		if slices.ContainsFunc(c.routed, func(r docker.Port) bool { return r.Target == p.Target() && api.Protocol(r.Protocol) == p.Protocol }) {
+			t.Routed = append(t.Routed, p)
+		} else {
+			t.Published = append(t.Published, p)
+		}
+	}
+	return t
 }
