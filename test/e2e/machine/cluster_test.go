@@ -84,7 +84,7 @@ func TestACluster(t *testing.T) {
 		first.Await("msg=ready")
 		g.servers.Run("sh", "-ec", berth+" apply -f - <<END\n"+ranges.text+"END")
 		join := section(t, "production.md", "More hosts", 1)[0]
-		join.text = strings.Replace(join.text, "LINE", g.servers.Run("sh", "-c", berth+" invite 2>/dev/null"), 1)
+		join.text = strings.Replace(join.text, "LINE", strings.TrimSpace(g.servers.Run("sh", "-c", berth+" invite 2>/dev/null")), 1)
 		g.follow(t, join)
 		g.run(t, "systemctl restart berth; berth claim db --port db,host=7160 --wait")
 		g.run(t, "systemctl disable --now berth; berth firewall remove; rm -rf /var/lib/berth/* /var/cache/berth/* /run/berth/*")
