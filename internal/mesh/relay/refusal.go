@@ -11,16 +11,18 @@ import (
 
 var errSilent = errors.New("it sent no response")
 
-// reason is why a server did not take a stream that another may take.
+// reason is why a server did not take a stream. Another may, whatever the reason: a server that is
+// cut off from the others knows no new token, and rejects it as it does a wrong one.
 type reason string
 
 const (
 	full        reason = "full"
 	unavailable reason = "unavailable"
 	silent      reason = "silent"
+	// rejected is any other status.
+	rejected reason = "rejected"
 )
 
-// reasonOf returns "" for an error that is not worth another server.
 func reasonOf(err error) reason {
 	switch code := status.Code(err); {
 	case errors.Is(err, errSilent):
@@ -31,7 +33,7 @@ func reasonOf(err error) reason {
 	case code == codes.ResourceExhausted && !strings.Contains(err.Error(), "larger than max"):
 		return full
 	}
-	return ""
+	return rejected
 }
 
 func refusedToken(err error) bool {

@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,8 +33,9 @@ type search struct {
 func (r *Relay) seat(ctx context.Context, st *stream) (*link, error) {
 	s := &search{relay: r, stream: st, patience: r.cfg.Timing.Patience, silentOn: map[*connection]bool{}}
 	for round, began := 0, time.Now(); ; round++ {
-		if l, final := s.round(ctx); l != nil || final != nil {
-			return l, final
+		// After the first round, a load balancer has had its chance to pick another server.
+		if l, verdict := s.round(ctx); l != nil || verdict != nil && s.mayConnect {
+			return l, verdict
 		}
 		s.mayConnect = true
 		if len(s.silentOn) > 0 {
@@ -63,13 +65,13 @@ func (s *search) whyNone() error {
 	}
 }
 
-// round asks each server. A final error is one that another server would give too.
-func (s *search) round(ctx context.Context) (l *link, final error) {
+// round asks each server. If all reject the stream, the verdict is the first one's.
+func (s *search) round(ctx context.Context) (l *link, verdict error) {
 	r, tried, triedConnections := s.relay, map[*server]bool{}, s.silentOn
 	s.silentOn = map[*connection]bool{}
-	// Silence and Unavailable may be about this proxy alone, as when Consul cannot
-	// render its configuration. They are a server's fault only if another has an answer.
-	suspects := map[*server]error{}
+	// A failure may be about this proxy alone, as when its token is wrong, or Consul cannot
+	// render its configuration. It is a server's fault only if another has an answer.
+	suspects, undecided := map[*server]error{}, false
 	for to := r.pool.place(s.stream, tried); to != nil; to = r.pool.place(s.stream, tried) {
 		l, err := s.ask(ctx, to, triedConnections)
 		if l != nil {
@@ -83,16 +85,19 @@ func (s *search) round(ctx context.Context) (l *link, final error) {
 			continue
 		}
 		s.last = &refusal{to.name, err}
-		switch reason := reasonOf(err); {
-		case reason == "" || ctx.Err() != nil:
-			return nil, err
-		case reason == full:
+		if ctx.Err() != nil {
+			return nil, nil
+		}
+		if verdict, undecided = cmp.Or(verdict, err), undecided || reasonOf(err) != rejected; reasonOf(err) == full {
 			r.blame(to, err)
-		default:
+		} else {
 			suspects[to] = err
 		}
 	}
-	return nil, nil
+	if undecided {
+		return nil, nil
+	}
+	return nil, verdict
 }
 
 // ask tries the connections to one address. Both results are nil if there was none to try.
@@ -113,11 +118,11 @@ func (s *search) ask(ctx context.Context, to *server, tried map[*connection]bool
 		}
 		tried[c] = true
 		l, err = s.stream.dial(ctx, to, c, s.patience, send)
-		reason := reasonOf(err)
-		if reason == silent {
+		wasSilent := errors.Is(err, errSilent)
+		if wasSilent {
 			s.silentOn[c] = true
 		}
-		if added || reason == "" || reason == silent {
+		if added || err == nil || wasSilent {
 			return l, err
 		}
 	}

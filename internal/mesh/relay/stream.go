@@ -156,7 +156,7 @@ func (r *Relay) forward(s *stream, l *link) error {
 	// Consul's Unavailable is about one proxy, and a lost connection is noticed by
 	// itself. A preferred server may be a relay that is moving the stream; if it
 	// is full, it will say so again.
-	if reason := reasonOf(err); (reason == full || told && reason != "") && !l.server.preferred {
+	if reason := reasonOf(err); (reason == full || told && reason != rejected) && !l.server.preferred {
 		r.passOver(l.server, err)
 	}
 	return err

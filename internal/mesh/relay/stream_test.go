@@ -107,13 +107,14 @@ func TestOpeningRequestsAreReplayedInOrderWithTheirMetadata(t *testing.T) {
 	}
 }
 
-func TestSomeErrorsReachTheProxyWithoutASecondTry(t *testing.T) {
+func TestSomeErrorsReachTheProxyAsTheyAre(t *testing.T) {
 	for name, c := range map[string]struct {
 		code    codes.Code
 		respond bool
 	}{
 		"an unknown token":            {code: codes.Unauthenticated},
 		"a token without the right":   {code: codes.PermissionDenied},
+		"a request that none takes":   {code: codes.InvalidArgument},
 		"a drain after some response": {code: codes.ResourceExhausted, respond: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -128,7 +129,7 @@ func TestSomeErrorsReachTheProxyWithoutASecondTry(t *testing.T) {
 			if c.respond {
 				expect(t, s, request("config"))
 			}
-			if _, err := receive(s); status.Code(err) != c.code || status.Convert(err).Message() != "the reason" || arrived.Load() != 1 {
+			if _, err := receive(s); status.Code(err) != c.code || status.Convert(err).Message() != "the reason" || (arrived.Load() == 1) != c.respond {
 				t.Errorf("got %v after %d tries", err, arrived.Load())
 			}
 		})

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"maps"
 	"net"
 	"sync"
 	"time"
@@ -39,6 +40,11 @@ type Consul struct {
 
 	// The datacenter's lock guards the rest.
 	alive, mute bool
+	// store is the agent's own copy of the catalog once it is cut off. Until then it has the datacenter's.
+	store catalog
+	// failure, if set, is its answer to every new stream. Delay comes before any answer.
+	failure error
+	delay   time.Duration
 	// fixedCap is nil while the cap follows the catalog.
 	fixedCap *int
 	// capped holds the streams that count against the cap.
@@ -107,6 +113,26 @@ func (c *Consul) Cap(limit int) { c.dc.change(func() { c.fixedCap = &limit }) }
 
 // Mute has the agent stay silent to new streams, as it does while it waits for a certificate.
 func (c *Consul) Mute(mute bool) { c.dc.change(func() { c.mute = mute }) }
+
+// CutOff keeps the agent from Raft, while gossip still finds it alive. It learns of no later proxy, token or update.
+func (c *Consul) CutOff() { c.dc.change(func() { c.store = maps.Clone(c.dc.catalog) }) }
+
+// Fail has the agent answer every new stream with a status, as it does when it cannot
+// resolve a token (Internal), watch a proxy (Internal, Unknown) or reach a leader (Unavailable).
+func (c *Consul) Fail(code codes.Code) {
+	c.dc.change(func() { c.failure = status.Error(code, "the agent is sick") })
+}
+
+// Delay has the agent wait before it looks at a new stream.
+func (c *Consul) Delay(d time.Duration) { c.dc.change(func() { c.delay = d }) }
+
+// known returns what the agent has of the catalog. The caller holds the datacenter's lock.
+func (c *Consul) known() catalog {
+	if c.store != nil {
+		return c.store
+	}
+	return c.dc.catalog
+}
 
 // Streams returns how many streams are open.
 func (c *Consul) Streams() int {

@@ -35,20 +35,24 @@ type Datacenter struct {
 	// mu also guards the state of every agent.
 	mu      sync.Mutex
 	agents  []*Consul
-	catalog map[string]*registration
+	catalog catalog
 	// changed is closed and replaced whenever a registration changes.
 	changed chan struct{}
 }
 
-// registration is a proxy in the catalog.
+// catalog has the proxies, and with each its token.
+type catalog map[string]registration
+
 type registration struct {
 	node            string
 	broken, revoked bool
+	// updates counts the changes to its configuration.
+	updates int
 }
 
 // NewDatacenter returns one without agents or proxies.
 func NewDatacenter(t testing.TB) *Datacenter {
-	return &Datacenter{Second: time.Second, t: t, catalog: map[string]*registration{}, changed: make(chan struct{})}
+	return &Datacenter{Second: time.Second, t: t, catalog: catalog{}, changed: make(chan struct{})}
 }
 
 func (d *Datacenter) change(f func()) {
@@ -63,26 +67,37 @@ func (d *Datacenter) change(f func()) {
 func (d *Datacenter) Register(node string, n int) {
 	d.change(func() {
 		for range n {
-			d.catalog[ProxyID(len(d.catalog)+1)] = &registration{node: node}
+			d.catalog[ProxyID(len(d.catalog)+1)] = registration{node: node}
 		}
 	})
 }
 
+func (d *Datacenter) edit(proxy string, f func(*registration)) {
+	d.change(func() {
+		r := d.catalog[proxy]
+		f(&r)
+		d.catalog[proxy] = r
+	})
+}
+
+// Update changes a proxy's listener.
+func (d *Datacenter) Update(proxy string) { d.edit(proxy, func(r *registration) { r.updates++ }) }
+
 // Break gives a proxy a configuration that no agent can render.
-func (d *Datacenter) Break(proxy string) { d.change(func() { d.catalog[proxy].broken = true }) }
+func (d *Datacenter) Break(proxy string) { d.edit(proxy, func(r *registration) { r.broken = true }) }
 
 // Revoke deletes a proxy's token.
-func (d *Datacenter) Revoke(proxy string) { d.change(func() { d.catalog[proxy].revoked = true }) }
+func (d *Datacenter) Revoke(proxy string) { d.edit(proxy, func(r *registration) { r.revoked = true }) }
 
-// knows reports whether a token exists. No token at all is the anonymous one. The caller holds d.mu.
-func (d *Datacenter) knows(token string) bool {
+// knows reports whether a token exists. No token at all is the anonymous one.
+func (c catalog) knows(token string) bool {
 	if token == "" || token == AgentToken {
 		return true
 	}
 	var n int
 	_, _ = fmt.Sscanf(token, TokenOf("proxy-%d"), &n) // any other token leaves 0, which no proxy has
-	r := d.catalog[ProxyID(n)]
-	return r != nil && !r.revoked
+	r, found := c[ProxyID(n)]
+	return found && !r.revoked
 }
 
 // fairCap is an even share of the catalog's proxies and a tenth more, rounded up. The caller holds d.mu.

@@ -3,6 +3,7 @@ package relaytest
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"strings"
 
 	discoveryv3 "github.com/envoyproxy/go-control-plane/envoy/service/discovery/v3"
@@ -10,6 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/wait"
 )
 
 // session is one stream at a Consul.
@@ -20,14 +23,16 @@ type session struct {
 	token, proxy, node string
 	// These are by type.
 	asked, sent, acknowledged map[string]bool
+	// has is the version of each that the proxy has, from this stream or an earlier one.
+	has map[string]string
 }
 
 // DeltaAggregatedResources gives a proxy one resource of each type. The
-// listener's version is the agent's name, since it holds the agent's own certificate.
+// listener's version has the agent's name, since it holds the agent's own certificate.
 func (c *Consul) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscoveryService_DeltaAggregatedResourcesServer) error {
 	ctx, end := context.WithCancelCause(stream.Context())
 	defer end(nil)
-	s := &session{agent: c, stream: stream, end: end, asked: map[string]bool{}, sent: map[string]bool{}, acknowledged: map[string]bool{}}
+	s := &session{agent: c, stream: stream, end: end, asked: map[string]bool{}, sent: map[string]bool{}, acknowledged: map[string]bool{}, has: map[string]string{}}
 	s.token = strings.Join(metadata.ValueFromIncomingContext(ctx, "x-consul-token"), ",")
 	req, err := stream.Recv()
 	if err != nil {
@@ -37,6 +42,12 @@ func (c *Consul) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscovery
 	if c.isServer {
 		s.node = cmp.Or(req.GetNode().GetMetadata().GetFields()["node_name"].GetStringValue(), c.Name)
 	}
+	c.dc.mu.Lock()
+	delay := c.delay
+	c.dc.mu.Unlock()
+	if !wait.For(ctx, delay) {
+		return context.Cause(ctx)
+	}
 	if err := s.admit(); err != nil {
 		return err
 	}
@@ -44,12 +55,12 @@ func (c *Consul) DeltaAggregatedResources(stream discoveryv3.AggregatedDiscovery
 	requests := make(chan *discoveryv3.DeltaDiscoveryRequest)
 	go s.read(ctx, requests)
 	for s.note(req); ; {
-		ready, changed, err := s.lookUp()
+		found, changed, err := s.lookUp()
 		if err != nil {
 			return err
 		}
-		if ready {
-			s.respond()
+		if found != nil {
+			s.respond(*found)
 		}
 		select {
 		case req := <-requests:
@@ -84,11 +95,13 @@ func (s *session) admit() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	c.arrived++
-	if !d.knows(s.token) {
+	if c.failure != nil {
+		return c.failure
+	}
+	if !c.known().knows(s.token) {
 		return unknownToken()
 	}
-	r := d.catalog[s.proxy]
-	exempt := s.node == c.Name && r != nil && r.node == c.Name && !d.CapsOwnProxies
+	exempt := s.node == c.Name && c.known()[s.proxy].node == c.Name && !d.CapsOwnProxies
 	if c.isServer && !exempt {
 		if len(c.capped) >= c.limit() {
 			return tooManyStreams()
@@ -106,42 +119,51 @@ func (s *session) leave() {
 	s.agent.open--
 }
 
-// lookUp reports whether the proxy has a configuration. One that is not in the
+// lookUp returns the proxy if it has a configuration. One that is not in the
 // catalog gets no error, since it may yet be registered.
-func (s *session) lookUp() (ready bool, changed <-chan struct{}, err error) {
+func (s *session) lookUp() (_ *registration, changed <-chan struct{}, err error) {
 	d := s.agent.dc
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	switch r := d.catalog[s.proxy]; {
-	case !d.knows(s.token):
-		return false, nil, unknownToken()
-	case r == nil || r.node != s.node || s.agent.mute && len(s.sent) == 0:
-		return false, d.changed, nil
+	r := s.agent.known()[s.proxy]
+	switch {
+	case !s.agent.known().knows(s.token):
+		return nil, nil, unknownToken()
+	case r.node != s.node || s.agent.mute && len(s.sent) == 0:
+		return nil, d.changed, nil
 	case r.broken:
-		return false, nil, status.Error(codes.Unavailable, "failed to generate all xDS resources from the snapshot")
+		return nil, nil, status.Error(codes.Unavailable, "failed to generate all xDS resources from the snapshot")
 	case s.token != TokenOf(s.proxy):
-		return false, nil, status.Error(codes.PermissionDenied, "Permission denied: token lacks permission 'service:write'")
+		return nil, nil, status.Error(codes.PermissionDenied, "Permission denied: token lacks permission 'service:write'")
 	}
-	return true, d.changed, nil
+	return &r, d.changed, nil
 }
 
 func (s *session) note(req *discoveryv3.DeltaDiscoveryRequest) {
+	if !s.asked[req.GetTypeUrl()] {
+		s.has[req.GetTypeUrl()] = req.GetInitialResourceVersions()[s.proxy]
+	}
 	s.asked[req.GetTypeUrl()] = true
 	if req.GetResponseNonce() != "" {
 		s.acknowledged[req.GetTypeUrl()] = true
 	}
 }
 
-// respond holds listeners back until clusters and endpoints are acknowledged.
-func (s *session) respond() {
+// respond holds listeners back until clusters and endpoints are acknowledged. It sends
+// only what the proxy lacks, but the first response of a type even if that is empty.
+func (s *session) respond(r registration) {
 	pending := false
 	for _, typeURL := range []string{resource.ClusterType, resource.EndpointType, resource.ListenerType} {
-		if s.asked[typeURL] && !s.sent[typeURL] && (typeURL != resource.ListenerType || !pending) {
-			s.sent[typeURL] = true
-			// A failure shows in Recv too.
-			_ = s.stream.Send(&discoveryv3.DeltaDiscoveryResponse{
-				TypeUrl: typeURL, Nonce: "1", Resources: []*discoveryv3.Resource{{Name: s.proxy, Version: s.agent.Name}},
-			})
+		response, version := &discoveryv3.DeltaDiscoveryResponse{TypeUrl: typeURL, Nonce: "1"}, "1"
+		if typeURL == resource.ListenerType {
+			version = fmt.Sprint(s.agent.Name, " ", r.updates)
+		}
+		if s.has[typeURL] != version {
+			response.Resources = []*discoveryv3.Resource{{Name: s.proxy, Version: version}}
+		}
+		if s.asked[typeURL] && (!s.sent[typeURL] || s.has[typeURL] != version) && (typeURL != resource.ListenerType || !pending) {
+			s.sent[typeURL], s.has[typeURL] = true, version
+			_ = s.stream.Send(response) // a failure shows in Recv too
 		}
 		pending = pending || s.sent[typeURL] && !s.acknowledged[typeURL]
 	}
