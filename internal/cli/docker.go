@@ -14,8 +14,12 @@ import (
 type dockerFlag struct{ engines []*adapter.Engine }
 
 func addDocker(cmd *cobra.Command) *dockerFlag {
+	return addDockerAs(cmd, "claim the ports that this host's containers publish; give another socket, such as Podman's, as --docker=`SOCKET`; repeat it for each engine")
+}
+
+func addDockerAs(cmd *cobra.Command, usage string) *dockerFlag {
 	f := &dockerFlag{}
-	cmd.Flags().Var(f, "docker", "claim the ports that this host's containers publish; give another socket, such as Podman's, as --docker=`SOCKET`; repeat it for each engine")
+	cmd.Flags().Var(f, "docker", usage)
 	cmd.Flags().Lookup("docker").NoOptDefVal = adapter.DefaultSocket
 	return f
 }

@@ -24,19 +24,19 @@ closes what containers publish later. It has no range for SSH. Init changes noth
 		Example: "  sudo berth init >berth.yaml",
 		Args:    cobra.NoArgs,
 	}
-	engines := cmd.Flags().StringArray("docker", []string{adapter.DefaultSocket}, "the `SOCKET` of Docker or Podman; repeat it for each engine")
+	docker := addDockerAs(cmd, "look at the containers of the engine at --docker=`SOCKET`; repeat it for each (default Docker's, if it is there)")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		host, err := lookAtHost()
 		if err != nil {
 			return fmt.Errorf("cannot see what listens on this host: %w", err)
 		}
 		// Without its containers, the file would close what they serve.
-		for _, socket := range *engines {
-			if _, err := os.Stat(socket); err != nil && !cmd.Flags().Changed("docker") {
-				continue
-			}
+		if _, err := os.Stat(adapter.DefaultSocket); err == nil && len(docker.engines) == 0 {
+			_ = docker.Set(adapter.DefaultSocket) // it is a full path
+		}
+		for _, engine := range docker.engines {
 			host.Docker = true
-			if err := lookAtContainers(cmd.Context(), socket, &host); err != nil {
+			if err := lookAtContainers(cmd.Context(), engine, &host); err != nil {
 				return fmt.Errorf("cannot see what containers publish: %w; start Docker or Podman's socket, and run this as root", err)
 			}
 		}
@@ -60,13 +60,9 @@ func lookAtHost() (h draft.Host, err error) {
 	return h, nil
 }
 
-func lookAtContainers(ctx context.Context, socket string, h *draft.Host) error {
+func lookAtContainers(ctx context.Context, engine *adapter.Engine, h *draft.Host) error {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	engine, err := adapter.NewEngine(socket)
-	if err != nil {
-		return err
-	}
 	containers, err := engine.Containers(ctx)
 	h.Containers = append(h.Containers, containers...)
 	return err

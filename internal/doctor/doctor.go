@@ -105,7 +105,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 			f.Fix = "publish that engine's ports in a range with numbers, which is closed from the start; this warning stays while a range has ports: other"
 		}
 	case api.CauseKeptBans:
-		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover --force"
+		f.Severity, f.Fix = Warning, "make each again with berth ban --name NAME, or lift them all with berth nodes recover "+n.Name+" --force"
 	case api.CauseKeptSources:
 		f.Severity, f.Fix = Warning, "run berth apply, and mend what berth sources reports; or give them up with berth nodes recover "+n.Name+" --force"
 	case api.CauseTableUnknown:

@@ -77,15 +77,21 @@ func (h Host) guardOf(r api.Range) firewall.Guard {
 	return firewall.NewRules(h.Node, []api.Range{r}, nil).Guards()[0]
 }
 
-func (h Host) heldIn(r api.Range) (held []heldPort) {
-	for _, c := range h.Claims {
-		held = append(held, heldIn(r.Ports, c, c.Ports)...)
-	}
-	return held
-}
-
 func (s *dropSearch) tryRange(h Host, r api.Range) {
-	held := h.heldIn(r)
+	var held []heldPort
+	for _, c := range h.Claims {
+		for _, p := range h.heldIn(r, c, c.Ports) {
+			if len(p.Allow) == 0 {
+				held = append(held, p)
+			} else {
+				s.tryPorts(fmt.Sprintf("port %q of claim %q", p.Name, c.Name), h.guardOf(r), p.Allow, []heldPort{p})
+			}
+		}
+	}
+	if r.IsOther() {
+		s.tryPorts(fmt.Sprintf("range %q", r.Name), h.guardOf(r), r.Allow, held)
+		return
+	}
 	if !slices.ContainsFunc(held, func(p heldPort) bool { return !p.foreign() }) {
 		if r.ManagedBy.Foreign() && r.ManagedBy != api.ManagedByDocker {
 			s.skip("range %q, whose ports %s may translate", r.Name, r.ManagedBy)
@@ -97,21 +103,25 @@ func (s *dropSearch) tryRange(h Host, r api.Range) {
 }
 
 func (s *dropSearch) tryGrant(h Host, r api.Range, g api.Grant) {
-	i := slices.IndexFunc(h.Claims, g.Covers)
-	if i < 0 {
-		return
+	if i := slices.IndexFunc(h.Claims, g.Covers); i >= 0 {
+		s.tryPorts(fmt.Sprintf("grant %q", g.Name), h.guardOf(r), g.From, h.heldIn(r, h.Claims[i], g.Ports(h.Claims[i])))
 	}
-	held := heldIn(r.Ports, h.Claims[i], g.Ports(h.Claims[i]))
+}
+
+// tryPorts is try for only some ports of a range, with their own sources.
+func (s *dropSearch) tryPorts(subject string, g firewall.Guard, sources []api.Source, held []heldPort) {
 	if len(held) == 0 {
 		return
+	}
+	if names := api.Names(sources); len(names) > 0 {
+		s.skip("callers from %s, which %s allows", strings.Join(names, ", "), subject)
 	}
 	var spans []api.Span
 	for _, p := range held {
 		spans = append(spans, p.Span())
 	}
-	guard := h.guardOf(r)
-	guard.Ports, guard.Sources = api.MergeSpans(spans...), api.Networks(g.From)
-	s.try(fmt.Sprintf("grant %q", g.Name), guard, held)
+	g.Ports, g.Sources = api.MergeSpans(spans...), api.Networks(sources)
+	s.try(subject, g, held)
 }
 
 // try takes callers of the guard's sources to the ports. The subject is what allows them.
@@ -158,8 +168,8 @@ func (s *dropSearch) withoutTranslated(subject string, probes []probe) (kept []p
 		switch {
 		case !p.port.ofDocker():
 			kept = append(kept, p)
-		case to[i].Bridge.IsValid():
-			p.Destination, p.Forwarded, p.bridge = netip.AddrPortFrom(to[i].Container, uint16(p.port.Target())), true, to[i].Bridge
+		case to[i].Container.IsValid():
+			p.Destination, p.Forwarded = netip.AddrPortFrom(to[i].Container, uint16(p.port.Target())), true
 			kept = append(kept, p)
 		case to[i].Elsewhere || s.hiddenNAT && p.Source.Is4():
 			translated = true
@@ -179,7 +189,7 @@ type drop struct {
 	foreign.Culprit
 }
 
-// dropsOf returns a drop for each caller that is kept out, and one for each of its forwarded flows, which need a rule each. A caller's probes lie side by side.
+// dropsOf returns a drop for each caller that is kept out. A caller's probes lie side by side.
 func dropsOf(probes []probe) (drops []drop, err error) {
 	rest, err := foreign.DroppedBy(flowsOf(probes))
 	if err != nil {
@@ -194,11 +204,6 @@ func dropsOf(probes []probe) (drops []drop, err error) {
 		i := slices.IndexFunc(rest[:n], func(c foreign.Culprit) bool { return c.Chain != "" })
 		if i >= 0 && (probes[i].port.claimed() || !slices.Contains(rest[:n], foreign.Culprit{})) {
 			drops = append(drops, drop{probes[i], rest[i]})
-			for j := i + 1; j < n; j++ {
-				if probes[j].Forwarded && rest[j].Chain != "" {
-					drops = append(drops, drop{probes[j], rest[j]})
-				}
-			}
 		}
 		probes, rest = probes[n:], rest[n:]
 	}

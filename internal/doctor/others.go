@@ -1,14 +1,12 @@
 package doctor
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/export"
@@ -51,31 +49,16 @@ func (o others) remedy(g firewall.Guard, drops []drop) (name string, commands []
 	case drops[0].Zone != "":
 		return "firewalld", firewalldCommands(g, drops)
 	case !inIPTables:
-	case o.ufw && p.Forwarded:
-		return "ufw", ufwRoutes(g, drops)
 	case o.ufw:
-		return "ufw", export.UFWCommands(g)
+		// A range may have both kinds of port, and Podman translates IPv4 but listens for IPv6.
+		if commands = export.UFWCommands(g); slices.ContainsFunc(drops, func(d drop) bool { return d.Forwarded }) {
+			commands = append(commands, export.UFWForwardCommands(g)...)
+		}
+		return "ufw", commands
 	case o.docker && p.Forwarded:
 		return "Docker's forward policy", []string{iptablesFor(target) + " -I DOCKER-USER -m conntrack --ctstate DNAT -j ACCEPT"}
 	}
 	return "", nil
-}
-
-// ufwRoutes opens the way to each dropped port's target. For a container that is its bridge, since its address changes at each start.
-func ufwRoutes(g firewall.Guard, drops []drop) (commands []string) {
-	for _, d := range drops {
-		if !d.Forwarded {
-			continue
-		}
-		target, first := d.Destination.Addr(), api.HostPort(d.Destination.Port())
-		to := cmp.Or(d.bridge, netip.PrefixFrom(target, target.BitLen()))
-		for _, command := range export.UFWRouteCommands(g, to, api.Span{First: first, Last: first + api.HostPort(d.port.Size()-1)}, api.TCPUDP) {
-			if !slices.Contains(commands, command) {
-				commands = append(commands, command)
-			}
-		}
-	}
-	return commands
 }
 
 func iptablesFor(a netip.Addr) string {

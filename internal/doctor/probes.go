@@ -22,10 +22,12 @@ func (p heldPort) ofDocker() bool { return p.claim.ManagedBy == api.ManagedByDoc
 // foreign reports whether another system may translate the port, to who knows where.
 func (p heldPort) foreign() bool { return p.claim.Observed() && !p.ofDocker() }
 
-// heldIn returns those of a claim's ports that are open among the numbers.
-func heldIn(numbers api.Spans, c api.Claim, ports []api.Port) (held []heldPort) {
+// heldIn returns those of a claim's ports that are open in a range.
+func (h Host) heldIn(r api.Range, c api.Claim, ports []api.Port) (held []heldPort) {
 	for _, p := range ports {
-		if numbers.Contains(p.HostPort) && !c.Shut(p) && !p.HostAddress.IsLoopback() {
+		has := func(r api.Range) bool { return r.Ports.Contains(p.HostPort) }
+		isOther := r.IsOther() && c.DockerPublishes() && !slices.ContainsFunc(h.Ranges, has)
+		if (has(r) || isOther) && !c.Shut(p) && !p.HostAddress.IsLoopback() {
 			held = append(held, heldPort{c, p})
 		}
 	}
@@ -48,8 +50,6 @@ func standIns(r api.Range) (held []heldPort) {
 type probe struct {
 	foreign.Flow
 	port heldPort
-	// bridge is the network of the Podman container to which the flow is forwarded, if any.
-	bridge netip.Prefix
 }
 
 // ownAddresses returns the host's addresses, the registered ones first.
@@ -77,7 +77,7 @@ func probesFrom(caller netip.Addr, held []heldPort, g firewall.Guard, own []neti
 			continue
 		}
 		for _, protocol := range p.Protocol.Each() {
-			probes = append(probes, probe{Flow: foreign.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded()}, port: p})
+			probes = append(probes, probe{Flow: foreign.Flow{Protocol: protocol, Source: caller, Destination: netip.AddrPortFrom(addresses[i], number), Forwarded: p.claim.Forwarded(), HostPort: uint16(p.HostPort)}, port: p})
 		}
 	}
 	return probes

@@ -14,6 +14,8 @@ type Flow struct {
 	// Destination is after translation, for a flow that is forwarded.
 	Destination netip.AddrPort
 	Forwarded   bool
+	// HostPort is the port that was called.
+	HostPort uint16
 }
 
 // Culprit is where another firewall drops a flow. It is zero for a flow that gets in.
@@ -28,9 +30,8 @@ type Culprit struct {
 type Translation struct {
 	// Elsewhere is set if the flow gets another destination.
 	Elsewhere bool
-	// Container is that destination if Podman chose it, and Bridge its network.
+	// Container is that destination if Podman chose it.
 	Container netip.Addr
-	Bridge    netip.Prefix
 }
 
 // Zoning has the networks whose callers firewalld may put in different zones.

@@ -29,13 +29,12 @@ func DroppedBy(flows []Flow) ([]Culprit, error) {
 // Translated says which flows to this host another table sends elsewhere, as
 // Docker does with published ports. It reads the rules as [DroppedBy] does.
 func Translated(flows []Flow) ([]Translation, error) {
-	all, attached := make([]Translation, len(flows)), readAttachments()
+	all := make([]Translation, len(flows))
 	err := walkAll(flows, func(i int, chain *nftables.Chain, w *walker) {
 		if chain.Type == nftables.ChainTypeNAT && !all[i].Elsewhere && w.walk(chain.Table, chain.Name, 0) == expr.VerdictAccept {
 			all[i].Elsewhere = slices.ContainsFunc(w.last, translates)
 			if isPodmans(chain.Table, w.lastChain) {
 				all[i].Container = translatedTo(w.last)
-				all[i].Bridge = attached.networkOf(all[i].Container)
 			}
 		}
 	})

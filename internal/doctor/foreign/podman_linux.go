@@ -37,13 +37,3 @@ func translatedTo(rule []expr.Any) netip.Addr {
 	address, _ := netip.AddrFromSlice(to)
 	return address.Unmap()
 }
-
-// networkOf returns the network of the host's interface that has an address, or zero.
-func (all attachments) networkOf(a netip.Addr) netip.Prefix {
-	for _, each := range all {
-		if each.network.Contains(a) {
-			return each.network.Masked()
-		}
-	}
-	return netip.Prefix{}
-}

@@ -172,7 +172,13 @@ func (s sample) matches(m *expr.Match) bool {
 		return onPorts(info.SrcPorts, info.DstPorts, info.InvFlags != 0)
 	case *xt.ConntrackMtinfo3:
 		inState := info.StateMask&stateNew != 0 || info.StateMask&stateDNAT != 0 && s.flow.Forwarded
-		return info.MatchFlags&^uint16(xt.ConntrackStateAlias) == uint16(xt.ConntrackState) && inState != (info.InvertFlags != 0)
+		atPort := info.OrigDstPort <= s.flow.HostPort && s.flow.HostPort <= info.OrigDstPortHigh
+		switch xt.ConntrackFlags(info.MatchFlags) &^ xt.ConntrackStateAlias {
+		case xt.ConntrackState:
+			return inState != (info.InvertFlags != 0)
+		case xt.ConntrackState | xt.ConntrackOrigDstPort:
+			return inState && atPort && info.InvertFlags == 0
+		}
 	case *xt.AddrTypeV1:
 		return info.Source == 0 && info.Flags == 0 && info.Dest&uint16(xt.AddrTypeLocal) != 0 && !s.flow.Forwarded
 	case *xt.Unknown:

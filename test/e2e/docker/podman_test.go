@@ -3,6 +3,7 @@
 package docker_test
 
 import (
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -67,7 +68,7 @@ func TestBerthFollowsPodman(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := newSite(t)
-			s.write("berth.yaml", boxes+"  - {name: rest, ports: other, managedBy: docker}\n")
+			s.write("berth.yaml", boxes+"  - {name: rest, ports: other, permit: [any], managedBy: docker}\n")
 			p := s.startPodman(rootless)
 			s.up("--docker=" + p.socket)
 			followsPodman(t, s, p)
@@ -75,11 +76,22 @@ func TestBerthFollowsPodman(t *testing.T) {
 			t.Log("doctor has no advice that is for Docker")
 			s.doctorSays(`docker\.service|daemon\.json|DOCKER-USER`, false)
 			s.doctorSays(`rootless.*other_ports_close_late.*\n.*a range with numbers`, rootless)
+			p.run("podman run -d --name public --label berth.allow=any -p 9001:82 echo 82; podman run -d --name hidden echo 82")
+			s.reaches(s.outside, "tcp 198.51.100.1:9001")
 			s.sh("ufw --force enable")
 			s.isKeptFrom(s.office, "tcp 10.1.0.1:7210")
 			s.obeyDoctor("ufw")
 			s.reaches(s.office, "tcp 10.1.0.1:7210")
+			s.reaches(s.outside, "tcp 198.51.100.1:9001")
 			s.isKeptFrom(s.outside, "tcp 198.51.100.1:7210")
+			if !rootless {
+				t.Log("that advice opens no other container's port")
+				hidden := "tcp " + regexp.MustCompile(`10\.88\.\d+\.\d+`).FindString(p.run("podman inspect -f '{{.NetworkSettings.IPAddress}}' hidden")) + ":82"
+				s.office.Route("10.88.0.0/16", "10.1.0.1")
+				s.isKeptFrom(s.office, hidden)
+				s.sh("ufw disable")
+				s.reaches(s.office, hidden)
+			}
 			p.end("TERM")
 			s.await("berth doctor || true", `asking Podman at .*containers_not_followed.*\n.*podman\.socket`)
 		})

@@ -56,16 +56,21 @@ func ufwCommands(g Range) (commands []string) {
 	return commands
 }
 
-// UFWRouteCommands returns those that let them through to a forwarded target, or its network.
-// Ufw sees a forwarded packet after its translation, so the host port is of no use.
-func UFWRouteCommands(g firewall.Guard, to netip.Prefix, ports api.Span, protocol api.Protocol) (commands []string) {
-	g.Network, g.Ports = to, api.Spans{ports}
+// UFWForwardCommands returns those that let them through to wherever the ports are forwarded. Ufw's own
+// rules see only a packet's target, which other ports may lead to as well. These go by the port that was called.
+func UFWForwardCommands(g firewall.Guard) (commands []string) {
 	for _, o := range openings(Range{Guard: g}) {
-		if o.protocol.Overlaps(protocol) {
-			commands = append(commands, "ufw route allow "+o.ufw(g.Name))
+		rule := fmt.Sprintf("-p %s -m conntrack --ctstate DNAT --ctorigdstport %s -j ACCEPT", o.protocol, strings.Replace(o.ports.String(), "-", ":", 1))
+		if o.from.IsValid() {
+			rule = "-s " + o.from.String() + " " + rule
+		}
+		for _, six := range []string{"", "6"} {
+			if !o.from.IsValid() || o.from.Addr().Is4() == (six == "") {
+				commands = append(commands, fmt.Sprintf("sed -i '/^:ufw%[1]s-before-forward /a -A ufw%[1]s-before-forward %[2]s' /etc/ufw/before%[1]s.rules", six, rule))
+			}
 		}
 	}
-	return commands
+	return append(commands, "ufw reload")
 }
 
 func (o opening) ufw(name string) string {

@@ -130,6 +130,14 @@ func TestAPodsPortsAreClaimedOnceAndPublishedWhileItsMembersAreReady(t *testing.
 	}
 }
 
+func TestAPodWhoseMembersHaveStoppedIsNotReady(t *testing.T) {
+	infra := running{id: "infra", ready: true}
+	infra.Name = "444c4510c765-infra"
+	if got := withoutPodMembers([]running{infra}); got[0].ready {
+		t.Error("it is ready")
+	}
+}
+
 func TestOnlyAddressesThatTheHostRoutesToAreGuarded(t *testing.T) {
 	w := newWorld(t)
 	web, bridged := dockertest.Container("web", 7000), netip.MustParseAddr("172.17.0.2")

@@ -24,18 +24,20 @@ func healthOf(c container.InspectResponse) container.HealthStatus {
 }
 
 // withoutPodMembers leaves a pod's ports to the container that has its network, though
-// Podman shows them on every member. That container is ready only while all the members are.
+// Podman shows them on every member. That container is ready only while all the members that run are,
+// and a pod's infra container, which serves nothing, only while there is one.
 func withoutPodMembers(all []running) (owners []running) {
-	unready := map[string]bool{}
+	unready, shared := map[string]bool{}, map[string]bool{}
 	for _, c := range all {
 		if mode := container.NetworkMode(c.NetworkMode); !mode.IsContainer() {
 			owners = append(owners, c)
-		} else if !c.ready {
-			unready[mode.ConnectedContainer()] = true
+		} else {
+			owner := mode.ConnectedContainer()
+			shared[owner], unready[owner] = true, unready[owner] || !c.ready
 		}
 	}
 	for i, c := range owners {
-		owners[i].ready = c.ready && !unready[c.id]
+		owners[i].ready = c.ready && !unready[c.id] && (shared[c.id] || !strings.HasSuffix(c.Name, "-infra"))
 	}
 	return owners
 }
