@@ -51,6 +51,7 @@ const (
 	CauseCutOff         Cause = "range_cuts_agent_off"
 	CauseOpenedByHand   Cause = "opened_by_hand"
 	CauseForwardStopped Cause = "forward_stopped"
+	CausePodsUnseen     Cause = "pods_unseen"
 	CauseLimitFull      Cause = "limit_full"
 	CauseTableUnknown   Cause = "table_unknown"
 	CauseKeptSources    Cause = "sources_kept"

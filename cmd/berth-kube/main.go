@@ -16,6 +16,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 	runtimelog "sigs.k8s.io/controller-runtime/pkg/log"
@@ -77,6 +78,8 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 		SilenceUsage:  true,
 		RunE:          func(cmd *cobra.Command, _ []string) error { return o.run(cmd.Context()) },
 	}
+	cmd.CompletionOptions.DisableDefaultCmd = true
+	cmd.AddCommand(uninstallCommand(), idleCommand())
 	flags := cmd.Flags()
 	flags.StringVar(&o.connection.Server, "server", "", "Berth's server `URL`s, separated by commas (default $BERTH_SERVER, else "+client.DefaultServer+")")
 	flags.StringVar(&o.connection.CAFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificate (default $BERTH_CA_FILE)")
@@ -87,7 +90,7 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 	flags.StringVar(&o.readerTokenFile, "metrics-token-file", "", "`FILE` with the secret of the reader token \"metrics\" to keep")
 	flags.StringVar(&o.configMap, "config-map", "", "`NAME` of a ConfigMap in --namespace whose key berth.yaml has ranges to keep as PortRanges")
 	flags.BoolVar(&o.requireAgent, "require-agent", false, "give a node capacity, and let a Pod become Ready, only once the node's agent has confirmed the rules; taint a node that lacks its agent")
-	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "kubeconfig `FILE` (default $KUBECONFIG, else ~/.kube/config, else the Pod's service account)")
+	flags.StringVar(&o.kubeconfig, "kubeconfig", "", kubeconfigUsage)
 	flags.StringVar(&o.namespace, "namespace", "", "`NAME` of the adapter's own namespace (default that of its service account, else kube-system)")
 	flags.StringVar(&o.listen, "webhook-listen", ":9443", "`ADDRESS` of the webhooks and /readyz")
 	flags.StringVar(&o.webhookURL, "webhook-url", "", "https `URL` at which the API server reaches the webhooks (default the Service berth-kube)")
@@ -184,14 +187,23 @@ func (o *options) administer(cfg *kube.Config, adapter client.Config) error {
 	return err
 }
 
-func (o *options) serve(ctx context.Context, cfg kube.Config) (err error) {
+const kubeconfigUsage = "kubeconfig `FILE` (default $KUBECONFIG, else ~/.kube/config, else the Pod's service account)"
+
+func (o *options) cluster() (*rest.Config, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = o.kubeconfig
-	cfg.Kubernetes, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
+	cluster, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{}).ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
-		return errors.New("found no Kubernetes cluster; give --kubeconfig, or run in a Pod")
+		return nil, errors.New("found no Kubernetes cluster; give --kubeconfig, or run in a Pod")
 	} else if err != nil {
-		return fmt.Errorf("reading the kubeconfig: %w", err)
+		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
+	}
+	return cluster, nil
+}
+
+func (o *options) serve(ctx context.Context, cfg kube.Config) (err error) {
+	if cfg.Kubernetes, err = o.cluster(); err != nil {
+		return err
 	}
 	if cfg.WebhookURL == nil && os.Getenv("KUBERNETES_SERVICE_HOST") == "" {
 		return errors.New("outside the cluster, the API server cannot reach the webhooks through a Service, and would bind no Pod; give --webhook-url")

@@ -92,32 +92,7 @@ the node's description stays as it is registered.`,
 		}
 		return run(cmd, args)
 	}
-	cmd.AddCommand(agentForgetCommand())
-	return cmd
-}
-
-func agentForgetCommand() *cobra.Command {
-	var node, dataDir string
-	cmd := &cobra.Command{
-		Use:   "forget",
-		Short: "Let this node's stopped agent move to another cluster",
-		Long: `An agent takes another cluster's data for a loss: it keeps its rules, and
-reports its claims there. After this command it follows the next servers that
-it reaches, and drops the ranges and claims that they do not have. Stop the
-agent and the node's workloads first. The rules stay until it starts again.`,
-		Example: "  berth agent forget --node edge-1",
-		Args:    cobra.NoArgs,
-	}
-	cmd.Flags().StringVar(&node, "node", "", "the node's `NAME` (default the host's name)")
-	cmd.Flags().StringVar(&dataDir, "data", "", "the agent's `DIR`, if it was given one")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		node = cmp.Or(node, agent.DefaultNodeName())
-		if err := agent.Forget(node, cmp.Or(dataDir, defaultAgentDir(node))); err != nil {
-			return err
-		}
-		fmt.Fprintf(cmd.OutOrStdout(), "the agent of node %s will follow the next cluster that it reaches\n", node)
-		return nil
-	}
+	cmd.AddCommand(agentReadyCommand(), agentForgetCommand(), agentRetireCommand())
 	return cmd
 }
 

@@ -95,6 +95,8 @@ func condition(n api.Node, e api.Condition) []Finding {
 		f.Fix = "mend the range; they close by themselves, or at once with: berth firewall open --for 0"
 	case api.CauseForwardStopped:
 		f.Fix = "run berth doctor on that node; remove NOTRACK rules on those ports, and let translated flows through its other firewalls. For Docker's nftables backend, see docs/firewall.md"
+	case api.CausePodsUnseen:
+		f.Fix = "point the agent's --cni-results, or agent.cniResults in the chart, at the container runtime's CNI results"
 	case api.CauseLimitFull:
 		f.Severity, f.Fix = Warning, "sources are probably forged; filter the flood ahead of the node"
 	case api.CauseKernelLacks:

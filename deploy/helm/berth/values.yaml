@@ -40,6 +40,14 @@ metrics:
   serviceMonitor: {enabled: false, interval: 30s, labels: {}}
   prometheusRule: {enabled: false, labels: {}}
 
+uninstall:
+  # An uninstall ends each node's forwards. With false it also removes the ranges'
+  # rules, which opens their ports to anyone. Upgrade with this before you uninstall.
+  keepGuards: true
+  # Let "helm template" render the hooks that do this. Set it only for a tool that
+  # runs post-delete hooks as such, as Argo CD does.
+  inTemplate: false
+
 logLevel: info
 logFormat: text
 
@@ -129,6 +137,9 @@ agent:
   # Where the container runtime records which Pod has which address. With "", a
   # port may lead to another Pod while the server or berth-kube is down.
   cniResults: /var/lib/cni/results
+  # How many agents an upgrade replaces at a time: a number, or one such as 10%.
+  # It stops at those that do not become ready.
+  maxUnavailable: 1
   metricsPort: 4782
   # Where an agent keeps its node's last state, for a reboot or a restore.
   dataDir: /var/lib/berth/agent

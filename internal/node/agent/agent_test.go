@@ -31,6 +31,7 @@ import (
 // memory. The real kernel's tests are in test/e2e/firewall.
 type running struct {
 	t     *testing.T
+	agent *agent
 	ready chan struct{}
 	stop  func()
 	// host is as the agent found it.
@@ -130,7 +131,7 @@ func startOn(t *testing.T, cfg Config, h host) *running {
 	r := &running{t: t, ready: make(chan struct{}), host: h}
 	cfg.Node, cfg.Log, cfg.Ready = cmp.Or(cfg.Node, "n1"), slog.New(slog.NewTextHandler(r, nil)), func() { close(r.ready) }
 	a := newAgent(cfg)
-	a.kernel, a.journal.runPath = r, filepath.Join(h.runDir, "state.jsonl")
+	r.agent, a.kernel, a.journal.runPath = a, r, filepath.Join(h.runDir, "state.jsonl")
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() { done <- a.run(ctx) }()

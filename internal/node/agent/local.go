@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -20,6 +21,8 @@ type Local struct {
 	CAFile  string   `json:"caFile,omitempty"`
 	// Relay is the address of the agent's xDS relay, if it has one.
 	Relay string `json:"relay,omitempty"`
+	// Unready says why the agent does not do its whole job, if it does not.
+	Unready string `json:"unready,omitempty"`
 }
 
 // ReadLocal describes the agent that runs in this network namespace. It
@@ -73,14 +76,15 @@ func (a *agent) announce(ctx context.Context) {
 	}
 	var file *os.File
 	for {
-		told := local.Servers
+		told := local
+		local.Unready = a.unready()
 		if local.Servers = a.LocalServers; local.Servers == nil {
 			local.Servers = a.Client.Servers()
 		}
-		if _, kept := readLocal(path); !kept || file != nil && !slices.Equal(told, local.Servers) {
-			_ = file.Close() // nil at first
-			var err error
-			file, err = writeLocal(path, local)
+		if _, kept := readLocal(path); !kept || file != nil && (!slices.Equal(told.Servers, local.Servers) || told.Unready != local.Unready) {
+			next, err := writeLocal(path, local)
+			_ = file.Close() // only now, so that there is a sign of life throughout; nil at first
+			file = next
 			a.complain("cannot tell local commands about this agent; give them --node, or set BERTH_RUN_DIR", err)
 		}
 		if !wait.For(ctx, surveyInterval) {
@@ -93,6 +97,23 @@ func (a *agent) announce(ctx context.Context) {
 		}
 		_ = file.Close()
 	}
+}
+
+// unready gives [Local.Unready]. Losing the servers is no reason once they have been
+// reached: Kubernetes replaces all Pods of a DaemonSet at once that are not ready.
+func (a *agent) unready() string {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	_, unseen := a.unseenPods()
+	switch frozen := a.known.Frozen.Ranges.Names(); {
+	case a.problem != "":
+		return "it cannot apply its rules: " + a.problem
+	case a.reached.IsZero():
+		return "no server has taken its heartbeat yet; see its log"
+	case len(frozen) > 0:
+		return fmt.Sprintf("it keeps ranges %v, which the servers have lost or loosened, so its node takes no claims; see its log", frozen)
+	}
+	return unseen
 }
 
 // writeLocal returns the file open and locked. The lock is the sign of life.

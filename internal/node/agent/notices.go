@@ -68,6 +68,8 @@ func (r *reporter) notices() (all []api.Notice) {
 	}
 	add(api.CauseKernelLacks, lost, "%s", strings.Join(losses, "; "))
 	add(api.CauseForwardStopped, r.health.Stopped, "callers are let in at %s, but not forwarded: something else on the host drops them, keeps them from connection tracking, or does not route them", r.health.Stopped)
+	closed, reason := r.unseenPods()
+	add(api.CausePodsUnseen, bothProtocols(closed), "%s", reason)
 	add(api.CauseLimitFull, bothProtocols(full), "range %s has more callers than perSource can count, so new ones get in without a limit", strings.Join(fullRanges, ", "))
 	add(api.CauseMachinery, bothProtocols(union(machinery)), "the host's own machinery listens in a range, and is not filtered: %s", strings.Join(names, ", "))
 	return all

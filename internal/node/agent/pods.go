@@ -24,6 +24,8 @@ type podCheck struct {
 	pods podsByAddress
 	// withheld names the claims that are kept out of the rules.
 	withheld map[string]bool
+	// proven is set once the CNI results have borne out a claim, which shows that they are the right ones.
+	proven bool
 }
 
 // misleads reports whether a claim would forward to an address that is not its Pod's.
@@ -47,10 +49,27 @@ func (p *podCheck) filter(removed, put []api.Claim) (out, in []api.Claim) {
 		if p.misleads(c) {
 			p.withheld[c.Name] = true
 			c = twinsOnly(c)
+		} else if c.Forwarded() && c.Labels[api.ObjectUIDLabel] != "" {
+			p.proven = true
 		}
 		in = append(in, c)
 	}
 	return removed, in
+}
+
+// unseenPods returns the closed ports, and a reason, if the CNI results may be the wrong ones. The caller holds a.mu.
+func (a *agent) unseenPods() (closed api.Spans, reason string) {
+	if a.podCheck.proven || len(a.podCheck.withheld) == 0 {
+		return nil, ""
+	}
+	for name := range a.podCheck.withheld {
+		for _, p := range a.known.View.Claims[name].Ports {
+			if p.HostPort != 0 {
+				closed = append(closed, p.Span())
+			}
+		}
+	}
+	return api.MergeSpans(closed...), "the CNI results give no Pod or allocation the address that its claim has, so none of their ports is forwarded"
 }
 
 func twinsOnly(c api.Claim) api.Claim {

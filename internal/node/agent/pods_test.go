@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/testkit/lab"
 )
 
 // giveAddress writes the file that a container runtime would.
@@ -91,4 +92,34 @@ func TestAWithheldForwardKeepsItsTwinShut(t *testing.T) {
 			t.Errorf("%d: %s", port, v)
 		}
 	}
+}
+
+func TestAnAgentThatFindsNoneOfItsPodsIsNotReady(t *testing.T) {
+	t.Parallel()
+	s, cfg := cluster(t)
+	cfg.CNIResults, cfg.DataDir = t.TempDir(), t.TempDir()
+	r := start(t, cfg).awaitReady()
+	unready := func(why string) {
+		t.Helper()
+		lab.Eventually(t, "the agent to say: "+why, func() error {
+			if got := r.agent.unready(); !strings.HasPrefix(got, why) || why == "" && got != "" {
+				return fmt.Errorf("it says %q", got)
+			}
+			return nil
+		})
+	}
+	unready("")
+	must(s.Client.PutClaim(t.Context(), api.Claim{Name: "a", Node: "n1", Labels: api.Labels{api.ObjectUIDLabel: "first"}, TargetAddress: ip("10.244.0.2"), Ports: []api.Port{{HostPort: 17000}}}))(t)
+	unready("the CNI results give no Pod")
+	file := giveAddress(t, cfg.CNIResults, "first", "10.244.0.2", time.Now())
+	unready("")
+
+	// Neither an outage nor a Pod that ends during it is the agent's fault.
+	s.Stop()
+	check(t, os.Remove(file))
+	r.decides(17000, firewall.ReasonUnclaimed)
+	unready("")
+	r.stop()
+	r = start(t, cfg)
+	unready("no server has taken its heartbeat")
 }

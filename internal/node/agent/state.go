@@ -105,8 +105,15 @@ func Forget(node, dataDir string) error {
 	if local, running := ReadLocal(); running && local.Node == node {
 		return fmt.Errorf("the agent of node %s is running; stop it first", node)
 	}
+	if err := checkDataDir(dataDir); err != nil {
+		return err
+	}
+	return writeJSON(filepath.Join(dataDir, stateFile), state{Format: stateFormat, State: replica.State{Node: api.Node{Name: node}, Forgotten: true}})
+}
+
+func checkDataDir(dataDir string) error {
 	if _, err := os.Stat(dataDir); err != nil {
 		return fmt.Errorf("the agent's data directory: %w; give the agent's own --node and --data", err)
 	}
-	return writeJSON(filepath.Join(dataDir, stateFile), state{Format: stateFormat, State: replica.State{Node: api.Node{Name: node}, Forgotten: true}})
+	return nil
 }

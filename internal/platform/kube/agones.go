@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/berth/berth/api"
@@ -81,13 +82,43 @@ func (p GameServerPort) rangeIn(ranges ports.Ranges, namespace string) (api.Rang
 	case p.policy() == policyNone:
 		return api.Range{}, nil
 	case p.policy() == policyStatic:
-		return api.Range{}, checkHostPort(ranges, api.Port{HostPort: p.HostPort, Protocol: protocol}, namespace)
+		fixed := api.Port{HostPort: p.HostPort, Protocol: protocol}
+		if _, wrong := p.Confine(ranges, fixed); wrong != nil {
+			return api.Range{}, model.OutsideRange.Errorf("%w; choose a number of that range, or name the range that has it", wrong)
+		}
+		return api.Range{}, checkHostPort(ranges, fixed, namespace)
 	case r.ManagedBy == api.ManagedByAgones:
 		return r, cmp.Or(err, checkNamespace(r, namespace))
 	case name == api.DefaultRange:
 		return api.Range{}, nil
 	}
 	return api.Range{}, model.RangeForbidden.Errorf("%s picks the numbers of range %q, not Agones; %s", r.ManagedBy, name, choices(ranges, namespace, api.ManagedByAgones))
+}
+
+// Confine takes the port that an entry has got. If its number is not of the range that
+// the entry names, it says so, and lets in only the sources that both ranges allow.
+func (p GameServerPort) Confine(ranges ports.Ranges, got api.Port) (api.Port, error) {
+	name := cmp.Or(p.Range, api.DefaultRange)
+	named, known := ranges.Named(name)
+	// Agones fills the name "default" in, also where it picks no number.
+	unnamed := name == api.DefaultRange && (p.policy() == policyStatic || named.ManagedBy != api.ManagedByAgones)
+	if !known || unnamed || got.HostPort == 0 || ports.Has(named, got) {
+		return got, nil
+	}
+	wrong := fmt.Errorf("it names range %q (%s), which does not have %d/%s", name, named.Ports, got.HostPort, got.Protocol)
+	around := ranges.Around(got)
+	if len(around) == 0 {
+		return got, wrong
+	}
+	for _, r := range around {
+		named.Allow = ports.CommonSources(named, r)
+		named.Allow = ports.CommonSources(named, api.Range{Allow: r.Permitted()})
+	}
+	got.Allow = slices.Compact(slices.Sorted(slices.Values(named.Allow)))
+	if len(got.Allow) == 0 || len(around) > 1 {
+		got.Allow = []api.Source{api.NoSource}
+	}
+	return got, fmt.Errorf("%w: that is in range %q", wrong, around[0].Name)
 }
 
 // declaredGameServerPort is an entry that is well formed, and the port that it declares.

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -30,6 +31,51 @@ func TestAgonesRangesAreChecked(t *testing.T) {
 		}
 		if !strings.HasPrefix(got, want) {
 			t.Errorf("%+v: %s", port, got)
+		}
+	}
+}
+
+func studioRanges() ports.Ranges {
+	return ports.Ranges{
+		{Name: "game", Ports: api.Spans{{First: 7000, Last: 7099}}, ManagedBy: api.ManagedByAgones, Allow: []api.Source{api.AnySource}},
+		{Name: "tools", Ports: api.Spans{{First: 7100, Last: 7199}}, ManagedBy: api.ManagedByAgones, Allow: []api.Source{"10.1.0.0/24"}},
+		{Name: "ops", Ports: api.Spans{{First: 7200, Last: 7299}}, ManagedBy: api.ManagedByAgones, Allow: []api.Source{"10.2.0.0/24"}},
+		{Name: "own", Ports: api.Spans{{First: 9000, Last: 9099}}, ManagedBy: api.ManagedByBerth},
+	}
+}
+
+func TestANumberOfAnotherRangeGetsTheSourcesOfBoth(t *testing.T) {
+	for _, c := range []struct {
+		entry  GameServerPort
+		number api.HostPort
+		want   string
+	}{
+		{GameServerPort{Range: "tools"}, 7100, "[] false"},
+		{GameServerPort{Range: "tools"}, 7050, "[10.1.0.0/24] true"},
+		{GameServerPort{Range: "game"}, 7150, "[10.1.0.0/24] true"},
+		{GameServerPort{Range: "ops"}, 7150, "[none] true"},
+		{GameServerPort{Range: "tools"}, 6000, "[] true"},
+		{GameServerPort{Range: "default", PortPolicy: "Static"}, 7050, "[] false"},
+	} {
+		got, wrong := c.entry.Confine(studioRanges(), api.Port{HostPort: c.number, Protocol: api.TCP})
+		if text := fmt.Sprint(got.Allow, wrong != nil); text != c.want {
+			t.Errorf("%d in %s: %s (%v), want %s", c.number, c.entry.Range, text, wrong, c.want)
+		}
+	}
+}
+
+func TestAgonesRangesAreCompared(t *testing.T) {
+	for want, edit := range map[string]func(AgonesRanges){
+		"map[]":                                func(AgonesRanges) {},
+		`map[tools:range "tools" is 7050-7199`: func(a AgonesRanges) { a["tools"] = api.Span{First: 7050, Last: 7199} },
+		`map[ops:the running Agones has no range`: func(a AgonesRanges) { delete(a, "ops") },
+		`"voice" (6000-6009) that Berth lacks`:    func(a AgonesRanges) { a["voice"] = api.Span{First: 6000, Last: 6009} },
+		`map[own:the running Agones picks`:        func(a AgonesRanges) { a["default"] = api.Span{First: 8000, Last: 9000} },
+	} {
+		theirs := AgonesRanges{"default": {First: 8000, Last: 8999}, "game": {First: 7000, Last: 7099}, "tools": {First: 7100, Last: 7199}, "ops": {First: 7200, Last: 7299}}
+		edit(theirs)
+		if got := fmt.Sprint(theirs.Compare(studioRanges())); !strings.Contains(got, want) {
+			t.Errorf("got %s, want %s", got, want)
 		}
 	}
 }

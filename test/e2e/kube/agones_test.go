@@ -3,10 +3,14 @@
 package kube_test
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/testkit/lab"
 )
 
 const fleet = `
@@ -40,6 +44,8 @@ func (s *site) testAgones(t *testing.T, in inputs) {
 	refused(t, err, `port "default": there is no range "gmae"; namespace `+namespace+` may use: game, tools`)
 	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: life", 1), create)
 	refused(t, err, `berth picks the numbers of range "life", not Agones`)
+	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: tools, portPolicy: Static, hostPort: 7050", 1), create)
+	refused(t, err, `it names range "tools" (7100-7199), which does not have 7050/udp`)
 	s.run(t, fleet+"---\n"+manifest, create)
 	_, err = s.try(t, strings.Replace(fleet, "range: game", "range: gone", 1), "kubectl -n "+namespace+" replace -f -")
 	refused(t, err, `there is no range "gone"`)
@@ -60,4 +66,34 @@ func (s *site) testAgones(t *testing.T, in inputs) {
 	s.awaitEvent(t, namespace, "arena", "9000 is in none of Berth's ranges")
 	s.run(t, "", "kubectl -n "+namespace+" delete gameserver arena")
 	s.awaitClaims(t, namespace)
+}
+
+// agonesController has the variables that Agones's chart gives its controller.
+const agonesController = `
+apiVersion: v1
+kind: Pod
+metadata: {name: agones-controller, labels: {agones.dev/role: controller}}
+spec:
+  containers:
+    - name: controller
+      image: none
+      env:
+        - {name: MIN_PORT, value: "15000"}
+        - {name: MAX_PORT, value: "15999"}
+        - {name: ADDITIONAL_PORT_RANGES, value: '{"game":[7000,7099],"tools":[7100,7199],"voice":[7350,7399]}'}
+`
+
+func (s *site) testAgonesDiffers(t *testing.T) {
+	s.applyRange(t, "voice", "ports: 7300-7399, managedBy: agones", "Applied")
+	s.run(t, agonesController, "kubectl -n default create -f -")
+	s.setStatus(t, newPod("default", "agones-controller"), "10.244.0.9", corev1.ConditionTrue)
+	const difference = `range "voice" is 7350-7399 in the running Agones, and 7300-7399 in Berth`
+	s.awaitVerdict(t, "voice", "AgonesDiffers:"+difference)
+	lab.Eventually(t, "doctor to tell", func() error {
+		out, _ := s.Output(s.program, "doctor", "--token-file", filepath.Join(s.dir, "admin.token")) // it fails with a finding
+		return contains(out, difference)
+	})
+	s.applyRange(t, "voice", "ports: 7350-7399, managedBy: agones", "Applied")
+	s.run(t, "", "kubectl -n default delete pod agones-controller --force")
+	s.run(t, "", "kubectl delete portrange voice")
 }

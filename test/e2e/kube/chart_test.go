@@ -51,7 +51,7 @@ func TestChartValuesReachTheirParts(t *testing.T) {
 	for template, want := range map[string]struct{ has, lacks []string }{
 		"server":  {[]string{"team: games", "on-the: server", "topologyKey: zone", "emptyDir"}, []string{"PersistentVolumeClaim", "of-the"}},
 		"kube":    {[]string{"hostNetwork: true", "--webhook-listen=:9444", "containerPort: 9444", "of-the: adapter", "weight: 7", "metrics.token"}, []string{"podAntiAffinity", "component: other", "--require-agent"}},
-		"agent":   {[]string{"on-the: agent", "key: berth.dev/unguarded", "--metrics-listen=:4782", "--cni-results=\n", "path: /run/berth-agent,"}, []string{"/cni-results", "emptyDir"}},
+		"agent":   {[]string{"on-the: agent", "key: berth.dev/unguarded", "--metrics-listen=:4782", "--cni-results=\n", "path: /run/berth-agent,", "type: spc_t", "maxUnavailable: 1,"}, []string{"/cni-results", "emptyDir"}},
 		"metrics": {[]string{"kind: ServiceMonitor", "release: prometheus", "alert: BerthHasNoReadyServer", "name: berth-agent"}, nil},
 	} {
 		out, err := offlineHelm(t, existingSecrets+production, "template", "--show-only", "templates/"+template+".yaml")
@@ -111,6 +111,15 @@ func TestChartWithExistingSecretsRendersTheSameEachTime(t *testing.T) {
 	must(t, equal(first, second))
 }
 
+// Whoever applies the output of "helm template" would retire the agents at once.
+func TestChartRendersTheUninstallOnlyIfAsked(t *testing.T) {
+	for values, has := range map[string]bool{"": false, "uninstall: {inTemplate: true}": true} {
+		out, err := offlineHelm(t, existingSecrets+values, "template")
+		must(t, err)
+		must(t, equal(strings.Contains(out, "berth-uninstall"), has))
+	}
+}
+
 func TestChartRefusesWrongValues(t *testing.T) {
 	for values, why := range map[string]string{
 		"ranges: [{name: a, ports: 1-10}, {name: b, ports: [20, 10-12]}]":                 `range "b" (10-12) overlaps range "a" (1-10)`,
@@ -147,7 +156,9 @@ func (s *site) testUpgrade(t *testing.T) {
 		answer, _ := s.try(t, "", "kubectl auth can-i --as system:serviceaccount:berth:berth-kube "+forbidden) // "no" fails
 		must(t, equal(answer, "no\n"))
 	}
-	s.run(t, "", "helm -n berth uninstall berth")
+	const enforcer = `kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o jsonpath={.items[*].metadata.annotations.admissions\.enforcer/disabled}`
+	must(t, equal(s.run(t, "", enforcer), "true true"))
+	s.run(t, "", "helm -n berth uninstall berth --no-hooks") // no kubelet would run them
 	must(t, equal(s.run(t, "", "kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o name"), ""))
 	s.adapter.Stop()
 	lab.Eventually(t, "the policy to be collected", func() error {

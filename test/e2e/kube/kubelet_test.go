@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -127,10 +128,14 @@ func TestKubelet(t *testing.T) {
 		t.Run("the agent's rights let it see the node's sshd and kubelet", c.testLockOut) &&
 		t.Run("a game displaces no part of Berth", c.testPriority) &&
 		t.Run("a range can guard a GameServer's own address", c.testGameServersOwnAddress) &&
+		t.Run("a GameServer's number of another range gets the stricter sources", c.testMisplacedGameServer) &&
+		t.Run("an agent that finds no Pod fails the upgrade", c.testBlindAgent) &&
 		t.Run("a Pod that is bound without berth-kube starts only with its ports", c.testBoundInAnOutage) &&
 		t.Run("a server without its volume gets everything back", c.testLostVolume) &&
 		t.Run("secrets of the user's own, and an external etcd", c.testOwnSecrets) &&
+		t.Run("every part follows a new CA and new tokens", c.testRenewal) &&
 		t.Run("a port does not lead to the next Pod at its address", c.testReusedAddress) &&
+		t.Run("an uninstall ends the forwards and keeps the guards", c.testUninstall) &&
 		t.Run("a first install removes the startup taint", c.testFirstInstall)
 }
 
@@ -276,14 +281,52 @@ func (c *realNode) testLostVolume(t *testing.T) {
 	c.reach(t, c.allowed, "tcp", c.statusPort, true)
 }
 
+// putSecrets makes the user's own Secrets, or gives them a new CA and new tokens.
+func (c *realNode) putSecrets(t *testing.T) {
+	dir := filepath.Join(c.dir, rand.Text())
+	c.Run(lab.Build(t, "./cmd/berth"), "tls", "init", "--dir", dir, "--host", "berth.berth.svc")
+	for _, secret := range []string{
+		fmt.Sprintf("my-tls --from-file=ca.crt=%s/ca.pem --from-file=tls.crt=%[1]s/server.pem --from-file=tls.key=%[1]s/server-key.pem", dir),
+		fmt.Sprintf("my-tokens --from-literal=admin=a%s --from-literal=kube=k%[1]s --from-literal=agent=n%[1]s", rand.Text()+rand.Text()),
+	} {
+		c.run(t, c.run(t, "", "kubectl -n berth create secret generic --dry-run=client -o yaml "+secret), "kubectl apply -f -")
+	}
+}
+
 func (c *realNode) testOwnSecrets(t *testing.T) {
-	c.Run(lab.Build(t, "./cmd/berth"), "tls", "init", "--dir", c.dir, "--host", "berth.berth.svc")
-	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tls --from-file=ca.crt=%s/ca.pem --from-file=tls.crt=%[1]s/server.pem --from-file=tls.key=%[1]s/server-key.pem", c.dir))
-	c.run(t, "", fmt.Sprintf("kubectl -n berth create secret generic my-tokens --from-literal=admin=a%s --from-literal=kube=k%[1]s --from-literal=agent=n%[1]s", rand.Text()+rand.Text()))
+	c.putSecrets(t)
 	c.upgrade(t, fmt.Sprintf(chartValues, "10.1.0.0/24")+ownSecretsAndEtcd)
 	c.arenaClaim(t)
 	c.reach(t, c.allowed, "tcp", c.statusPort, true)
 	c.reach(t, c.outsider, "tcp", c.statusPort, false)
+}
+
+func (c *realNode) testRenewal(t *testing.T) {
+	const agents = "kubectl -n berth get pods -l app.kubernetes.io/component=agent -o jsonpath={.items[*].status.containerStatuses[*].containerID}"
+	before := c.run(t, "", agents)
+	c.putSecrets(t)
+	// A change to a Pod makes the kubelet refresh its files now, and not within a minute.
+	c.run(t, "", "kubectl -n berth annotate pods --all renewed=true")
+	// Connections that are open would hide a part that keeps the old CA.
+	c.run(t, "", "kubectl -n berth delete pods -l app.kubernetes.io/component=server")
+	values := chartValues + ownSecretsAndEtcd
+	c.upgrade(t, fmt.Sprintf(values, "10.2.0.0/24"))
+	c.reach(t, c.outsider, "tcp", c.statusPort, true)
+	c.upgrade(t, fmt.Sprintf(values, "10.1.0.0/24"))
+	c.reach(t, c.outsider, "tcp", c.statusPort, false)
+	must(t, equal(c.run(t, "", agents), before))
+}
+
+func (c *realNode) testBlindAgent(t *testing.T) {
+	values := fmt.Sprintf(chartValues, "10.1.0.0/24") + "metrics: {enabled: true}"
+	c.run(t, values, "helm -n berth upgrade berth "+chartDir(t)+" -f - --set agent.cniResults=/var/lib/cni/result")
+	c.awaitOutput(t, "kubectl -n berth get events --field-selector reason=Unhealthy", "the CNI results give no Pod")
+	_, err := c.try(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=1s")
+	refused(t, err, "timed out")
+	out, err := c.try(t, "", "helm -n berth test berth --logs")
+	must(t, errors.Join(equal(err != nil, true), contains(out, "agent.cniResults")))
+	c.upgrade(t, values)
+	c.reach(t, c.allowed, "tcp", c.statusPort, true)
 }
 
 func (c *realNode) testReusedAddress(t *testing.T) {
@@ -319,18 +362,38 @@ func (c *realNode) testReusedAddress(t *testing.T) {
 	c.awaitOutput(t, capacity, "[100]")
 }
 
+func (c *realNode) testUninstall(t *testing.T) {
+	c.startArena(t)
+	status, _ := c.arenaClaim(t).Port("status")
+	c.reach(t, c.allowed, "tcp", int(status.HostPort), true)
+	c.run(t, "", "helm -n berth uninstall berth --timeout 2m")
+
+	must(t, equal(answers(c.allowed, "tcp", fmt.Sprint(nodeAddress, ":", status.HostPort), time.Second), false))
+	c.serve(7199)
+	c.reach(t, c.Host, "tcp", 7199, true)
+	c.reach(t, c.outsider, "tcp", 7199, false)
+	must(t, equal(c.run(t, "", "kubectl get portranges -o jsonpath={.items[*].metadata.finalizers}"), ""))
+	must(t, equal(strings.Contains(c.run(t, "", "kubectl get node n1 -o jsonpath={.spec.taints}{.status.capacity}"), "berth.dev"), false))
+	c.awaitOutput(t, "kubectl -n berth get daemonsets,deployments,jobs,clusterroles -l app.kubernetes.io/name=berth -o jsonpath={.items}", "[]")
+	c.run(t, "", "kubectl -n games delete pod arena")
+}
+
+// testFirstInstall has other ranges than the last install, of which the node must remember nothing.
 func (c *realNode) testFirstInstall(t *testing.T) {
-	c.run(t, "", "helm -n berth uninstall berth --cascade foreground --wait")
-	// Helm may return while these are still being deleted.
-	c.awaitOutput(t, "kubectl -n berth get daemonsets,deployments -l app.kubernetes.io/name=berth -o jsonpath={.items}", "[]")
-	c.run(t, "", `kubectl patch portrange game tools --type=merge -p {"metadata":{"finalizers":null}}`)
 	c.run(t, "", "kubectl delete crd portranges.berth.dev")
 	c.run(t, "", "kubectl taint node n1 berth.dev/unguarded:NoSchedule")
-	c.run(t, fmt.Sprintf(chartValues, "10.1.0.0/24"), "helm -n berth install berth "+chartDir(t)+" -f - --set server.persistence.enabled=false --wait --timeout 2m")
+	values := strings.Replace(fmt.Sprintf(chartValues, "10.1.0.0/24"), "7100-7199", "7200-7299", 1)
+	c.run(t, values, "helm -n berth install berth "+chartDir(t)+" -f - --set server.persistence.enabled=false --wait --timeout 2m")
 	c.awaitOutput(t, "kubectl get node n1 -o jsonpath=[{.spec.taints}]", "[]")
 	c.startArena(t)
 	status, _ := c.arenaClaim(t).Port("status")
 	c.reach(t, c.allowed, "tcp", int(status.HostPort), true)
+}
+
+// serve answers at a TCP port of the node itself, for as long as the node is there.
+func (c *realNode) serve(port int) {
+	listener := c.Listen("tcp", fmt.Sprint(":", port))
+	go func() { _ = http.Serve(listener, http.NotFoundHandler()) }()
 }
 
 func (c *realNode) reach(t *testing.T, from *lab.Host, network string, port int, want bool) {

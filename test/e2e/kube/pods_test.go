@@ -58,6 +58,7 @@ func TestSite(t *testing.T) {
 		t.Run("Agones is installed after Berth, with "+in.name+" CRDs", func(t *testing.T) { s.testAgones(t, in) })
 	}
 	t.Run("PortRanges define ranges", s.testPortRanges)
+	t.Run("a PortRange shows where Agones differs", s.testAgonesDiffers)
 	t.Run("a Pod that finds no free block is unschedulable", s.testBlocks)
 	t.Run("a StatefulSet's Pod gets its sticky number back", s.testSticky)
 	t.Run("a restored Berth learns of live Pods", s.testRestore)
@@ -278,6 +279,10 @@ func (s *site) testNodes(t *testing.T) {
 	must(t, err)
 	must(t, equal(fmt.Sprint(node.Address, " ", node.PublicAddress, " ", node.Labels["pool"]), "10.0.0.6 203.0.113.6 edge"))
 
+	// A kubelet that registers again may zero its extended resources.
+	s.run(t, `status: {capacity: {range.berth.dev/life: "0"}, allocatable: {range.berth.dev/life: "0"}}`, "kubectl patch node n6 --subresource=status --type=merge --patch-file /dev/stdin")
+	s.awaitCapacity(t, "n6", "life", "10")
+
 	s.admin("claim", "by-hand", "--node", "n6", "--port", "a,range=edge,count=3")
 	s.awaitCapacity(t, "n6", "edge", "7")
 	_, err = s.berth.Reserve(t.Context(), api.Reservation{Name: "kept", Range: "edge"})
@@ -356,6 +361,7 @@ func (s *site) testCrowd(t *testing.T, leader *lab.Process) {
 
 func (s *site) testOutage(t *testing.T, adapter *lab.Process) {
 	s.installCRDs(t, ownInputs(), "agones-crds.yaml")
+	s.run(t, "", "kubectl apply --server-side -f "+ownInputs().path(t, "", "rollout-crd.yaml"))
 	s.addNamespace(t, "outage", optedIn())
 	s.addNamespace(t, "bystander", nil)
 	missed := s.schedule(t, on("n1", newPod("outage", "missed", "a,range=outage")))
@@ -384,6 +390,7 @@ func (s *site) testOutage(t *testing.T, adapter *lab.Process) {
 		_, err := s.tryCreate(t, pod)
 		refused(t, err, `failed calling webhook "pods.berth.dev"`)
 	}
+	s.testRolloutsInAnOutage(t, "outage")
 	s.remove(t, inRange)
 	must(t, s.patch(t, missed, `{"metadata": {"labels": {"still": "editable"}}}`))
 	s.remove(t, missed)

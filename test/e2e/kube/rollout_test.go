@@ -136,3 +136,13 @@ func (s *site) testPostRenderer(t *testing.T, in inputs) {
 		return err
 	})
 }
+
+// testRolloutsInAnOutage runs while berth-kube is down.
+func (s *site) testRolloutsInAnOutage(t *testing.T, namespace string) {
+	twoNames, apply := ownInputs().manifest(t, "rollout.yaml"), "kubectl -n "+namespace+" apply -f -"
+	oneName, _, _ := strings.Cut(twoNames, "        - name: metrics")
+	s.run(t, oneName, apply)
+	s.run(t, oneName+"        - {name: voice, containerPort: 8080, protocol: UDP}\n", apply)
+	_, err := s.try(t, twoNames, apply)
+	refused(t, err, `failed calling webhook "rollouts.berth.dev"`)
+}

@@ -65,3 +65,31 @@ func (c *realNode) testGameServersOwnAddress(t *testing.T) {
 	c.upgrade(t, strings.Replace(values, agonesRange, "", 1))
 	c.awaitOutput(t, "kubectl get portranges -o jsonpath=[{.items[*].metadata.name}]", "[game tools]")
 }
+
+// misplacedGameServer names a private range, and has a number of a public one.
+const misplacedGameServer = `
+apiVersion: agones.dev/v1
+kind: GameServer
+metadata: {name: misplaced}
+spec: {ports: [{name: debug, range: fleet, portPolicy: Passthrough, protocol: TCP}]}
+status: {state: Ready, nodeName: n1, ports: [{name: debug, port: 7650}]}
+`
+
+func (c *realNode) testMisplacedGameServer(t *testing.T) {
+	values := fmt.Sprintf(chartValues, "10.1.0.0/24")
+	c.upgrade(t, values+fmt.Sprintf(agonesRange, "")+"  - {name: public, ports: 7600-7699, managedBy: agones, allow: [any]}\nmetrics: {enabled: true}")
+	c.awaitOutput(t, "kubectl get portranges fleet public -o jsonpath={.items[*].status.conditions[*].status}", "True True True True")
+	c.serve(7650)
+	c.reach(t, c.outsider, "tcp", 7650, true)
+	c.run(t, misplacedGameServer, "kubectl -n games create -f -")
+	c.reach(t, c.outsider, "tcp", 7650, false)
+	c.reach(t, c.allowed, "tcp", 7650, true)
+	c.awaitEvent(t, "games", "misplaced", `that is in range "public", so it is open to 10.1.0.0/24`)
+	lab.Eventually(t, "doctor to tell", func() error {
+		out, _ := c.try(t, "", inServer+"berth doctor") // it fails with a finding
+		return contains(out, "games/misplaced")
+	})
+	c.run(t, "", "kubectl -n games delete gameserver misplaced")
+	c.upgrade(t, values+"metrics: {enabled: true}")
+	c.awaitOutput(t, "kubectl get portranges -o jsonpath=[{.items[*].metadata.name}]", "[game tools]")
+}

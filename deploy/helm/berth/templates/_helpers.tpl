@@ -146,6 +146,15 @@ securityContext:
             {{- end }}
 {{- end }}
 
+{{/* Where an agent keeps its state on the node. */}}
+{{- define "berth.agentVolumes" -}}
+- name: data
+  hostPath: {path: {{ .Values.agent.dataDir | quote }}, type: DirectoryOrCreate}
+# The state in it must last as long as the kernel's table: across Pods, until a reboot.
+- name: run
+  hostPath: {path: /run/berth-agent, type: DirectoryOrCreate}
+{{- end }}
+
 {{/*
 Finds or makes the secrets, once for all templates, into $.berthSecrets. It
 prints their checksum, which restarts the Pods when they change.

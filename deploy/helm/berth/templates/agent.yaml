@@ -7,7 +7,7 @@ metadata:
 spec:
   updateStrategy:
     # The rules stay while an agent is away. Two on one node would exclude each other.
-    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+    rollingUpdate: {maxUnavailable: {{ .Values.agent.maxUnavailable }}, maxSurge: 0}
   selector:
     matchLabels:
       {{- include "berth.selector" "agent" | nindent 6 }}
@@ -25,6 +25,8 @@ spec:
         # Kubernetes gives an added capability to root only.
         runAsUser: 0
         seccompProfile: {type: RuntimeDefault}
+        # SELinux keeps a container from the CNI's results, and from the node's directories.
+        seLinuxOptions: {type: spc_t}
         # The runtime's profile lets a container look only at its own processes.
         appArmorProfile: {type: Unconfined}
       containers:
@@ -53,6 +55,10 @@ spec:
           ports:
             - {name: metrics, containerPort: {{ .Values.agent.metricsPort }}}
           {{- end }}
+          readinessProbe:
+            exec: {command: [berth, agent, ready]}
+            periodSeconds: 5
+            timeoutSeconds: 10
           resources:
             {{- toYaml .Values.agent.resources | nindent 12 }}
           volumeMounts:
@@ -64,11 +70,7 @@ spec:
             {{- end }}
       volumes:
         {{- include "berth.secretsVolume" (list . (list "agent") (list "ca.crt")) | nindent 8 }}
-        - name: data
-          hostPath: {path: {{ .Values.agent.dataDir | quote }}, type: DirectoryOrCreate}
-        # The state in it must last as long as the kernel's table: across Pods, until a reboot.
-        - name: run
-          hostPath: {path: /run/berth-agent, type: DirectoryOrCreate}
+        {{- include "berth.agentVolumes" . | nindent 8 }}
         {{- with $cniResults }}
         - name: cni-results
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}

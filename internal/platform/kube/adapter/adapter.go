@@ -81,7 +81,10 @@ type Adapter struct {
 	hasAgones  atomic.Bool
 	// confirmed has the last confirmation of each node, by name.
 	confirmed sync.Map
-	portless  portlessPods
+	// portless has the Pods on nodes that cannot get their claim. One that has been Ready stays so.
+	portless troubles
+	// misplaced has the GameServers with a number that is not of the range that they name.
+	misplaced troubles
 	metrics   bindingMetrics
 }
 
@@ -130,6 +133,7 @@ func (a *Adapter) Run(ctx context.Context) error {
 	_, err = a.informers.GetInformer(ctx, &corev1.Namespace{})
 	server := webhookServer{a, cfg.Webhooks, ca}
 	if err := errors.Join(err, a.informers.IndexField(ctx, &corev1.Pod{}, nodeIndex, indexByNode), a.informers.IndexField(ctx, &corev1.Pod{}, markIndex, indexByMark),
+		a.informers.IndexField(ctx, &corev1.Pod{}, agonesIndex, indexAgones),
 		mgr.Add(server), mgr.Add(manager.RunnableFunc(server.keepRegistered)), mgr.Add(a.newKeeper()), a.addControllers(mgr)); err != nil {
 		return err
 	}

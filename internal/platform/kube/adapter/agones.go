@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/manifest/model"
 	"github.com/berth/berth/internal/platform/kube"
+	berthports "github.com/berth/berth/internal/ports"
 )
 
 const (
@@ -73,6 +74,7 @@ func (a *Adapter) reconcileGameServer(ctx context.Context, name types.Namespaced
 		}
 	}
 	if gs.Status.NodeName == "" {
+		a.misplaced.set(name, nil)
 		return 0, err
 	}
 	want, problem := a.gameServerClaim(&gs)
@@ -85,10 +87,12 @@ func (a *Adapter) reconcileGameServer(ctx context.Context, name types.Namespaced
 	return 0, err
 }
 
-// gameServerClaim returns a GameServer's claim, and what is amiss with its ports.
+// gameServerClaim returns a GameServer's claim, and what is amiss with its ports. It notes misplaced ones.
 func (a *Adapter) gameServerClaim(gs *gameServer) (api.Claim, error) {
 	rs, _ := a.mirror.rangesOn(gs.Status.NodeName) // reconcilers wait for a state
-	ports, problem := kube.Observe(rs, gs.ports(), gs.Namespace)
+	ports, misplaced := gs.ports(rs)
+	a.misplaced.set(types.NamespacedName{Namespace: gs.Namespace, Name: gs.Name}, misplaced)
+	ports, problem := kube.Observe(rs, ports, gs.Namespace)
 	claim := a.newClaim(kindGameServer, gs, gs.Status.NodeName, api.ManagedByAgones, ports)
 	claim.Service = serviceOf(gs, gs.Labels[fleetLabel], gs.Name)
 	claim.Ready = new(problem == nil && gs.DeletionTimestamp == nil && slices.Contains([]string{"Ready", "Reserved", "Allocated"}, gs.Status.State))
@@ -98,7 +102,7 @@ func (a *Adapter) gameServerClaim(gs *gameServer) (api.Claim, error) {
 			problem = errors.Join(problem, fmt.Errorf("port %q: %d is in none of Berth's ranges on node %s, so it is not filtered; give Berth the same ranges as Agones", p.Name, p.HostPort, claim.Node))
 		}
 	}
-	return claim, problem
+	return claim, errors.Join(problem, misplaced)
 }
 
 // pod returns what the status tells of the GameServer's Pod: an address for each IP family.
@@ -113,9 +117,9 @@ func (gs *gameServer) pod() *corev1.Pod {
 }
 
 // ports joins the numbers in the status with the protocols in the spec. Agones
-// writes the one list from the other, position by position.
-func (gs *gameServer) ports() []api.Port {
-	var ports []api.Port
+// writes the one list from the other, position by position. The error tells
+// of numbers outside the range that their port names.
+func (gs *gameServer) ports(ranges berthports.Ranges) (ports []api.Port, misplaced error) {
 	for i, status := range gs.Status.Ports[:min(len(gs.Status.Ports), api.MaxClaimPorts)] {
 		at := i
 		if i >= len(gs.Spec.Ports) || gs.Spec.Ports[i].Name != status.Name {
@@ -134,11 +138,17 @@ func (gs *gameServer) ports() []api.Port {
 		if api.CheckShortName("port", p.Name) != nil || slices.ContainsFunc(ports, func(o api.Port) bool { return api.EnvName(o.Name) == api.EnvName(p.Name) }) {
 			p.Name = model.Positional(i)
 		}
-		if err == nil && status.Port != 0 {
-			ports = append(ports, p)
+		if err != nil || status.Port == 0 {
+			continue
+		}
+		if p, err = spec.Confine(ranges, p); len(p.Allow) > 0 {
+			err = fmt.Errorf("%w, so it is open to %s", err, api.Audience(p.Allow))
+		}
+		if ports = append(ports, p); err != nil {
+			misplaced = errors.Join(misplaced, fmt.Errorf("port %q: %w", p.Name, err))
 		}
 	}
-	return ports
+	return ports, misplaced
 }
 
 // checkAgones refuses a GameServer or Fleet that names a range which Agones

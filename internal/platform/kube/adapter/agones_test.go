@@ -19,7 +19,8 @@ func TestGameServerPorts(t *testing.T) {
 		gs.Status.Ports = append(gs.Status.Ports, gameServerStatusPort{p.Name, 7000 + i})
 	}
 	var got []string
-	for _, p := range gs.ports() {
+	ports, _ := gs.ports(nil)
+	for _, p := range ports {
 		got = append(got, fmt.Sprint(p.Name, " ", p.HostPort, ">", p.Target(), "/", p.Protocol))
 	}
 	if want := "game 7000>7000/udp, both 7001>80/tcp+udp, peer 0>7002/udp, port3 7003>7003/tcp"; strings.Join(got, ", ") != want {

@@ -64,7 +64,11 @@ func trimMeta(m metav1.ObjectMeta) metav1.ObjectMeta {
 func trimPod(pod *corev1.Pod) *corev1.Pod {
 	small := &corev1.Pod{ObjectMeta: trimMeta(pod.ObjectMeta), Spec: corev1.PodSpec{NodeName: pod.Spec.NodeName}, Status: corev1.PodStatus{Phase: pod.Status.Phase}}
 	if !usesHostPorts(pod) {
-		small.Labels = nil
+		if isAgonesController(pod) {
+			small.Spec.Containers = []corev1.Container{{Env: agonesVariables(pod)}}
+		} else {
+			small.Labels = nil
+		}
 		return small
 	}
 	small.Annotations = map[string]string{}

@@ -31,7 +31,7 @@ type keeper struct {
 	restored time.Time
 	// pruned is the version of the values by which service policies were last pruned.
 	pruned string
-	// refused names the PortRanges whose specs the last pass did not apply.
+	// refused names the PortRanges whose specs the last pass did not apply, and the ranges that differ from Agones's.
 	refused error
 	// usage is as of counted, and nil if Berth did not answer.
 	usage   []api.Usage
@@ -51,7 +51,7 @@ func (k *keeper) Start(ctx context.Context) error {
 		if err != nil && ctx.Err() == nil {
 			problem = err.Error()
 		}
-		pulse.Beat(ctx, cmp.Or(err, errors.Join(k.refused, k.portless.report())))
+		pulse.Beat(ctx, cmp.Or(err, errors.Join(k.refused, k.objectTroubles())))
 		if problem != "" && problem != last {
 			k.log.Warn("cannot give Berth all the ranges and tokens that the cluster defines", "error", problem)
 		}
@@ -74,7 +74,10 @@ func (k *keeper) pass(ctx context.Context) error {
 	}
 	ranges := k.newRangePass(objects, v)
 	err = ranges.run(ctx)
-	k.refused = ranges.refused()
+	if err == nil {
+		problems = errors.Join(problems, ranges.compare(ctx))
+	}
+	k.refused = errors.Join(ranges.refused(), ranges.differing())
 	problems = errors.Join(problems, ranges.report(ctx, err))
 	if err != nil {
 		return errors.Join(err, problems)

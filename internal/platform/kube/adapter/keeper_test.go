@@ -30,8 +30,8 @@ func TestARangeKeepsThePortsOfAPodWhoseNodeIsDeleted(t *testing.T) {
 	w.put(pod, w.cached, w.stored)
 	must(t, w.berth.DeleteNode(t.Context(), "n1"))
 	w.sync()
-	if _, err := w.reconcilePod(t.Context(), kclient.ObjectKeyFromObject(pod)); !strings.Contains(fmt.Sprint(err), "when the Node is deleted") || w.portless.report() == nil {
-		t.Errorf("got %v, and doctor is told %v", err, w.portless.report())
+	if _, err := w.reconcilePod(t.Context(), kclient.ObjectKeyFromObject(pod)); !strings.Contains(fmt.Sprint(err), "when the Node is deleted") || w.objectTroubles() == nil {
+		t.Errorf("got %v, and doctor is told %v", err, w.objectTroubles())
 	}
 	k := w.newKeeper()
 	for _, c := range []struct {
@@ -74,11 +74,28 @@ func TestAPodWhoseClaimCannotReturnKeepsItsOtherNumbersAndIsReported(t *testing.
 	if got, err := w.bind(t.Context(), w.admitted("other", "other"), "n1", false); api.CodeOf(err) != api.CodeRangeExhausted {
 		t.Errorf("another Pod got %v, %v", got, err)
 	}
-	if got := fmt.Sprint(w.portless.report()); !strings.Contains(got, `games/web: `) || !strings.Contains(got, `no range "gone"`) {
+	if got := fmt.Sprint(w.objectTroubles()); !strings.Contains(got, `games/web: `) || !strings.Contains(got, `no range "gone"`) {
 		t.Errorf("doctor is told %s", got)
 	}
 	w.server.AddRange(t, "gone", "8000-8009")
 	w.reconcile(pod)
 	w.expect("web:7000 web:8000")
-	must(t, w.portless.report())
+	must(t, w.objectTroubles())
+}
+
+func TestARangeThatAnUninstallLeftIsPrunedWithItsPortRange(t *testing.T) {
+	w := newWorld(t)
+	left := &portRange{Spec: []byte(`{"ports": "7000-7009"}`), Status: portRangeStatus{Applied: &api.Range{Name: "game"}}}
+	left.SetGroupVersionKind(portRangeKind())
+	left.Name, left.Labels = "game", map[string]string{valuesLabel: "true"}
+	must(t, w.savePortRange(t.Context(), left))
+	k, none := w.newKeeper(), &values{prune: true}
+	_, err := k.keepValues(t.Context(), none, []*portRange{left})
+	must(t, err)
+	objects, err := k.listPortRanges(t.Context())
+	must(t, err)
+	must(t, k.newRangePass(objects, none).run(t.Context()))
+	if _, err := w.berth.Range(t.Context(), "game"); api.CodeOf(err) != api.CodeNotFound {
+		t.Errorf("looking the range up gave %v", err)
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/berth/berth/api"
@@ -21,6 +22,8 @@ type rangePass struct {
 	have map[string]api.Range
 	// refusals say why an object's spec is not in force, and waits why its deletion is not.
 	refusals, waits map[*portRange]error
+	// differences has, by range, where Agones disagrees with Berth.
+	differences map[string]error
 	// changed is set once the pass has put a range into Berth.
 	changed bool
 }
@@ -45,6 +48,19 @@ func (p *rangePass) refused() (err error) {
 		default:
 			err = fmt.Errorf("%w; nor is %s", err, object.Name)
 		}
+	}
+	return err
+}
+
+// compare looks for differences from Agones in the ranges that Berth now has.
+func (p *rangePass) compare(ctx context.Context) (err error) {
+	p.differences, err = p.compareWithAgones(ctx, slices.Collect(maps.Values(p.have)))
+	return err
+}
+
+func (p *rangePass) differing() (err error) {
+	for _, name := range slices.Sorted(maps.Keys(p.differences)) {
+		err = errors.Join(err, p.differences[name])
 	}
 	return err
 }
@@ -167,12 +183,12 @@ func (p *rangePass) mayDefine(ctx context.Context, object *portRange, want api.R
 }
 
 // own adds the finalizer.
-func (p *rangePass) own(ctx context.Context, object *portRange) error {
+func (k *keeper) own(ctx context.Context, object *portRange) error {
 	if slices.Contains(object.Finalizers, rangeFinalizer) {
 		return nil
 	}
 	object.Finalizers = append(object.Finalizers, rangeFinalizer)
-	return p.savePortRange(ctx, object)
+	return k.savePortRange(ctx, object)
 }
 
 // apply makes all the changes or none. An object gets its finalizer before its

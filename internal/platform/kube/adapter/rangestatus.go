@@ -15,7 +15,7 @@ import (
 
 // The conditions of a PortRange.
 const (
-	// rangeReady is true if Berth has the range as the spec has it.
+	// rangeReady is true if Berth has the range as the spec has it, and Agones does not disagree.
 	rangeReady = "Ready"
 	// rangeEnforced is true if the agents of all its nodes guard the range as the spec has it.
 	rangeEnforced = "Enforced"
@@ -63,6 +63,8 @@ func (p *rangePass) statusOf(object *portRange, failure error) portRangeStatus {
 		set(rangeReady, metav1.ConditionFalse, "DeletionWaits", wait.Error())
 	case refusal != nil:
 		set(rangeReady, metav1.ConditionFalse, refusalReason(refusal), refusal.Error())
+	case applied && p.differences[want.Name] != nil:
+		set(rangeReady, metav1.ConditionFalse, "AgonesDiffers", p.differences[want.Name].Error())
 	case applied:
 		set(rangeReady, metav1.ConditionTrue, "Applied", nodePortNote(want))
 	case failure != nil && object.Generation != object.Status.ObservedGeneration:

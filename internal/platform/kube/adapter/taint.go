@@ -30,10 +30,8 @@ func isJoining(node *corev1.Node, status api.NodeStatus) bool {
 // getsAgent reports whether a Pod of the chart's DaemonSet is on a node. One that
 // the DaemonSet leaves out must not be tainted, since nothing would ever end that.
 func (a *Adapter) getsAgent(ctx context.Context, node *corev1.Node) (bool, error) {
-	var pods corev1.PodList
-	agents := kclient.MatchingLabels{"app.kubernetes.io/name": "berth", "app.kubernetes.io/component": "agent"}
-	err := a.live.List(ctx, &pods, kclient.InNamespace(a.namespace), agents, kclient.MatchingFields{"spec.nodeName": node.Name}, &kclient.ListOptions{Raw: &metav1.ListOptions{ResourceVersion: "0"}})
-	return len(pods.Items) > 0, err
+	pods, err := a.ownPods(ctx, "agent", kclient.MatchingFields{"spec.nodeName": node.Name}, &kclient.ListOptions{Raw: &metav1.ListOptions{ResourceVersion: "0"}})
+	return len(pods) > 0, err
 }
 
 // keepTaint keeps new Pods off a node until its agent has rules, and again once it

@@ -100,13 +100,24 @@ func (k *keeper) keepValues(ctx context.Context, v *values, objects []*portRange
 		switch {
 		case v.lists(object.rangeName()) || !fromValues(object) || object.DeletionTimestamp != nil:
 		case v.prune:
-			err = errors.Join(err, kclient.IgnoreNotFound(k.writer.Delete(ctx, portRangeNamed(object.Name), kclient.Preconditions{UID: &object.UID})))
+			err = errors.Join(err, k.prune(ctx, object))
 		default:
 			delete(object.Labels, valuesLabel)
 			err = errors.Join(err, k.savePortRange(ctx, object))
 		}
 	}
 	return objects, err
+}
+
+// prune deletes a PortRange. One that an uninstall has left gets its finalizer back first, or its range would stay.
+func (k *keeper) prune(ctx context.Context, object *portRange) error {
+	if object.owns() {
+		if err := k.own(ctx, object); err != nil {
+			return err
+		}
+	}
+	err := k.writer.Delete(ctx, portRangeNamed(object.Name), kclient.Preconditions{UID: &object.UID})
+	return kclient.IgnoreNotFound(err)
 }
 
 func (k *keeper) saveRange(ctx context.Context, object *portRange, r api.Range) (err error) {

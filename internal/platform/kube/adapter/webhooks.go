@@ -20,6 +20,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/pki"
+	"github.com/berth/berth/internal/platform/kube"
 	"github.com/berth/berth/internal/ports"
 )
 
@@ -89,6 +90,9 @@ func (a *Adapter) hooks(hasPolicy bool) []hook {
 		hostPorts = `object.spec.?%s.orValue([]).exists(c, c.?ports.orValue([]).exists(p, p.?hostPort.orValue(0) != 0 && (%s)))`
 		altered   = `%s.metadata.?annotations.orValue({}).exists(k, k.contains('berth.dev/') && %[1]s.metadata.?annotations[?k] != %s.metadata.?annotations[?k])`
 		differs   = `oldObject == null || object.%s != oldObject.%[1]s`
+		aliased   = `object.?spec.?template.?metadata.?annotations[?'` + kube.AliasAnnotation + `'].hasValue()`
+		repeats   = `object.?spec.?template.?spec.?%s.orValue([]).exists(c, c.?ports.orValue([]).exists(p, ` +
+			`!c.ports.exists_one(q, q.?containerPort == p.?containerPort && q.?protocol.orValue('TCP') == p.?protocol.orValue('TCP'))))`
 	)
 	either := func(conditions ...string) string { return strings.Join(conditions, " || ") }
 	anyHostPort := func(condition string) string {
@@ -112,7 +116,9 @@ func (a *Adapter) hooks(hasPolicy bool) []hook {
 	}, {
 		name: "rollouts", handle: admitRollout, mutating: true,
 		rules: rules{rule("argoproj.io", "v1alpha1", []string{"rollouts"}, create, update)},
-		when:  either(fmt.Sprintf(differs, "?spec.?template"), fmt.Sprintf(differs, "metadata.?annotations[?'"+corev1.LastAppliedConfigAnnotation+"']")),
+		when: fmt.Sprintf("(%s) && (%s)",
+			either(fmt.Sprintf(differs, "?spec.?template"), fmt.Sprintf(differs, "metadata.?annotations[?'"+corev1.LastAppliedConfigAnnotation+"']")),
+			either(aliased, fmt.Sprintf(repeats, "containers"), fmt.Sprintf(repeats, "initContainers"))),
 	}, {
 		name: "annotations", handle: protectAnnotations,
 		rules: rules{rule("", "v1", []string{"pods"}, update)},
@@ -202,13 +208,19 @@ func (a *Adapter) writeHooks(ctx context.Context, ca *pki.CA, hasPolicy bool) er
 	m := &registration.MutatingWebhookConfiguration{ObjectMeta: metav1.ObjectMeta{Name: ownName}}
 	v := &registration.ValidatingWebhookConfiguration{ObjectMeta: metav1.ObjectMeta{Name: ownName}}
 	err := errors.Join(
-		a.ensure(ctx, v, func() error { v.Webhooks = validating; return nil }),
-		a.ensure(ctx, m, func() error { m.Webhooks = mutating; return nil }),
+		a.ensure(ctx, v, func() error { keepSelectors(&v.ObjectMeta); v.Webhooks = validating; return nil }),
+		a.ensure(ctx, m, func() error { keepSelectors(&m.ObjectMeta); m.Webhooks = mutating; return nil }),
 	)
 	if err != nil {
 		return fmt.Errorf("registering the webhooks: %w", err)
 	}
 	return nil
+}
+
+// keepSelectors tells AKS to leave the webhooks' namespace selectors alone. It would
+// add terms to them, and it and the adapter would undo each other's work without end.
+func keepSelectors(configuration *metav1.ObjectMeta) {
+	metav1.SetMetaDataAnnotation(configuration, "admissions.enforcer/disabled", "true")
 }
 
 // ensure reads an object, edits it, and writes it if that changed it. The chart
