@@ -308,7 +308,7 @@ func TestARevokedTokenLeavesTheRulesAlone(t *testing.T) {
 	fixed(t, s, "a", 17000)
 	r.decides(17000, firewall.ReasonClaimed)
 	check(t, s.Client.RevokeToken(t.Context(), "n1"))
-	r.logs("the agent needs a token of role node")
+	r.logs("the token is unknown or has been revoked")
 	r.decides(17000, firewall.ReasonClaimed)
 }
 

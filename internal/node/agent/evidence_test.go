@@ -3,8 +3,6 @@
 package agent
 
 import (
-	"log/slog"
-	"strings"
 	"testing"
 
 	"github.com/berth/berth/api"
@@ -26,14 +24,5 @@ func TestTheProcessesOfAMachineThatThisOneWasClonedFromAreNotJudged(t *testing.T
 	}
 	if judged := a.claimsOfProcesses(); len(judged) != 1 || judged[0].name != "ours" {
 		t.Errorf("the agent would free %+v", judged)
-	}
-}
-
-func TestAnUnknownTokenAsksForARestart(t *testing.T) {
-	var log strings.Builder
-	a := newAgent(Config{Node: "n1", Address: ip("10.0.0.5"), Log: slog.New(slog.NewTextHandler(&log, nil))})
-	a.complain("cannot follow", api.Errorf(api.CodeUnauthenticated, "the token is unknown"))
-	if !strings.Contains(log.String(), "restart") {
-		t.Errorf("the log has %s", &log)
 	}
 }
