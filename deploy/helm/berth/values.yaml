@@ -60,7 +60,8 @@ tokens:
 tls:
   # With the keys ca.crt, tls.crt and tls.key, valid for berth.NAMESPACE.svc.
   existingSecret: ""
-  # Further host names for the certificate that the chart makes at its install.
+  # Further host names and addresses for the certificate that the chart makes.
+  # A change makes a new one, from the same CA.
   extraHosts: []
 
 server:

@@ -3,12 +3,17 @@
 package kube_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
 	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/berth/berth/internal/config"
+	"github.com/berth/berth/internal/pki"
 	"github.com/berth/berth/internal/testkit/lab"
 )
 
@@ -134,6 +139,7 @@ func TestChartRefusesWrongValues(t *testing.T) {
 		"ranges: [{name: a}]":                                                             "missing property 'ports'",
 		"kube: {hostNetwork: true, webhookPort: 10250}":                                   "is the kubelet's",
 		"metrics: {serviceMonitor: {enabled: true}}":                                      "need metrics.enabled",
+		"tls: {existingSecret: mine, extraHosts: [a.example]}":                            "put those hosts into your own",
 		"server: {replicas: 2}":                                                           "set server.etcd.endpoints",
 	} {
 		out, err := offlineHelm(t, existingSecrets+values, "template")
@@ -150,6 +156,8 @@ func (s *site) testUpgrade(t *testing.T) {
 	s.run(t, externalEtcd, "helm -n berth upgrade berth "+chartDir(t)+" -f -")
 	must(t, equal(s.run(t, "", kept), before))
 
+	s.testExtraHosts(t)
+
 	s.run(t, production, "helm -n berth upgrade berth "+chartDir(t)+" -f - --set metrics.serviceMonitor.enabled=false,metrics.prometheusRule.enabled=false")
 
 	for _, forbidden := range []string{"get secret/berth-tokens -n berth", "create pods -A", "patch pods -A", "create mutatingwebhookconfigurations", "create customresourcedefinitions"} {
@@ -164,4 +172,28 @@ func (s *site) testUpgrade(t *testing.T) {
 	lab.Eventually(t, "the policy to be collected", func() error {
 		return equal(s.run(t, "", "kubectl get validatingadmissionpolicies,validatingadmissionpolicybindings -o name"), "")
 	})
+}
+
+func (s *site) testExtraHosts(t *testing.T) {
+	read := func(key string) []byte {
+		secret, err := s.core.Secrets("berth").Get(t.Context(), "berth-tls", metav1.GetOptions{})
+		must(t, err)
+		return secret.Data[key]
+	}
+	roots, err := pki.ParsePool("ca.crt", read("ca.crt"))
+	must(t, err)
+	upgrade := func(hosts string) *x509.Certificate {
+		s.run(t, "tls: {extraHosts: ["+hosts+"]}", "helm -n berth upgrade berth "+chartDir(t)+" -f -")
+		pair, err := tls.X509KeyPair(read("tls.crt"), read("tls.key"))
+		must(t, err)
+		return pair.Leaf
+	}
+	const hosts = `berth.example.com, 203.0.113.50, "2001:db8::50"`
+	cert := upgrade(hosts)
+	for _, host := range []string{"berth.berth.svc", "berth.example.com", "203.0.113.50", "2001:db8::50"} {
+		_, err := cert.Verify(x509.VerifyOptions{Roots: roots, DNSName: host})
+		must(t, err)
+	}
+	must(t, equal(upgrade(hosts).Equal(cert), true))
+	refused(t, upgrade("").VerifyHostname("berth.example.com"), "not berth.example.com")
 }

@@ -170,13 +170,31 @@ prints their checksum, which restarts the Pods when they change.
   {{- end }}
   {{- $tls := dict }}
   {{- if not .Values.tls.existingSecret }}
-    {{- $tls = (lookup "v1" "Secret" .Release.Namespace "berth-tls").data }}
-    {{- if not $tls }}
+    {{- $tls = (lookup "v1" "Secret" .Release.Namespace "berth-tls").data | default dict }}
+    {{- $extra := .Values.tls.extraHosts | default list | uniq | sortAlpha }}
+    {{- if or (not $tls) (ne (get $tls "extraHosts" | b64dec) (join "," $extra)) }}
       {{- $host := printf "berth.%s.svc" .Release.Namespace }}
-      {{- $hosts := concat (list $host (printf "%s.cluster.local" $host) "localhost") (.Values.tls.extraHosts | default list) }}
-      {{- $ca := genCA "Berth server CA" 3650 }}
-      {{- $cert := genSignedCert "berth" (list "127.0.0.1") $hosts 3650 $ca }}
-      {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+      {{- $names := list $host (printf "%s.cluster.local" $host) "localhost" }}
+      {{- $addresses := list "127.0.0.1" }}
+      {{- range $extra }}
+        {{- if regexMatch "^[0-9.]+$|:" . }}
+          {{- $addresses = append $addresses . }}
+        {{- else }}
+          {{- $names = append $names . }}
+        {{- end }}
+      {{- end }}
+      {{- /* The CA's key is kept, so that a new certificate needs no new CA. No Pod mounts it. */}}
+      {{- $ca := "" }}
+      {{- if hasKey $tls "ca.key" }}
+        {{- $ca = buildCustomCert (get $tls "ca.crt") (get $tls "ca.key") }}
+      {{- else }}
+        {{- $ca = genCA "Berth server CA" 3650 }}
+      {{- end }}
+      {{- $cert := genSignedCert "berth" $addresses $names 3650 $ca }}
+      {{- $tls = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) "tls.crt" (b64enc $cert.Cert) "tls.key" (b64enc $cert.Key) }}
+      {{- with $extra }}
+        {{- $_ := set $tls "extraHosts" (join "," . | b64enc) }}
+      {{- end }}
     {{- end }}
   {{- end }}
   {{- $_ := set . "berthSecrets" (dict "tokens" $tokens "tls" $tls) }}

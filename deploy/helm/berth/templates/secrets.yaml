@@ -1,3 +1,6 @@
+{{- if and .Values.tls.existingSecret .Values.tls.extraHosts }}
+{{- fail "tls.extraHosts is for the certificate that the chart makes; with tls.existingSecret, put those hosts into your own" }}
+{{- end }}
 {{- $_ := include "berth.secretsChecksum" . }}
 {{- with .berthSecrets.tokens }}
 ---
