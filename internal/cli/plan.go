@@ -19,7 +19,7 @@ import (
 )
 
 type planFlags struct {
-	file           string
+	files          []string
 	vars, varFiles []string
 	exclude        []string
 	strict         bool
@@ -40,13 +40,14 @@ many files were read and skipped.
 
 It exits with 1 if it finds an error or, with --strict, a warning.`,
 		Example: `  berth plan -f berth.yaml gameserver.yaml
+  berth plan -f values.yaml -f portranges.yaml fleets/
   berth plan --var http_port=8080 job.nomad.hcl
   berth plan -f berth.yaml --exclude 'testdata' --exclude '**/*.dev.yaml' .
   helm template ./chart | berth plan -f berth.yaml --strict -`,
 		Args: cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error { return f.run(cmd, args) },
 	}
-	cmd.Flags().StringVarP(&f.file, "file", "f", "", "berth.yaml with the ranges (without it: default 7000-8000 and sidecar 21000-21255)")
+	cmd.Flags().StringArrayVarP(&f.files, "file", "f", nil, "`FILE` with the ranges: a berth.yaml, or the chart's values and PortRanges (repeatable; without it: default 7000-8000 and sidecar 21000-21255)")
 	cmd.Flags().StringArrayVar(&f.vars, "var", nil, "`NAME=VALUE` for a variable of a Nomad job or a Compose file (repeatable)")
 	cmd.Flags().StringArrayVar(&f.varFiles, "var-file", nil, "`FILE` of values for Nomad jobs' variables (repeatable)")
 	cmd.Flags().StringArrayVar(&f.exclude, "exclude", nil, "leave out the files and folders whose name or path matches `GLOB` (repeatable)")
@@ -56,7 +57,7 @@ It exits with 1 if it finds an error or, with --strict, a warning.`,
 }
 
 func (f planFlags) run(cmd *cobra.Command, paths []string) error {
-	if len(paths) == 0 && f.file == "" {
+	if len(paths) == 0 && len(f.files) == 0 {
 		return usagef("name a manifest, a folder, or - for the standard input")
 	}
 	for _, pattern := range f.exclude {
@@ -69,8 +70,8 @@ func (f planFlags) run(cmd *cobra.Command, paths []string) error {
 		return err
 	}
 	file := config.File{Ranges: api.DefaultRanges()}
-	if f.file != "" {
-		if file, err = config.Load(f.file); err != nil {
+	if len(f.files) > 0 {
+		if file, err = loadRanges(f.files, cmd.InOrStdin()); err != nil {
 			return err
 		}
 	}
@@ -79,7 +80,7 @@ func (f planFlags) run(cmd *cobra.Command, paths []string) error {
 		set = plan.Gather(reader, paths, f.exclude, cmd.InOrStdin())
 	}
 	report := plan.Make(file.Ranges, set, file.Sources...)
-	if f.file == "" {
+	if len(f.files) == 0 {
 		report.NoteBuiltInRanges()
 	}
 	if err := f.print(cmd, report); err != nil {

@@ -15,7 +15,7 @@ func rangeNames() nameSource {
 }
 
 func rangesCommand() *cobra.Command {
-	return noun("ranges", rangesListCommand, rangesAddCommand(), rangesRemoveCommand(), rangesImportCommand())
+	return noun("ranges", rangesListCommand, rangesAddCommand(), rangesRemoveCommand(), rangesImportCommand(), rangesExportCommand())
 }
 
 func rangesListCommand() *cobra.Command {

@@ -1,7 +1,13 @@
 package manifest
 
 import (
+	"errors"
+	"io"
+
+	"go.yaml.in/yaml/v3"
+
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/platform/kube"
 	"github.com/berth/berth/internal/yamldoc"
 )
 
@@ -32,6 +38,39 @@ func ImportRanges(name string, data []byte) ([]api.Range, error) {
 		err = yamldoc.Source{File: name}.Errorf("found no gameservers section; give the values of the Agones chart, as `helm get values --all` prints them")
 	}
 	return ranges, err
+}
+
+// ExportRanges writes the Helm values that give Agones the ranges which it manages.
+func ExportRanges(w io.Writer, ranges []api.Range) error {
+	theirs, err := kube.AgonesRangesOf(ranges)
+	if err != nil {
+		return err
+	}
+	type gameServers struct {
+		MinPort    api.HostPort        `yaml:"minPort"`
+		MaxPort    api.HostPort        `yaml:"maxPort"`
+		Additional map[string]spanEnds `yaml:"additionalPortRanges"`
+	}
+	values := gameServers{theirs[api.DefaultRange].First, theirs[api.DefaultRange].Last, map[string]spanEnds{}}
+	for name, span := range theirs {
+		if name != api.DefaultRange {
+			values.Additional[name] = spanEnds(span)
+		}
+	}
+	out := yaml.NewEncoder(w)
+	out.SetIndent(2)
+	return errors.Join(out.Encode(map[string]gameServers{"gameservers": values}), out.Close())
+}
+
+// spanEnds is written as [FIRST, LAST].
+type spanEnds api.Span
+
+// MarshalYAML implements [yaml.Marshaler].
+func (s spanEnds) MarshalYAML() (any, error) {
+	var list yaml.Node
+	err := list.Encode([]api.HostPort{s.First, s.Last})
+	list.Style = yaml.FlowStyle
+	return &list, err
 }
 
 type importer struct {
