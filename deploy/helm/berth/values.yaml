@@ -21,6 +21,19 @@ prune: true
 # Service policies of the mesh, as in berth.yaml.
 services: []
 
+# How people sign in, and their roles, as in berth.yaml. For example:
+#   issuer: https://id.example.com
+#   url: https://berth.example.com
+#   clientID: berth
+#   clientSecretFile: client-secret
+#   groups: [{name: developers, role: access, ranges: [tools]}]
+signIn: {}
+# A Secret whose keys are the files that signIn names.
+signInSecret: ""
+# Addresses and CIDRs whose X-Forwarded-For says who is calling, such as an
+# Ingress controller's. With prune, this and signIn are removed when empty.
+trustedProxies: []
+
 # No image is published: build the Dockerfile, push the image, and name it here
 # (see docs/kubernetes.md). The tag defaults to the chart's appVersion.
 image:
@@ -84,8 +97,26 @@ server:
     clientSecret: ""
     # A Secret with a username and a password.
     userSecret: ""
+  # The Service for the cluster's own parts and proxies. It has xDS too.
   service:
     type: ClusterIP
+    annotations: {}
+  # A Service berth-api for people, with only the API and the page, on port 443.
+  # Put its name or address into tls.extraHosts.
+  loadBalancer:
+    enabled: false
+    # Required: the CIDRs that may connect.
+    sourceRanges: []
+    className: ""
+    annotations: {}
+  # The same through an Ingress. Its controller must speak HTTPS to the server,
+  # and takes source ranges in annotations of its own.
+  ingress:
+    enabled: false
+    host: ""
+    className: ""
+    # A Secret with the host's certificate. Empty means the controller's default.
+    tlsSecret: ""
     annotations: {}
   # Serve DNS on port 4753. It needs no token, so any Pod can look up any service.
   dns: false

@@ -127,20 +127,24 @@ func TestChartRendersTheUninstallOnlyIfAsked(t *testing.T) {
 
 func TestChartRefusesWrongValues(t *testing.T) {
 	for values, why := range map[string]string{
-		"ranges: [{name: a, ports: 1-10}, {name: b, ports: [20, 10-12]}]":                 `range "b" (10-12) overlaps range "a" (1-10)`,
-		"ranges: [{name: a, ports: 1}, {name: a, ports: 2}]":                              "defined twice",
-		"ranges: [{name: a, ports: 9-1}]":                                                 "9-1 is not a span",
-		"ranges: [{name: a, ports: 1-70000}]":                                             "1-70000 is not a span",
-		"ranges: [{name: a, ports: 1, allow: [10.1.0.5/8]}]":                              "has host bits set",
-		"ranges: [{name: a, ports: 1, allow: [everyone]}]":                                `source "everyone" is not an address`,
-		"ranges: [{name: a, ports: 1, allow: [10.1.0.O]}]":                                "/ranges/0/allow/0",
-		"sources: {office: [10.1.0.5/8]}\nranges: [{name: a, ports: 1, allow: [office]}]": "has host bits set",
-		"ranges: [{name: a, ports: 1, alow: [any]}]":                                      "'alow' not allowed",
-		"ranges: [{name: a}]":                                                             "missing property 'ports'",
-		"kube: {hostNetwork: true, webhookPort: 10250}":                                   "is the kubelet's",
-		"metrics: {serviceMonitor: {enabled: true}}":                                      "need metrics.enabled",
-		"tls: {existingSecret: mine, extraHosts: [a.example]}":                            "put those hosts into your own",
-		"server: {replicas: 2}":                                                           "set server.etcd.endpoints",
+		"ranges: [{name: a, ports: 1-10}, {name: b, ports: [20, 10-12]}]":                                 `range "b" (10-12) overlaps range "a" (1-10)`,
+		"ranges: [{name: a, ports: 1}, {name: a, ports: 2}]":                                              "defined twice",
+		"ranges: [{name: a, ports: 9-1}]":                                                                 "9-1 is not a span",
+		"ranges: [{name: a, ports: 1-70000}]":                                                             "1-70000 is not a span",
+		"ranges: [{name: a, ports: 1, allow: [10.1.0.5/8]}]":                                              "has host bits set",
+		"ranges: [{name: a, ports: 1, allow: [everyone]}]":                                                `source "everyone" is not an address`,
+		"ranges: [{name: a, ports: 1, allow: [10.1.0.O]}]":                                                "/ranges/0/allow/0",
+		"sources: {office: [10.1.0.5/8]}\nranges: [{name: a, ports: 1, allow: [office]}]":                 "has host bits set",
+		"ranges: [{name: a, ports: 1, alow: [any]}]":                                                      "'alow' not allowed",
+		"ranges: [{name: a}]":                                                                             "missing property 'ports'",
+		"kube: {hostNetwork: true, webhookPort: 10250}":                                                   "is the kubelet's",
+		"metrics: {serviceMonitor: {enabled: true}}":                                                      "need metrics.enabled",
+		"tls: {existingSecret: mine, extraHosts: [a.example]}":                                            "put those hosts into your own",
+		"server: {loadBalancer: {enabled: true}}":                                                         "needs sourceRanges",
+		"server: {ingress: {enabled: true}}":                                                              "needs a host",
+		"signIn: {issuer: https://id.example.com}":                                                        "missing properties",
+		"signIn: {issuer: a, url: b, clientID: c, clientSecretFile: d, groups: [{name: e, role: admin}]}": "name it in signInSecret",
+		"server: {replicas: 2}":                                                                           "set server.etcd.endpoints",
 	} {
 		out, err := offlineHelm(t, existingSecrets+values, "template")
 		if err == nil || !strings.Contains(out, why) {

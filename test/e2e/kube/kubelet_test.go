@@ -130,6 +130,7 @@ func TestKubelet(t *testing.T) {
 		t.Run("a range can guard a GameServer's own address", c.testGameServersOwnAddress) &&
 		t.Run("a GameServer's number of another range gets the stricter sources", c.testMisplacedGameServer) &&
 		t.Run("an agent that finds no Pod fails the upgrade", c.testBlindAgent) &&
+		t.Run("sign-in, proxies and a way in are values", c.testPeople) &&
 		t.Run("a Pod that is bound without berth-kube starts only with its ports", c.testBoundInAnOutage) &&
 		t.Run("a server without its volume gets everything back", c.testLostVolume) &&
 		t.Run("secrets of the user's own, and an external etcd", c.testOwnSecrets) &&

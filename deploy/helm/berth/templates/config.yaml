@@ -15,3 +15,15 @@ data:
     {{- with .Values.sources }}
     {{- dict "sources" . | toYaml | nindent 4 }}
     {{- end }}
+  {{- $settings := dict }}
+  {{- with .Values.trustedProxies }}
+  {{- $_ := set $settings "trustedProxies" . }}
+  {{- end }}
+  {{- with .Values.signIn }}
+  {{- $_ := set $settings "signIn" . }}
+  {{- if and (or .clientSecretFile .caFile) (not $.Values.signInSecret) }}
+  {{- fail "signIn.clientSecretFile and signIn.caFile are keys of a Secret; name it in signInSecret" }}
+  {{- end }}
+  {{- end }}
+  settings.yaml: |
+    {{- toYaml $settings | nindent 4 }}

@@ -77,8 +77,15 @@ spec:
             {{- toYaml .Values.kube.resources | nindent 12 }}
           volumeMounts:
             - {name: secrets, mountPath: /etc/berth, readOnly: true}
+            {{- if .Values.signInSecret }}
+            - {name: sign-in, mountPath: /etc/berth-sign-in, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "berth.secretsVolume" (list . $tokens (list "ca.crt")) | nindent 8 }}
+        {{- with .Values.signInSecret }}
+        - name: sign-in
+          secret: {secretName: {{ quote . }}, defaultMode: 0440}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service

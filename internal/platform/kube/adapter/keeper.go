@@ -20,8 +20,8 @@ import (
 // must notice a server that has lost the token with which it could be watched.
 const keepInterval = time.Second
 
-// keeper gives Berth the ranges, service policies and tokens that the cluster
-// defines, whatever Berth has lost or somebody has changed. The leader runs it.
+// keeper gives Berth the ranges, service policies, settings and tokens that the
+// cluster defines, whatever Berth has lost or somebody has changed. The leader runs it.
 type keeper struct {
 	*Adapter
 	admin *client.Client
@@ -67,7 +67,11 @@ func (k *keeper) pass(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	v, problems := k.readValues(ctx)
+	var v *values
+	configMap, problems := k.valuesObject(ctx)
+	if configMap != nil {
+		v, problems = k.readValues(configMap)
+	}
 	if v != nil {
 		objects, problems = k.keepValues(ctx, v, objects)
 		problems = errors.Join(problems, k.keepSources(ctx, v)) // before the ranges that name them
@@ -84,6 +88,9 @@ func (k *keeper) pass(ctx context.Context) error {
 	}
 	if v != nil {
 		problems = errors.Join(problems, k.keepServices(ctx, v))
+	}
+	if configMap != nil {
+		problems = errors.Join(problems, k.keepSettings(ctx, configMap))
 	}
 	// The tokens go last, so that no agent meets a server without ranges.
 	for _, token := range k.config.Tokens() {

@@ -32,26 +32,36 @@ func (v *values) lists(rangeName string) bool {
 
 func fromValues(p *portRange) bool { return p.Labels[valuesLabel] == "true" }
 
-// readValues returns nil if there is nothing to follow. A missing ConfigMap, as
-// during an uninstall, or one without ranges, is no wish to remove them all.
-func (k *keeper) readValues(ctx context.Context) (*values, error) {
+// valuesObject returns the chart's ConfigMap, or nil. A missing one, as during
+// an uninstall, is no wish to remove anything.
+func (k *keeper) valuesObject(ctx context.Context) (*corev1.ConfigMap, error) {
 	if k.config.ConfigMap == "" {
 		return nil, nil
 	}
-	name := types.NamespacedName{Namespace: k.namespace, Name: k.config.ConfigMap}
-	object, err := find(ctx, k.live, name, &corev1.ConfigMap{})
-	if object == nil {
-		return nil, err
-	}
-	file, err := config.Parse("ConfigMap "+name.String()+": berth.yaml", []byte(object.Data["berth.yaml"]))
+	return find(ctx, k.live, types.NamespacedName{Namespace: k.namespace, Name: k.config.ConfigMap}, &corev1.ConfigMap{})
+}
+
+func prunes(object *corev1.ConfigMap) bool { return object.Data["prune"] == "true" }
+
+func placeOf(object *corev1.ConfigMap, key string) string {
+	return fmt.Sprintf("ConfigMap %s: %s", kclient.ObjectKeyFromObject(object), key)
+}
+
+func (k *keeper) warnOfValues(object *corev1.ConfigMap, mistake error) {
+	k.events.Eventf(object, nil, corev1.EventTypeWarning, "InvalidValues", "ApplyValues", "%s", noteOf(mistake))
+}
+
+// readValues returns nil if there are no ranges, which is no wish to remove them all.
+func (k *keeper) readValues(object *corev1.ConfigMap) (*values, error) {
+	file, err := config.Parse(placeOf(object, "berth.yaml"), []byte(object.Data["berth.yaml"]))
 	if err != nil {
-		k.events.Eventf(object, nil, corev1.EventTypeWarning, "InvalidValues", "ApplyRanges", "%s", noteOf(err))
+		k.warnOfValues(object, err)
 		return nil, err
 	}
 	if len(file.Ranges) == 0 {
 		return nil, nil
 	}
-	return &values{File: file, prune: object.Data["prune"] == "true", version: object.ResourceVersion}, nil
+	return &values{File: file, prune: prunes(object), version: object.ResourceVersion}, nil
 }
 
 // objectName returns a name that Kubernetes accepts for a range's PortRange.

@@ -15,11 +15,11 @@ type Input struct {
 }
 
 // sharedValues are the keys that the chart's values have in common with berth.yaml.
-func sharedValues() []string { return []string{"sources", "ranges", "services"} }
+func sharedValues() []string { return []string{"sources", "ranges", "services", "signIn", "trustedProxies"} }
 
 // chartValues are the chart's other keys. A test compares both with its schema.
 func chartValues() []string {
-	return []string{"agent", "commonLabels", "enabled", "global", "image", "kube", "logFormat", "logLevel", "metrics", "prune", "server", "tls", "tokens", "uninstall"}
+	return []string{"agent", "commonLabels", "enabled", "global", "image", "kube", "logFormat", "logLevel", "metrics", "prune", "server", "signInSecret", "tls", "tokens", "uninstall"}
 }
 
 // subchart is the key under which a parent chart has Berth's values.
