@@ -14,7 +14,7 @@ import (
 // inherited returns an environment without Berth's token, and without the
 // ports of an enclosing workload.
 func inherited(environ []string) []string {
-	withheld := []string{"BERTH_TOKEN=", "BERTH_TOKEN_FILE=", "BERTH_PORT_", "BERTH_ADDR_", "BERTH_IP_", "BERTH_PUBLIC_ADDR_", "BERTH_COUNT_", "BERTH_LAST_PORT_", "BERTH_UPSTREAM_"}
+	withheld := []string{"BERTH_TOKEN=", "BERTH_TOKEN_FILE=", "BERTH_PORT_", "BERTH_ADDR_", "BERTH_IP_", "BERTH_PUBLIC_ADDR_", "BERTH_PUBLIC_IP=", "BERTH_COUNT_", "BERTH_LAST_PORT_", "BERTH_UPSTREAM_"}
 	return slices.DeleteFunc(slices.Clone(environ), func(variable string) bool {
 		return slices.ContainsFunc(withheld, func(prefix string) bool { return strings.HasPrefix(variable, prefix) })
 	})
@@ -31,6 +31,9 @@ func portEnv(c api.Claim, node api.Node) []string {
 	env := []string{"BERTH_CLAIM=" + c.Name}
 	if first := slices.IndexFunc(c.Ports, func(p api.Port) bool { return !p.Sidecar }); first >= 0 {
 		env = append(env, fmt.Sprintf("PORT=%d", c.Ports[first].Target()))
+	}
+	if node.PublicAddress.IsValid() {
+		env = append(env, "BERTH_PUBLIC_IP="+node.PublicAddress.String())
 	}
 	for _, p := range c.Ports {
 		for _, name := range p.Names() {

@@ -61,6 +61,7 @@ func TestSite(t *testing.T) {
 	t.Run("a PortRange shows where Agones differs", s.testAgonesDiffers)
 	t.Run("a Pod that finds no free block is unschedulable", s.testBlocks)
 	t.Run("a StatefulSet's Pod gets its sticky number back", s.testSticky)
+	t.Run("a Pod with a sticky port returns to its node, and knows its public address", s.testStickyNode)
 	t.Run("a restored Berth learns of live Pods", s.testRestore)
 	t.Run("200 Pods hold no number twice when the leader is killed", func(t *testing.T) { s.testCrowd(t, leader) })
 	t.Run("an outage touches only what asks for ports", func(t *testing.T) { s.testOutage(t, other) })

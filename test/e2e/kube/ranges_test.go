@@ -5,10 +5,12 @@ package kube_test
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/api"
@@ -181,6 +183,29 @@ func (s *site) testSticky(t *testing.T) {
 	must(t, equal(number(&next, "game"), "9300"))
 	s.awaitClaims(t, "sticky", "world-0 n1 9300/tcp")
 	must(t, equal(s.claims(t, "sticky")[0].Labels[api.ObjectUIDLabel], string(next.UID)))
+}
+
+// testStickyNode has a Pod return to a node that the scheduler would not choose, since it is the busiest.
+func (s *site) testStickyNode(t *testing.T) {
+	s.addNamespace(t, "turn", optedIn())
+	busy := on("n3", newPod("turn", "busy"))
+	busy.Spec.Containers[0].Resources.Requests = corev1.ResourceList{"cpu": resource.MustParse("32")}
+	s.schedule(t, busy)
+	relay := func() *corev1.Pod { return newPod("turn", "relay-0", "rtp,range=sticky,sticky=true") }
+	first := s.schedule(t, on("n3", relay()))
+	s.remove(t, first)
+	s.awaitClaims(t, "turn")
+	next := s.schedule(t, relay())
+	must(t, equal(next.Spec.NodeName+" "+number(next, "rtp"), "n3 "+number(first, "rtp")))
+
+	env := next.Spec.Containers[0].Env
+	i := slices.IndexFunc(env, func(v corev1.EnvVar) bool { return v.Name == "BERTH_PUBLIC_IP" })
+	must(t, equal(i >= 0, true))
+	must(t, equal(env[i].ValueFrom.FieldRef.FieldPath, "metadata.annotations['berth.dev/public-address']"))
+	must(t, equal(next.Annotations["berth.dev/public-address"], "203.0.113.3"))
+	s.remove(t, next)
+	s.remove(t, busy)
+	s.awaitClaims(t, "turn")
 }
 
 // testLoss starts the server on an empty directory, while a change and a deletion wait.

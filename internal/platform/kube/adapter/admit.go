@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/berth/berth/internal/platform/kube"
@@ -96,6 +97,9 @@ func (a *Adapter) preparePod(ctx context.Context, pod *corev1.Pod, namespace str
 		addGate(pod)
 	}
 	addAntiAffinity(pod, asked.annotated)
+	if node := a.mirror.lastNode(types.NamespacedName{Namespace: namespace, Name: pod.Name}); node != "" && isSticky(pod) {
+		preferNode(pod, node)
+	}
 	if pod.Spec.NodeName != "" {
 		warnings = append(warnings, "spec.nodeName became a node affinity: Berth picks the ports when the scheduler binds the Pod")
 		throughScheduler(pod)

@@ -63,7 +63,7 @@ func lastVariable(name string, p api.Port) corev1.EnvVar {
 // setEnvironment tells every container the ports. The variables go first, so
 // that the container's own can refer to them.
 func setEnvironment(pod *corev1.Pod, asked portRequests) {
-	var env []corev1.EnvVar
+	env := []corev1.EnvVar{fromAnnotation("BERTH_PUBLIC_IP", publicIPAnnotation)}
 	for _, p := range asked.annotated {
 		for _, name := range p.Names() {
 			name = api.EnvName(name)
@@ -106,6 +106,9 @@ func hasVariable(env []corev1.EnvVar, name string) bool {
 // grantAnnotations returns what a binding writes on the Pod.
 func grantAnnotations(c api.Claim, node api.Node) map[string]string {
 	annotations := map[string]string{addressAnnotation: node.Address.String()}
+	if node.PublicAddress.IsValid() {
+		annotations[publicIPAnnotation] = node.PublicAddress.String()
+	}
 	for _, p := range c.Ports {
 		annotations[hostPortPrefix+p.Name] = strconv.Itoa(int(p.HostPort))
 		if p.Count > 1 {

@@ -27,11 +27,12 @@ type mirror struct {
 
 	mu sync.RWMutex // guards the fields below
 	// token is the name of the adapter's token, which owns its claims.
-	token    string
-	view     api.View
-	ranges   ports.Ranges // sorted by name, and replaced rather than changed
-	byNode   index[string]
-	byHolder index[holder] // the adapter's own claims only
+	token     string
+	view      api.View
+	ranges    ports.Ranges // sorted by name, and replaced rather than changed
+	byNode    index[string]
+	byHolder  index[holder] // the adapter's own claims only
+	lastNodes lastNodes
 	// listeners are called after each change, without the lock.
 	listeners []func(change)
 }
@@ -135,6 +136,9 @@ func (m *mirror) index(claim api.Claim, present bool, c *change) {
 	if ownedBy(claim, m.token, m.cluster) {
 		m.byHolder.set(holderOf(claim), claim.Name, present)
 		c.holders = append(c.holders, holderOf(claim))
+		if present {
+			m.lastNodes.note(claim)
+		}
 	}
 }
 

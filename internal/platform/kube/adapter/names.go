@@ -49,6 +49,7 @@ const (
 	addressPrefix       = "address.berth.dev/"
 	publicAddressPrefix = "public-address.berth.dev/"
 	addressAnnotation   = "berth.dev/address"
+	publicIPAnnotation  = "berth.dev/public-address"
 )
 
 // resourcePrefix starts the name of a range's extended resource.
@@ -71,7 +72,7 @@ func isRequest(key string) bool { return strings.HasPrefix(key, kube.RequestPref
 
 // isWrittenByBerth reports whether an annotation is one that only Berth may write.
 func isWrittenByBerth(key string) bool {
-	return key == addressAnnotation || strings.HasPrefix(key, hostPortPrefix) || strings.HasPrefix(key, lastPortPrefix) ||
+	return key == addressAnnotation || key == publicIPAnnotation || strings.HasPrefix(key, hostPortPrefix) || strings.HasPrefix(key, lastPortPrefix) ||
 		strings.HasPrefix(key, addressPrefix) || strings.HasPrefix(key, publicAddressPrefix)
 }
 

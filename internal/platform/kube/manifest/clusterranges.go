@@ -15,7 +15,9 @@ type Input struct {
 }
 
 // sharedValues are the keys that the chart's values have in common with berth.yaml.
-func sharedValues() []string { return []string{"sources", "ranges", "services", "signIn", "trustedProxies"} }
+func sharedValues() []string {
+	return []string{"sources", "ranges", "services", "signIn", "trustedProxies"}
+}
 
 // chartValues are the chart's other keys. A test compares both with its schema.
 func chartValues() []string {
