@@ -1,7 +1,7 @@
 export CGO_ENABLED := 0
 export BERTH_PEERS ?= /opt/berth-peers
 
-.PHONY: build test lint compat peers e2e machine bench dist clean
+.PHONY: build test lint compat peers e2e machine bench dist push clean
 
 build:
 	go build -o bin/ ./cmd/...
@@ -38,6 +38,10 @@ bench: peers
 
 dist:
 	scripts/dist
+
+# As in: make push REPOSITORY=registry.example.com/berth
+push:
+	scripts/push
 
 clean:
 	rm -rf bin dist .cache

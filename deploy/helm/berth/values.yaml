@@ -34,7 +34,7 @@ signInSecret: ""
 # Ingress controller's. With prune, this and signIn are removed when empty.
 trustedProxies: []
 
-# No image is published: build the Dockerfile, push the image, and name it here
+# No image is published: push that of "make dist", and name it here
 # (see docs/kubernetes.md). The tag defaults to the chart's appVersion.
 image:
   repository: berth

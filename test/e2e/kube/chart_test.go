@@ -73,6 +73,7 @@ func TestChartPassesNamedSourcesOn(t *testing.T) {
 	out, err := offlineHelm(t, existingSecrets+"sources: {office: [10.1.0.0/24]}\nranges: [{name: a, ports: 7000, allow: [office]}]", "template", "--show-only", "templates/config.yaml")
 	must(t, err)
 	_, text, _ := strings.Cut(out, "berth.yaml: |\n")
+	text, _, _ = strings.Cut(text, "  settings.yaml:")
 	file, err := config.Parse("berth.yaml", []byte(text))
 	must(t, err)
 	must(t, equal(file.Ranges[0].Audience(), "10.1.0.0/24"))
@@ -104,7 +105,7 @@ func TestChartSaysThatItsDefaultImageIsNotPublished(t *testing.T) {
 	for values, told := range map[string]bool{"": true, "image: {repository: example.com/berth}": false} {
 		out, err := offlineHelm(t, existingSecrets+values, "install", "--dry-run=client", "berth")
 		must(t, err)
-		must(t, equal(strings.Contains(out, "docker push"), told))
+		must(t, equal(strings.Contains(out, "make push"), told))
 	}
 }
 

@@ -25,7 +25,7 @@ import (
 )
 
 const chartValues = `
-image: {repository: localhost/berth, tag: test, pullPolicy: Never}
+image: {repository: "` + registry + `/berth"}
 ranges:
   - {name: game, ports: 7000-7099, allow: [any]}
   - {name: tools, ports: 7100-7199, allow: [%s]}
@@ -84,6 +84,8 @@ spec:
 type realNode struct {
 	*cluster
 	allowed, outsider *lab.Host
+	// chart is the packaged one, whose image is in the registry.
+	chart string
 	// The arena's public and private host ports.
 	gamePort   string
 	statusPort int
@@ -108,6 +110,10 @@ func TestKubelet(t *testing.T) {
 	network.Join(c.allowed, "10.1.0.5/8")
 	network.Join(c.outsider, "10.2.0.5/8", "fd00::25/64")
 	chart, programs := released(t)
+	var image string
+	c.chart, image = makeDist(t)
+	startRegistry(t, node)
+	push(t, node, image)
 	c.cluster = startCluster(t, node)
 	data := filepath.Join(c.dir, "volume")
 	must(t, errors.Join(os.Mkdir(data, 0o700), os.Chown(data, 65532, 65532)))
@@ -117,7 +123,7 @@ func TestKubelet(t *testing.T) {
 
 	c.run(t, fmt.Sprintf(volume, data), "kubectl create -f -")
 	c.addNamespace(t, "berth", nil)
-	c.run(t, fmt.Sprintf(chartValues, "10.1.0.0/24"), "helm -n berth install berth "+chart+" -f - --set image.repository=localhost/released --wait --wait-for-jobs --timeout 2m")
+	c.run(t, fmt.Sprintf(chartValues, "10.1.0.0/24"), "helm -n berth install berth "+chart+" -f - --set image.repository=localhost/released,image.tag=test --wait --wait-for-jobs --timeout 2m")
 	c.addNamespace(t, "games", map[string]string{"berth.dev/enabled": "true", "pod-security.kubernetes.io/enforce": "baseline"})
 	c.startArena(t)
 	c.reach(t, c.allowed, "tcp", 7102, true)
@@ -142,7 +148,7 @@ func TestKubelet(t *testing.T) {
 
 func (c *realNode) upgrade(t *testing.T, values string, flags ...string) {
 	t.Helper()
-	c.run(t, values, "helm -n berth upgrade berth "+chartDir(t)+" -f - --wait --timeout 2m "+strings.Join(flags, " "))
+	c.run(t, values, "helm -n berth upgrade berth "+c.chart+" -f - --wait --timeout 2m "+strings.Join(flags, " "))
 }
 
 func (c *realNode) startArena(t *testing.T) {
@@ -200,12 +206,13 @@ func (c *realNode) testUpgrade(t *testing.T) {
 	before := c.run(t, "", inServer+"berth claims -o json")
 	c.gamePort = "7000"
 	c.undisturbed(t, 7102, func() {
-		c.upgrade(t, "image: {repository: localhost/berth}\nmetrics: {enabled: true}", "--reset-then-reuse-values")
+		c.upgrade(t, `{image: {repository: "`+registry+`/berth", tag: ""}, metrics: {enabled: true}}`, "--reset-then-reuse-values")
 		c.run(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=60s")
 		must(t, contains(before, c.arenaClaim(t).UID))
 		c.awaitOutput(t, "kubectl get portranges game tools -o jsonpath={.items[*].status.conditions[*].status}", "True True True True")
 	})
 	must(t, contains(c.run(t, "", "helm -n berth test berth --logs"), "Found nothing wrong"))
+	must(t, contains(c.run(t, "", inServer+"berth version"), "v1.2.3+test"))
 
 	must(t, contains(c.scrape(t, "http://127.0.0.1:4782/metrics"), "process_start_time_seconds"))
 	// A replica of the release may lead for a moment longer, and it has no such token to make.
@@ -320,7 +327,7 @@ func (c *realNode) testRenewal(t *testing.T) {
 
 func (c *realNode) testBlindAgent(t *testing.T) {
 	values := fmt.Sprintf(chartValues, "10.1.0.0/24") + "metrics: {enabled: true}"
-	c.run(t, values, "helm -n berth upgrade berth "+chartDir(t)+" -f - --set agent.cniResults=/var/lib/cni/result")
+	c.run(t, values, "helm -n berth upgrade berth "+c.chart+" -f - --set agent.cniResults=/var/lib/cni/result")
 	c.awaitOutput(t, "kubectl -n berth get events --field-selector reason=Unhealthy", "the CNI results give no Pod")
 	_, err := c.try(t, "", "kubectl -n berth rollout status daemonset/berth-agent --timeout=1s")
 	refused(t, err, "timed out")
@@ -384,7 +391,7 @@ func (c *realNode) testFirstInstall(t *testing.T) {
 	c.run(t, "", "kubectl delete crd portranges.berth.dev")
 	c.run(t, "", "kubectl taint node n1 berth.dev/unguarded:NoSchedule")
 	values := strings.Replace(fmt.Sprintf(chartValues, "10.1.0.0/24"), "7100-7199", "7200-7299", 1)
-	c.run(t, values, "helm -n berth install berth "+chartDir(t)+" -f - --set server.persistence.enabled=false --wait --timeout 2m")
+	c.run(t, values, "helm -n berth install berth "+c.chart+" -f - --set server.persistence.enabled=false --wait --timeout 2m")
 	c.awaitOutput(t, "kubectl get node n1 -o jsonpath=[{.spec.taints}]", "[]")
 	c.startArena(t)
 	status, _ := c.arenaClaim(t).Port("status")

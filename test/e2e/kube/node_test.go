@@ -71,12 +71,11 @@ authorization: {mode: AlwaysAllow}
 `
 
 // startKubelet makes the control plane's host the node n1, with images of
-// Berth, the arena and pause.
+// the arena and pause.
 func (c *cluster) startKubelet(t *testing.T) {
 	lab.Peer(t, "containerd")
 	c.writeImage(t, "pause", lab.Build(t, "./test/e2e/kube/testdata/pause"))
 	c.writeImage(t, "arena", lab.Build(t, "./examples/arena"))
-	c.writeImage(t, "berth", lab.Build(t, "./cmd/berth"), lab.Build(t, "./cmd/berth-kube"))
 	runc := c.write(t, "runc", "#!/bin/sh\nexec "+lab.Peer(t, "runc")+` --rootless=true "$@"`)
 	networks := filepath.Dir(c.write(t, "cni/pods.conflist", fmt.Sprintf(cniConfig, filepath.Join(c.dir, "addresses"))))
 	c.write(t, "containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
@@ -97,7 +96,7 @@ func (c *cluster) nextPodGets(t *testing.T, address string) {
 	c.write(t, "addresses/pods/last_reserved_ip.0", netip.MustParseAddr(address).Prev().String())
 }
 
-// writeImage writes the image localhost/NAME:test, laid out as the Dockerfile's
+// writeImage writes the image localhost/NAME:test, laid out as Berth's
 // is, which starts the first of its programs.
 func (c *cluster) writeImage(t *testing.T, name string, programs ...string) {
 	files := map[string][]byte{}
