@@ -93,7 +93,7 @@ func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 }
 
 // seat returns --cluster-address, or without it the default port of an address.
-func (f *clusterFlags) seat(otherwise netip.Addr) (netip.AddrPort, error) {
+func (f *clusterFlags) seat(otherwise netip.Addr) (api.ServerAddress, error) {
 	seat := netip.AddrPortFrom(otherwise, cluster.DefaultPort)
 	if ip, err := netip.ParseAddr(f.address); err == nil {
 		seat = netip.AddrPortFrom(ip, cluster.DefaultPort)
@@ -101,9 +101,9 @@ func (f *clusterFlags) seat(otherwise netip.Addr) (netip.AddrPort, error) {
 		seat, _ = netip.ParseAddrPort(f.address) // a wrong one is refused below
 	}
 	if ip := seat.Addr(); !ip.IsValid() || ip.IsUnspecified() || ip.Zone() != "" || seat.Port() == 0 || seat.Port() > api.MaxPort-2 {
-		return seat, usagef("give --cluster-address an address of this host that the others reach, such as 10.0.0.21 or 10.0.0.21:%d", cluster.DefaultPort)
+		return api.ServerAddress{}, usagef("give --cluster-address an address of this host that the others reach, such as 10.0.0.21 or 10.0.0.21:%d", cluster.DefaultPort)
 	}
-	return netip.AddrPortFrom(seat.Addr().Unmap(), seat.Port()), nil
+	return api.ServerAddress{Host: seat.Addr().Unmap().String(), Port: seat.Port()}, nil
 }
 
 // arrival says how a host comes into a cluster.
@@ -147,12 +147,12 @@ func (f *clusterFlags) enter(ctx context.Context, m *cluster.Member, e arrival) 
 }
 
 func (f *clusterFlags) join(ctx context.Context, m *cluster.Member, e arrival) (err error) {
-	var seat netip.AddrPort
+	var seat api.ServerAddress
 	if e.asServer {
 		if !e.invite.Server {
 			return usagef("the invite is for a node, and cannot make a server; ask for: berth invite --as server")
 		}
-		if seat, err = f.seat(cmp.Or(e.address, agent.AddressTo(e.invite.Servers[0].Addr()))); err == nil {
+		if seat, err = f.seat(cmp.Or(e.address, agent.AddressTo(e.invite.Servers[0].IP()))); err == nil {
 			err = cluster.CheckSeat(seat)
 		}
 		if err != nil {
@@ -186,7 +186,7 @@ func (f *joinFlags) joinAgent(cmd *cobra.Command, cfg agent.Config, conn *connec
 	case invite != nil && invite.Server:
 		return nil, usagef("the invite is for a server, which an agent cannot be; give it to berth up --join, or ask for: berth invite")
 	case invite != nil:
-		err = host.Join(cmd.Context(), *invite, cfg.Node, netip.AddrPort{}, func() error { return nil })
+		err = host.Join(cmd.Context(), *invite, cfg.Node, api.ServerAddress{}, func() error { return nil })
 	default:
 		_, err = nameIn(host, "--node", cfg.Node, "")
 	}

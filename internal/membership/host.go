@@ -12,7 +12,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"math/rand/v2"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -36,13 +35,13 @@ type Record struct {
 	// Invites are the secrets of those that it has used. A unit's flags may still have one.
 	Invites []string `json:"invites,omitempty"`
 	// Seat is the address of the host's own server, if it has one. Joining is set until that has a vote.
-	Seat    netip.AddrPort `json:"seat,omitzero"`
-	Joining bool           `json:"joining,omitzero"`
+	Seat    api.ServerAddress `json:"seat,omitzero"`
+	Joining bool              `json:"joining,omitzero"`
 }
 
 // IsOnlyServer reports whether the cluster has this host's server, and no other.
 func (r Record) IsOnlyServer() bool {
-	return !r.Joining && slices.Equal(r.Cluster.Servers, []netip.AddrPort{r.Seat})
+	return !r.Joining && slices.Equal(r.Cluster.Servers, []api.ServerAddress{r.Seat})
 }
 
 // Host keeps a Record. It is safe for concurrent use.
@@ -125,9 +124,9 @@ func (h *Host) connect() error {
 }
 
 // URL is that of a server's API.
-func URL(server netip.AddrPort) string { return "https://" + server.String() }
+func URL(server api.ServerAddress) string { return "https://" + server.String() }
 
-func urls(servers []netip.AddrPort) (list []string) {
+func urls(servers []api.ServerAddress) (list []string) {
 	for _, address := range servers {
 		list = append(list, URL(address))
 	}

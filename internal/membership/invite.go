@@ -1,11 +1,16 @@
 package membership
 
 import (
+	"context"
+	"crypto/rand"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
-	"net/netip"
 	"strings"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/pki"
 )
 
 // invitePrefix lets people and scanners tell what the line is.
@@ -13,14 +18,33 @@ const invitePrefix = "berth_invite_"
 
 // Invite is all that a new host needs.
 type Invite struct {
-	Cluster string           `json:"id"`
-	Servers []netip.AddrPort `json:"at"`
+	Cluster string              `json:"id"`
+	Servers []api.ServerAddress `json:"at"`
 	// Pin identifies the servers' CA.
 	Pin    string `json:"ca"`
 	Secret string `json:"token"`
 	// Server and Node repeat what the servers will allow.
 	Server bool   `json:"server,omitzero"`
 	Node   string `json:"node,omitempty"`
+}
+
+// InviteToken returns the token of a new invite. Nodes has the only name that may join with it, if any.
+func InviteToken(lasts api.Duration, server bool, nodes ...string) api.Token {
+	return api.Token{Name: "invite-" + strings.ToLower(rand.Text()[:6]), Role: api.RoleInvite, For: lasts, Server: server, Nodes: nodes}
+}
+
+// NewInvite stores an [InviteToken] through an admin's client.
+func NewInvite(ctx context.Context, berth *client.Client, token api.Token) (Invite, error) {
+	cluster, err := berth.Cluster(ctx, "")
+	if err != nil {
+		return Invite{}, err
+	}
+	ca, err := pki.FirstCertificate("the cluster's CA", []byte(cluster.CA))
+	if err != nil {
+		return Invite{}, err
+	}
+	made, err := berth.CreateToken(ctx, token)
+	return Invite{Cluster: cluster.ID, Servers: cluster.Servers, Pin: pki.Pin(ca), Secret: made.Secret, Server: token.Server, Node: strings.Join(token.Nodes, "")}, err
 }
 
 // Line returns the invite as one word that no shell changes.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,7 +23,7 @@ func (h *Host) Used(invite Invite) bool { return slices.Contains(h.Record().Invi
 //
 // The host chooses its secret, and saves it first. So a join that was cut off
 // at any point can be repeated with the same invite, also after its time.
-func (h *Host) Join(ctx context.Context, invite Invite, node string, seat netip.AddrPort, accepted func() error) error {
+func (h *Host) Join(ctx context.Context, invite Invite, node string, seat api.ServerAddress, accepted func() error) error {
 	if known := h.Record().Cluster.ID; known != "" && known != invite.Cluster {
 		return fmt.Errorf("this host is in another cluster; to move it, stop Berth here, and give another --data or remove %s", filepath.Dir(h.dir))
 	}

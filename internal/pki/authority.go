@@ -8,7 +8,6 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"time"
 )
@@ -80,16 +79,10 @@ func (a Authority) Bundle() []byte { return slices.Concat(a.Cert, slices.Concat(
 
 // Issue makes a server's key and chain. Every server has the CA's key, so a
 // certificate that ended sooner than the CA would protect nothing.
-func (a Authority) Issue(addresses ...netip.Addr) (Pair, error) {
+func (a Authority) Issue(hosts ...string) (Pair, error) {
 	ca, err := ParseCA(Pair{a.Cert, a.Key})
 	if err != nil {
 		return Pair{}, err
-	}
-	var hosts []string
-	for _, address := range addresses {
-		if address.IsValid() {
-			hosts = append(hosts, address.String())
-		}
 	}
 	from := ca.cert.NotBefore.Add(ClockSkew)
 	p, err := ca.IssueServer(hosts, from, ca.cert.NotAfter.Sub(from))

@@ -6,7 +6,6 @@ import (
 	"log"
 	"net/http"
 	"net/http/httptest"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -22,7 +21,7 @@ func must[T any](value T, err error) T {
 
 // accepts reports whether a caller accepts a server of an authority.
 func accepts(t *testing.T, caller *tls.Config, a pki.Authority) bool {
-	pair := must(a.Issue(netip.MustParseAddr("127.0.0.1")))
+	pair := must(a.Issue("127.0.0.1"))
 	server := httptest.NewUnstartedServer(http.NotFoundHandler())
 	server.TLS = &tls.Config{Certificates: []tls.Certificate{must(tls.X509KeyPair(pair.Cert, pair.Key))}}
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)

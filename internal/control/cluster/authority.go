@@ -61,7 +61,11 @@ func (m *Member) forgetAuthority() error {
 
 // adopt saves a CA, and serves with a certificate of it from the next handshake on.
 func (s *seat) adopt(a pki.Authority) error {
-	pair, err := a.Issue(s.address.Addr(), s.Public)
+	hosts := []string{s.address.Host}
+	if s.Public.IsValid() {
+		hosts = append(hosts, s.Public.String())
+	}
+	pair, err := a.Issue(hosts...)
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net/netip"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -18,7 +17,7 @@ import (
 // Found makes the host the first server of a cluster, with the data that it has,
 // or moves the only server to another address. Data that was restored from
 // a cluster's backup keeps that cluster's CA, so its hosts come back.
-func (m *Member) Found(ctx context.Context, node string, address netip.AddrPort) error {
+func (m *Member) Found(ctx context.Context, node string, address api.ServerAddress) error {
 	if err := CheckSeat(address); err != nil {
 		return err
 	}
@@ -50,13 +49,13 @@ func (m *Member) Found(ctx context.Context, node string, address netip.AddrPort)
 	// This is last, so that a start that is cut off leaves a single host.
 	return m.Host.Update(func(r *membership.Record) {
 		r.Node, r.Secret, r.Seat = node, cmp.Or(r.Secret, api.NewSecret()), address
-		r.Cluster = describe(authority, []netip.AddrPort{address})
+		r.Cluster = describe(authority, []api.ServerAddress{address})
 	})
 }
 
 // Join is [membership.Host.Join] for a host that may have been a single one. Its
 // store is set aside, and its agent tells the cluster what it holds.
-func (m *Member) Join(ctx context.Context, invite membership.Invite, node string, seat netip.AddrPort) error {
+func (m *Member) Join(ctx context.Context, invite membership.Invite, node string, seat api.ServerAddress) error {
 	if store.InUse(m.Dir) {
 		return fmt.Errorf("another Berth process is using the data in %s; stop it, and then join", m.Dir)
 	}

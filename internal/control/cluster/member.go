@@ -30,9 +30,23 @@ import (
 const DefaultPort = 4782
 
 // A server's API is at its own address, and etcd and xDS are at the next two ports.
-func peerOf(api netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(api.Addr(), api.Port()+1) }
-func xdsOf(api netip.AddrPort) netip.AddrPort  { return netip.AddrPortFrom(api.Addr(), api.Port()+2) }
-func apiOf(peer netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(peer.Addr(), peer.Port()-1) }
+func peerOf(a api.ServerAddress) api.ServerAddress {
+	return api.ServerAddress{Host: a.Host, Port: a.Port + 1}
+}
+func xdsOf(a api.ServerAddress) api.ServerAddress {
+	return api.ServerAddress{Host: a.Host, Port: a.Port + 2}
+}
+func apiOf(peer api.ServerAddress) api.ServerAddress {
+	return api.ServerAddress{Host: peer.Host, Port: peer.Port - 1}
+}
+
+// listenAt returns where a server listens. One with a host name does at every address, since the name may not lead to it yet.
+func listenAt(a api.ServerAddress) api.ServerAddress {
+	if !a.IP().IsValid() {
+		a.Host = netip.IPv4Unspecified().String() // to Go, that is both families
+	}
+	return a
+}
 
 // OpenStore opens a server's store.
 type OpenStore func(context.Context, *slog.Logger) (*store.Store, error)
@@ -104,7 +118,7 @@ func (m *Member) leave() error {
 		return store.SetAside(m.Dir)
 	}
 	m.Log.Warn("this host is no longer one of the servers, and goes on as a node")
-	err := m.Host.Update(func(r *membership.Record) { r.Seat = netip.AddrPort{} })
+	err := m.Host.Update(func(r *membership.Record) { r.Seat = api.ServerAddress{} })
 	return errors.Join(err, store.SetAside(m.Dir), m.forgetAuthority())
 }
 
@@ -150,11 +164,11 @@ func (m *Member) serve(ctx context.Context, works func()) error {
 
 func (m *Member) peers() *store.Peers {
 	record := m.Host.Record()
-	return &store.Peers{Name: record.Node, Address: peerOf(record.Seat), CertFile: m.file(certFile), CAFile: m.file(caFile), Alone: m.alone}
+	return &store.Peers{Name: record.Node, Address: peerOf(record.Seat), Listen: listenAt(peerOf(record.Seat)), CertFile: m.file(certFile), CAFile: m.file(caFile), Alone: m.alone}
 }
 
 // askForSeat has the servers add this one as a learner, and returns where they all are.
-func (m *Member) askForSeat(ctx context.Context) (peers []netip.AddrPort, err error) {
+func (m *Member) askForSeat(ctx context.Context) (peers []api.ServerAddress, err error) {
 	address := m.Host.Record().Seat
 	// The servers check that they reach it, before etcd listens there.
 	placeholder, err := listen(peerOf(address))
@@ -210,9 +224,9 @@ func (m *Member) RoundTrip(r *http.Request) (*http.Response, error) {
 	return nil, &net.OpError{Op: "dial", Net: "pipe", Err: errors.New("this host's server has not started")}
 }
 
-func listen(addresses ...netip.AddrPort) (listeners []net.Listener, err error) {
+func listen(addresses ...api.ServerAddress) (listeners []net.Listener, err error) {
 	for _, address := range addresses {
-		l, err := net.Listen("tcp", address.String())
+		l, err := net.Listen("tcp", listenAt(address).String())
 		if err != nil {
 			closeAll(listeners)
 			return nil, fmt.Errorf("%w; a server needs three ports in a row at its --cluster-address", err)
@@ -229,7 +243,7 @@ func closeAll(listeners []net.Listener) {
 }
 
 // CheckSeat returns an error unless this host can listen as a server at an address.
-func CheckSeat(address netip.AddrPort) error {
+func CheckSeat(address api.ServerAddress) error {
 	listeners, err := listen(address, peerOf(address), xdsOf(address))
 	closeAll(listeners)
 	return err

@@ -6,7 +6,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"net"
-	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -34,9 +33,9 @@ func self(members []store.Member) store.Member {
 	return store.Member{}
 }
 
-func nameOf(m store.Member) string { return cmp.Or(m.Name, m.Address.Addr().String()) }
+func nameOf(m store.Member) string { return cmp.Or(m.Name, m.Address.Host) }
 
-func reach(ctx context.Context, address netip.AddrPort) error {
+func reach(ctx context.Context, address api.ServerAddress) error {
 	conn, err := (&net.Dialer{Timeout: answerWithin}).DialContext(ctx, "tcp", address.String())
 	if err == nil {
 		_ = conn.Close() // nothing was sent
@@ -124,9 +123,9 @@ func (s *seat) Add(ctx context.Context, host api.Token, req api.SeatRequest) (gr
 	if !host.Server && !s.Has(node) {
 		return granted, api.Errorf(api.CodeForbidden, "node %s was not invited as a server, or has been removed; ask for: berth invite --as server --node %[1]s", node)
 	}
-	for _, address := range []netip.AddrPort{req.Address, peerOf(req.Address)} {
+	for _, address := range []api.ServerAddress{req.Address, peerOf(req.Address)} {
 		if err := reach(ctx, address); err != nil {
-			return granted, api.Errorf(api.CodeInvalid, "server %s cannot reach the new one: %v; let the servers reach each other's ports %d to %d, or give another --cluster-address", s.node, err, req.Address.Port(), xdsOf(req.Address).Port())
+			return granted, api.Errorf(api.CodeInvalid, "server %s cannot reach the new one: %v; let the servers reach each other's ports %d to %d, or give another --cluster-address", s.node, err, req.Address.Port, xdsOf(req.Address).Port)
 		}
 	}
 	// A member whose data is lost needs the right until it is a member again.
@@ -151,7 +150,7 @@ func (s *seat) Add(ctx context.Context, host api.Token, req api.SeatRequest) (gr
 }
 
 // makeRoom removes what is left of a node's earlier membership.
-func (s *seat) makeRoom(ctx context.Context, node string, peer netip.AddrPort) error {
+func (s *seat) makeRoom(ctx context.Context, node string, peer api.ServerAddress) error {
 	for _, m := range s.store.Members() {
 		switch {
 		case m.Name == node, m.Learner && m.Address == peer:

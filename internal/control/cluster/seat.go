@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -34,7 +33,7 @@ const (
 type seat struct {
 	*Member
 	node     string
-	address  netip.AddrPort
+	address  api.ServerAddress
 	store    *store.Store
 	registry *registry.Registry
 
@@ -69,7 +68,10 @@ func (s *seat) Listens(local net.Addr) bool {
 	if !ok {
 		return false
 	}
-	at := netip.AddrPortFrom(tcp.AddrPort().Addr().Unmap(), tcp.AddrPort().Port())
+	at := api.ServerAddress{Host: s.address.Host, Port: tcp.AddrPort().Port()}
+	if s.address.IP().IsValid() {
+		at.Host = tcp.AddrPort().Addr().Unmap().String()
+	}
 	return at == s.address || at == xdsOf(s.address)
 }
 
@@ -81,14 +83,14 @@ func (s *seat) Self() api.Member {
 	return api.Member{Address: s.address, CA: s.authority.Load().Serial, OldestCA: s.trusted}
 }
 
-func describe(a pki.Authority, servers []netip.AddrPort) api.Cluster {
-	slices.SortFunc(servers, netip.AddrPort.Compare)
+func describe(a pki.Authority, servers []api.ServerAddress) api.Cluster {
+	slices.SortFunc(servers, api.ServerAddress.Compare)
 	sum := sha256.Sum256(fmt.Append(a.Bundle(), servers))
 	return api.Cluster{ID: a.ID, First: a.First, Servers: servers, CA: string(a.Bundle()), Tag: fmt.Sprintf("%x", sum[:8])}
 }
 
 func (s *seat) description() api.Cluster {
-	var voters []netip.AddrPort
+	var voters []api.ServerAddress
 	for _, m := range s.store.Members() {
 		if !m.Learner {
 			voters = append(voters, apiOf(m.Address))

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -16,29 +15,30 @@ import (
 	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.etcd.io/etcd/server/v3/storage/wal"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/wait"
 )
 
 // Peers makes an embedded etcd a member of a cluster.
 type Peers struct {
 	Name string
-	// Address is where it listens for the other members.
-	Address netip.AddrPort
+	// Address is where the other members reach it, and Listen where it listens for them.
+	Address, Listen api.ServerAddress
 	// CertFile has its chain and key, and is read at each handshake. CAFile is read once.
 	CertFile, CAFile string
 	// Join, for a directory without data, has the addresses of all members, which have added this one.
-	Join []netip.AddrPort
+	Join []api.ServerAddress
 	// Alone removes all other members, without asking them.
 	Alone bool
 }
 
-func peerURL(a netip.AddrPort) url.URL { return url.URL{Scheme: "https", Host: a.String()} }
+func peerURL(a api.ServerAddress) url.URL { return url.URL{Scheme: "https", Host: a.String()} }
 
-func peerURLs(a netip.AddrPort) []string { return []string{new(peerURL(a)).String()} }
+func peerURLs(a api.ServerAddress) []string { return []string{new(peerURL(a)).String()} }
 
 func (p *Peers) configure(cfg *embed.Config) {
 	cfg.Name, cfg.ForceNewCluster = p.Name, p.Alone
-	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = []url.URL{peerURL(p.Address)}, []url.URL{peerURL(p.Address)}
+	cfg.ListenPeerUrls, cfg.AdvertisePeerUrls = []url.URL{peerURL(p.Listen)}, []url.URL{peerURL(p.Address)}
 	// A host with several addresses may call from another than it listens on.
 	cfg.PeerTLSInfo = transport.TLSInfo{CertFile: p.CertFile, KeyFile: p.CertFile, TrustedCAFile: p.CAFile, ClientCertAuth: true, SkipClientSANVerify: true}
 	cfg.SnapshotCatchUpEntries = 1000
@@ -57,7 +57,7 @@ type Member struct {
 	ID uint64
 	// Name is empty until it has started.
 	Name                  string
-	Address               netip.AddrPort
+	Address               api.ServerAddress
 	Learner, Leader, Self bool
 }
 
@@ -65,7 +65,8 @@ type Member struct {
 func (s *Store) Members() (members []Member) {
 	etcd := s.embedded.server.Server
 	for _, m := range etcd.Cluster().Members() {
-		address, _ := netip.ParseAddrPort(strings.TrimPrefix(m.PeerURLs[0], "https://")) // a member that has always been alone has none
+		var address api.ServerAddress
+		_ = address.UnmarshalText([]byte(strings.TrimPrefix(m.PeerURLs[0], "https://"))) // a member that has always been alone has none
 		members = append(members, Member{uint64(m.ID), m.Name, address, m.IsLearner, m.ID == etcd.Leader(), m.ID == etcd.MemberID()})
 	}
 	return members
@@ -82,7 +83,7 @@ func membersError(err error) error {
 }
 
 // AddLearner adds a member without a vote.
-func (s *Store) AddLearner(ctx context.Context, address netip.AddrPort) error {
+func (s *Store) AddLearner(ctx context.Context, address api.ServerAddress) error {
 	_, err := s.etcd.MemberAddAsLearner(ctx, peerURLs(address))
 	return membersError(err)
 }
@@ -100,7 +101,7 @@ func (s *Store) RemoveMember(ctx context.Context, id uint64) error {
 }
 
 // Relocate sets where other members are to find this one.
-func (s *Store) Relocate(ctx context.Context, address netip.AddrPort) error {
+func (s *Store) Relocate(ctx context.Context, address api.ServerAddress) error {
 	_, err := s.etcd.MemberUpdate(ctx, uint64(s.embedded.server.Server.MemberID()), peerURLs(address))
 	return membersError(err)
 }
