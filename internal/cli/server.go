@@ -90,8 +90,9 @@ berth up, on a host that is no node.`,
 	serverFlags, storeFlags, logging := addServerFlags(cmd), addStoreFlags(cmd), addLogging(cmd)
 	clusterFlags := addClusterFlags(cmd)
 	name := cmd.Flags().String("name", "", "this server's `NAME` in a cluster (default server- and the host's name)")
+	peers := cmd.Flags().StringSlice("peers", nil, "the host `NAMES` of all servers, which share one token and certificate, and need no invite; the chart uses this")
 	for _, flag := range []string{"cluster", "join", "join-file", "cluster-address", "name"} {
-		cmd.MarkFlagsMutuallyExclusive("etcd", flag)
+		cmd.MarkFlagsMutuallyExclusive("etcd", "peers", flag)
 	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if !storeFlags.given() {
@@ -102,15 +103,19 @@ berth up, on a host that is no node.`,
 		log := logging.logger(cmd)
 		if storeFlags.dir != "" {
 			member, err := serverFlags.memberOf(storeFlags.dir, log)
-			if err == nil {
-				member.Quota = max(0, storeFlags.quotaMiB<<20)
+			if err != nil {
+				return err
+			}
+			if member.Quota = max(0, storeFlags.quotaMiB<<20); len(*peers) > 0 {
+				err = serverFlags.gather(ctx, member, *peers)
+			} else {
 				err = clusterFlags.enterAsServer(ctx, cmd, member, *name)
 			}
 			if err != nil {
 				return err
 			}
 			if member.Host.Joined() {
-				return runMember(ctx, member)
+				return runMember(ctx, member, len(*peers) > 1)
 			}
 		}
 		s, stopServer, err := serverFlags.start(ctx, log, storeFlags.open)
@@ -149,18 +154,19 @@ func (f *clusterFlags) enterAsServer(ctx context.Context, cmd *cobra.Command, m 
 	return f.enter(ctx, m, e)
 }
 
-// runMember runs a cluster's server until ctx ends.
-func runMember(signalled context.Context, m *cluster.Member) error {
+// runMember runs a cluster's server until ctx ends. One of several that start together is
+// patient: its first start may fail because another is joining, or its name does not lead to it yet.
+func runMember(signalled context.Context, m *cluster.Member, patient bool) error {
 	ctx, fail := context.WithCancelCause(signalled)
 	defer fail(nil)
 	defer inBackground(func(ctx context.Context) { m.Host.Follow(ctx, m.Log) })()
 	m.Run(ctx, func(err error) {
-		if err != nil {
+		if err == nil {
+			m.Log.Info("ready", "address", m.Host.Record().Seat, "version", version.String())
+			notifyReady(m.Log)
+		} else if !patient {
 			fail(err)
-			return
 		}
-		m.Log.Info("ready", "address", m.Host.Record().Seat, "version", version.String())
-		notifyReady(m.Log)
 	})
 	if signalled.Err() != nil {
 		return nil

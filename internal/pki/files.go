@@ -129,3 +129,17 @@ func (c Certificate) ServerConfig() *tls.Config {
 		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c(), nil },
 	}
 }
+
+// TrustOnlyItself returns the TLS configuration of a client whose servers have this very key, under any name.
+func (c Certificate) TrustOnlyItself() *tls.Config {
+	return &tls.Config{
+		MinVersion:         tls.VersionTLS12,
+		InsecureSkipVerify: true, // VerifyConnection does it
+		VerifyConnection: func(state tls.ConnectionState) error {
+			if Pin(state.PeerCertificates[0]) != Pin(c().Leaf) {
+				return errors.New("it has another certificate than this server")
+			}
+			return nil
+		},
+	}
+}

@@ -78,14 +78,15 @@ tls:
   extraHosts: []
 
 server:
-  # More than one needs an external etcd.
+  # 1, or 3 so that any one can fail. With an external etcd, any number.
   replicas: 1
-  # The volume of the embedded etcd. An uninstall keeps it.
+  # Each server's volume, for the embedded etcd. An uninstall keeps them.
   persistence:
     # Without a volume, a new server gets its data back from the cluster and the agents.
     enabled: true
     size: 10Gi
     storageClass: ""
+    # For the first server.
     existingClaim: ""
   etcd:
     # URLs of an external etcd, in place of the embedded one.

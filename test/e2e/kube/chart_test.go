@@ -145,6 +145,7 @@ func TestChartRefusesWrongValues(t *testing.T) {
 		"server: {ingress: {enabled: true}}":                                                              "needs a host",
 		"signIn: {issuer: https://id.example.com}":                                                        "missing properties",
 		"signIn: {issuer: a, url: b, clientID: c, clientSecretFile: d, groups: [{name: e, role: admin}]}": "name it in signInSecret",
+		"server: {replicas: 3, persistence: {enabled: false}}":                                            "need their volumes",
 		"server: {replicas: 2}":                                                                           "set server.etcd.endpoints",
 	} {
 		out, err := offlineHelm(t, existingSecrets+values, "template")

@@ -26,6 +26,8 @@ const (
 	apiServer = "https://127.0.0.1:443"
 	// serviceAddress is where Pods look for the API server.
 	serviceAddress = "10.96.0.1"
+	// controlAddress is that of a control plane whose nodes are other hosts.
+	controlAddress = "10.0.0.10"
 )
 
 // cluster is a control plane in a network namespace of its own.
@@ -63,7 +65,7 @@ func startCluster(t testing.TB, h *lab.Host) *cluster {
 	c := &cluster{Host: h, dir: t.TempDir()}
 	ca, err := pki.NewCA("test", time.Now(), time.Hour, nil)
 	must(t, err)
-	pair, err := ca.IssueServer([]string{"127.0.0.1", serviceAddress}, time.Now(), time.Hour)
+	pair, err := ca.IssueServer([]string{"127.0.0.1", serviceAddress, controlAddress}, time.Now(), time.Hour)
 	must(t, err)
 	caFile, cert, key := c.write(t, "ca.crt", string(ca.Cert)), c.write(t, "tls.crt", string(pair.Cert)), c.write(t, "tls.key", string(pair.Key))
 	c.kubeconfig = c.writeKubeconfig(t, "admin.kubeconfig", "admin")
@@ -86,7 +88,7 @@ func startCluster(t testing.TB, h *lab.Host) *cluster {
 	c.startScheduler(t)
 	h.Start(lab.Peer(t, "kube-controller-manager"), "--kubeconfig="+c.kubeconfig, "--leader-elect=false", "--secure-port=0", "--kube-api-qps=200",
 		"--flex-volume-plugin-dir="+filepath.Join(c.dir, "volumes"), "--root-ca-file="+caFile,
-		"--controllers=deployment,replicaset,statefulset,daemonset,job,endpointslice,serviceaccount,garbagecollector,resourcequota,namespace,persistentvolume-binder,root-ca-cert-publisher")
+		"--controllers=deployment,replicaset,statefulset,daemonset,job,disruption,endpointslice,serviceaccount,garbagecollector,resourcequota,namespace,persistentvolume-binder,root-ca-cert-publisher")
 	return c
 }
 

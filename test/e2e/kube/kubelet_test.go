@@ -103,6 +103,7 @@ func released(t *testing.T) (chart string, programs []string) {
 
 // TestKubelet installs the chart for real, on a node with a kubelet and containerd. Its parts build on each other.
 func TestKubelet(t *testing.T) {
+	t.Parallel()
 	node := lab.NewHost(t, "n1")
 	c := &realNode{allowed: lab.NewHost(t, "allowed"), outsider: lab.NewHost(t, "outsider")}
 	network := lab.NewNetwork(t)
@@ -290,7 +291,7 @@ func (c *realNode) testLostVolume(t *testing.T) {
 }
 
 // putSecrets makes the user's own Secrets, or gives them a new CA and new tokens.
-func (c *realNode) putSecrets(t *testing.T) {
+func (c *cluster) putSecrets(t *testing.T) {
 	dir := filepath.Join(c.dir, rand.Text())
 	c.Run(lab.Build(t, "./cmd/berth"), "tls", "init", "--dir", dir, "--host", "berth.berth.svc")
 	for _, secret := range []string{

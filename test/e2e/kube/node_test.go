@@ -45,8 +45,8 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 `
 
 const cniConfig = `{"cniVersion": "1.0.0", "name": "pods", "plugins": [
-  {"type": "ptp", "ipam": {"type": "host-local", "dataDir": %q,
-    "ranges": [[{"subnet": "192.168.77.0/24"}], [{"subnet": "fd77::/64"}]], "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]}}]}`
+  {"type": "ptp", "mtu": 1450, "ipam": {"type": "host-local", "dataDir": %q,
+    "ranges": [[{"subnet": "192.168.%[2]d.0/24"}], [{"subnet": "fd%[2]d::/64"}]], "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}]}}]}`
 
 const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -58,42 +58,61 @@ oomScoreAdj: 0
 makeIPTablesUtilChains: false
 localStorageCapacityIsolation: false
 imageGCHighThresholdPercent: 100
-evictionHard: {memory.available: 0%}
+evictionHard: {memory.available: 0%%}
 volumePluginDir: /run/volume-plugins
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 resolvConf: ""
 clusterDomain: cluster.local
-clusterDNS: [` + nodeAddress + `]
+clusterDNS: [%s]
 crashLoopBackOff: {maxContainerRestartPeriod: 2s}
 featureGates: {KubeletCrashLoopBackOffMax: true}
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
 `
 
-// startKubelet makes the control plane's host the node n1, with images of
-// the arena and pause.
-func (c *cluster) startKubelet(t *testing.T) {
+// machine is a host with containerd and a kubelet.
+type machine struct {
+	*lab.Host
+	// dir has its settings and its disk.
+	dir     string
+	kubelet []string
+	running *lab.Process
+}
+
+// newMachine gives a host's Pods the networks 192.168.N.0/24 and fdN::/64. At each boot it runs a script,
+// and loads the cluster's images, which are at least those of the arena and pause.
+func (c *cluster) newMachine(t *testing.T, h *lab.Host, n int, dns, script string, flags ...string) *machine {
 	lab.Peer(t, "containerd")
 	c.writeImage(t, "pause", lab.Build(t, "./test/e2e/kube/testdata/pause"))
 	c.writeImage(t, "arena", lab.Build(t, "./examples/arena"))
-	runc := c.write(t, "runc", "#!/bin/sh\nexec "+lab.Peer(t, "runc")+` --rootless=true "$@"`)
-	networks := filepath.Dir(c.write(t, "cni/pods.conflist", fmt.Sprintf(cniConfig, filepath.Join(c.dir, "addresses"))))
-	c.write(t, "containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
+	m := &machine{Host: h, dir: filepath.Join(c.dir, h.Name)}
+	write := func(name, content string) string { return c.write(t, filepath.Join(h.Name, name), content) }
+	runc := write("runc", "#!/bin/sh\nexec "+lab.Peer(t, "runc")+` --rootless=true "$@"`)
+	networks := filepath.Dir(write("cni/pods.conflist", fmt.Sprintf(cniConfig, filepath.Join(m.dir, "addresses"), n)))
+	write("containerd.toml", fmt.Sprintf(containerdConfig, filepath.Dir(lab.Peer(t, "cni/ptp")), networks, runc))
+	write("daemons", script)
+	m.kubelet = append([]string{lab.Peer(t, "kubelet"), "--config=" + write("kubelet.yaml", fmt.Sprintf(kubeletConfig, dns)), "--hostname-override=" + h.Name}, flags...)
+	return m
+}
 
+func (m *machine) boot() {
+	m.running = m.Start("unshare", append([]string{"-m", "-p", "-f", "--kill-child", "--mount-proc", "sh", filepath.Join("testdata", "node.sh"), m.dir}, m.kubelet...)...)
+	m.running.Await("Successfully registered node")
+}
+
+// startKubelet makes the control plane's host the node n1.
+func (c *cluster) startKubelet(t *testing.T) {
 	// They are another user's, whose sockets take the most rights to see.
-	c.write(t, "daemons", fmt.Sprintf(`install %[1]q /run/sshd; install %[1]q /run/web
+	daemons := fmt.Sprintf(`install %[1]q /run/sshd; install %[1]q /run/web
 BERTH_PORT_GAME=5022 BERTH_PORT_STATUS=%[2]d %[4]s /run/sshd &
-BERTH_PORT_GAME=5023 BERTH_PORT_STATUS=%[3]d %[4]s /run/web &`, lab.Build(t, "./examples/arena"), sshPort, otherPort, lab.Peer(t, "setpriv")+" --reuid=65534"))
-
-	cmd := c.Command("unshare", "-m", "-p", "-f", "--kill-child", "--mount-proc", "sh", filepath.Join("testdata", "node.sh"), c.dir,
-		lab.Peer(t, "kubelet"), "--config="+c.write(t, "kubelet.yaml", kubeletConfig), "--kubeconfig="+c.kubeconfig, "--hostname-override=n1", "--node-ip="+nodeAddress+","+nodeAddress6)
-	c.StartCmd(cmd).Await("Successfully registered node")
+BERTH_PORT_GAME=5023 BERTH_PORT_STATUS=%[3]d %[4]s /run/web &`, lab.Build(t, "./examples/arena"), sshPort, otherPort, lab.Peer(t, "setpriv")+" --reuid=65534")
+	c.newMachine(t, c.Host, 77, nodeAddress, daemons, "--kubeconfig="+c.kubeconfig, "--node-ip="+nodeAddress+","+nodeAddress6).boot()
 	c.serveDNS(t)
 }
 
 // nextPodGets makes the CNI give out a free IPv4 address next.
 func (c *cluster) nextPodGets(t *testing.T, address string) {
-	c.write(t, "addresses/pods/last_reserved_ip.0", netip.MustParseAddr(address).Prev().String())
+	c.write(t, "n1/addresses/pods/last_reserved_ip.0", netip.MustParseAddr(address).Prev().String())
 }
 
 // writeImage writes the image localhost/NAME:test, laid out as Berth's

@@ -34,15 +34,25 @@ type site struct {
 	adapterEnv []string
 }
 
+const defaultStorageClass = `
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata: {name: standard, annotations: {storageclass.kubernetes.io/is-default-class: "true"}}
+provisioner: kubernetes.io/no-provisioner
+`
+
 func startSite(t testing.TB, nodes int, ranges string) *site {
 	s := &site{cluster: startCluster(t, lab.NewHost(t, "control")), program: lab.Build(t, "./cmd/berth")}
 	// Berth's own namespace is labelled to show that this changes nothing.
 	s.addNamespace(t, "berth", optedIn())
-	s.run(t, "", "helm install berth "+chartDir(t)+" -n berth --set agent.enabled=false")
+	install := "helm install berth " + chartDir(t) + " -n berth --set agent.enabled=false"
+	_, err := s.try(t, "", install)
+	refused(t, err, "no default StorageClass")
+	s.run(t, defaultStorageClass, "kubectl create -f -")
+	s.run(t, "", install)
 	account := s.run(t, "", "kubectl -n berth create token berth-kube")
 
 	s.write(t, "admin.token", "secret-of-the-admin")
-	var err error
 	s.berth, err = client.New(client.Config{Token: "secret-of-the-admin", Transport: s.Transport()})
 	must(t, err)
 	s.startServer(t, "data")

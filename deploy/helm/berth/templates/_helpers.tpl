@@ -80,17 +80,19 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Keeps the replicas of a component on different nodes, where it can. An affinity in the values replaces it. */}}
+{{/* Keeps the replicas of a component on different nodes and in different zones, where it can. An affinity in the values replaces it. */}}
 {{- define "berth.spread" -}}
 affinity:
   podAntiAffinity:
     preferredDuringSchedulingIgnoredDuringExecution:
+      {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
       - weight: 100
         podAffinityTerm:
-          topologyKey: kubernetes.io/hostname
+          topologyKey: {{ . }}
           labelSelector:
             matchLabels:
-              {{- include "berth.selector" . | nindent 14 }}
+              {{- include "berth.selector" $ | nindent 14 }}
+      {{- end }}
 {{- end }}
 
 {{/* What every container has. Takes (list $ CAPABILITY...). */}}
