@@ -76,11 +76,13 @@ func Read(name string, data []byte, opts Options) (Set, error) {
 
 // Reader gathers several manifests, which may refer to each other.
 type Reader struct {
-	vars        *nomad.Variables
-	composeVars *compose.Variables
+	vars     *nomad.Variables
+	argument compose.Argument
 	documents
-	order  map[string]int  // of the files
-	isPart map[string]bool // by absolute path
+	order map[string]int // of the files
+	// The keys of these are absolute paths. IsPart holds for one argument, and built has each kustomization's files.
+	isPart, added map[string]bool
+	built         map[string][]string
 }
 
 // NewReader reads the files of variables, and returns an empty Reader.
@@ -89,7 +91,23 @@ func NewReader(opts Options) (*Reader, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Reader{vars: vars, composeVars: compose.NewVariables(opts.Vars, opts.Environ), order: map[string]int{}, isPart: map[string]bool{}}, nil
+	return &Reader{
+		vars: vars, argument: compose.Argument{Variables: compose.NewVariables(opts.Vars, opts.Environ)},
+		order: map[string]int{}, isPart: map[string]bool{}, added: map[string]bool{}, built: map[string][]string{},
+	}, nil
+}
+
+// Begin starts on another of the user's arguments. What that holds is planned as itself, even if an earlier
+// one has used it as a part.
+func (r *Reader) Begin(isFolder bool, excludes func(path string) bool) {
+	r.argument.Number++
+	r.argument.IsFile, r.argument.Excludes = !isFolder, excludes
+	clear(r.isPart)
+}
+
+func absolute(path string) string {
+	path, _ = filepath.Abs(path) // without a working directory, no file is read
+	return path
 }
 
 // Add reads one file, wholly or not at all, and reports whether it is a manifest.
@@ -104,7 +122,7 @@ func (r *Reader) Add(name string, data []byte) (isManifest bool, err error) {
 		found.workloads, found.recognized = make([]Workload, 1), 1
 		found.workloads[0], found.parts, err = compose.ReadQuadlet(name, text)
 	case !nomad.MatchesHCL(text):
-		err = yamldoc.Each(name, text, func(doc yamldoc.Node) { found.addDocument(doc, r.composeVars) })
+		err = yamldoc.Each(name, text, func(doc yamldoc.Node) { found.addDocument(doc, r.argument) })
 	case nomad.HasJob(text):
 		found.recognized++
 		found.workloads, err = nomad.ReadHCL(name, text, r.vars)
@@ -113,10 +131,15 @@ func (r *Reader) Add(name string, data []byte) (isManifest bool, err error) {
 		return false, blameTemplate(text, err, len(found.compose) > 0)
 	}
 	r.rank(name)
-	r.objects.Merge(found.objects)
-	r.compose = append(r.compose, found.compose...)
-	r.workloads = append(r.workloads, found.workloads...)
-	r.findings = append(r.findings, found.findings...)
+	r.addProjects(found.compose...)
+	r.fragments = append(r.fragments, found.fragments...)
+	// Only what Compose makes of a file depends on the argument that has led to it.
+	if path := absolute(name); !r.added[path] {
+		r.added[path] = r.argument.Number > 0
+		r.objects.Merge(found.objects)
+		r.workloads = append(r.workloads, found.workloads...)
+		r.findings = append(r.findings, found.findings...)
+	}
 	r.noteParts(found.parts)
 	return found.recognized > 0, nil
 }
@@ -130,18 +153,13 @@ func (r *Reader) rank(file string) {
 func (r *Reader) noteParts(files []string) {
 	for _, file := range files {
 		r.rank(file)
-		path, _ := filepath.Abs(file) // without a working directory, no file is read
-		r.isPart[path] = true
+		r.isPart[absolute(file)] = true
 	}
 }
 
 // HasRead reports whether a file was read as a part of another, and means nothing by itself.
 func (r *Reader) HasRead(file string) bool {
-	if len(r.isPart) == 0 {
-		return false
-	}
-	path, _ := filepath.Abs(file) // as in noteParts
-	return r.isPart[path]
+	return len(r.isPart) > 0 && r.isPart[absolute(file)]
 }
 
 // Kustomizations returns those of the files that are kustomizations, and no other's base.
@@ -151,11 +169,20 @@ func Kustomizations(paths []string) []string {
 
 // AddKustomization builds one, wholly or not at all. Its objects refer only to each other.
 func (r *Reader) AddKustomization(path string) error {
+	if files, done := r.built[absolute(path)]; done {
+		r.noteParts(files)
+		return nil
+	}
 	var objects kube.Objects
 	built, err := kustomize.Build(path, objects.Add)
-	if err != nil {
+	if placed, ok := errors.AsType[*yamldoc.Error](err); ok {
+		r.noteParts([]string{placed.Source.File})       // read by itself, it would be reported twice
+		text, _ := yamldoc.ReadFile(placed.Source.File) // without it, the error stays as it is
+		return blameTemplate(text, err, false)
+	} else if err != nil {
 		return err
 	}
+	r.built[absolute(path)] = built.Files
 	workloads, findings := objects.Link()
 	for i := range workloads {
 		workloads[i].Build = path
@@ -167,17 +194,41 @@ func (r *Reader) AddKustomization(path string) error {
 
 // AddFolder reads the Compose project that a folder's .env names, if it names one.
 func (r *Reader) AddFolder(dir string) error {
-	project, found, err := compose.ReadFolder(dir, r.composeVars)
+	project, found, err := r.argument.ReadFolder(dir)
 	if found {
-		r.compose = append(r.compose, project)
+		r.addProjects(project)
 	}
 	return err
+}
+
+// Layers returns those of one folder's named files that Compose is to merge, if any.
+func (r *Reader) Layers(paths []string) []string { return compose.Layers(paths, r.argument.Variables) }
+
+// AddLayers reads Compose files as one project, each laid over those before it.
+func (r *Reader) AddLayers(paths []string) error {
+	project, err := r.argument.ReadMerged(paths)
+	if err == nil {
+		r.rank(paths[0])
+		r.addProjects(project)
+	}
+	return err
+}
+
+func (r *Reader) addProjects(projects ...compose.Project) {
+	r.compose = append(r.compose, projects...)
+	for _, project := range projects {
+		// One with a usual suffix is still read, since it may be a project itself.
+		r.noteParts(slices.DeleteFunc(slices.Clone(project.Files()), func(file string) bool {
+			return slices.Contains([]string{".yaml", ".yml", ".json"}, filepath.Ext(file))
+		}))
+	}
 }
 
 // documents gathers what YAML and JSON documents declare.
 type documents struct {
 	objects   kube.Objects
 	compose   []compose.Project
+	fragments []compose.Fragment
 	workloads []Workload
 	findings  []Finding
 	// parts are further files that were read for them.
@@ -186,12 +237,15 @@ type documents struct {
 	recognized int
 }
 
-func (d *documents) addDocument(doc yamldoc.Node, vars *compose.Variables) {
+func (d *documents) addDocument(doc yamldoc.Node, argument compose.Argument) {
+	if fragment, is := argument.Fragment(doc); is {
+		d.fragments = append(d.fragments, fragment)
+	}
 	switch {
 	case doc.IsScalar():
 		doc.Failf("%w", ErrNotManifest)
 	case doc.IsMap() && !kube.Matches(doc) && compose.Matches(doc):
-		d.compose = append(d.compose, compose.Read(doc, vars))
+		d.compose = append(d.compose, argument.Read(doc)...)
 		d.recognized++
 	default:
 		d.add(doc)
@@ -224,7 +278,7 @@ func (d *documents) add(n yamldoc.Node) {
 // CheckVars refuses a value for a variable that no manifest declares, since a
 // misspelled name would leave the default in force.
 func (r *Reader) CheckVars() error {
-	if unused := slices.DeleteFunc(r.vars.Unused(), r.composeVars.Used); len(unused) > 0 {
+	if unused := slices.DeleteFunc(r.vars.Unused(), r.argument.Variables.Used); len(unused) > 0 {
 		return fmt.Errorf("--var sets %s, but no Nomad job here declares such a variable, and no Compose file's ports use it; check the spelling", strings.Join(unused, ", "))
 	}
 	return nil
@@ -233,7 +287,7 @@ func (r *Reader) CheckVars() error {
 // Set returns what has been read.
 func (r *Reader) Set() Set {
 	workloads, findings := r.objects.Link()
-	services, warnings := compose.Link(r.compose)
+	services, warnings := compose.Link(r.compose, r.fragments)
 	workloads, findings = slices.Concat(workloads, services, r.workloads), slices.Concat(findings, warnings, r.findings)
 	for _, w := range workloads {
 		r.rank(w.Source.File) // one that was only included

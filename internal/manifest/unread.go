@@ -82,7 +82,7 @@ func MentionsPorts(data []byte) int {
 	text, _ := yamldoc.Text("", data) // what is not text has no lines
 	i := portWords.FindIndex(text)
 	if i == nil {
-		return 0
+		return kube.ShowsHostPort(text)
 	}
 	return 1 + bytes.Count(text[:i[0]], []byte("\n"))
 }
@@ -98,8 +98,6 @@ func MayBeManifest(name string, data []byte) bool {
 	return err != nil || formatName.MatchString(name) || formatWords.Match(text) || portWords.Match(text)
 }
 
-var portMapping = regexp.MustCompile(`^[^/ ]*[\d}]:\d+`)
-
 // warnOfPorts warns if a document of no known format seems to have host ports.
 func warnOfPorts(doc yamldoc.Node) []Finding {
 	if doc.Peek("ranges").IsList() {
@@ -111,12 +109,7 @@ func warnOfPorts(doc yamldoc.Node) []Finding {
 			return []Finding{model.NotRead.At(port.Source(), "this port is not read, since its object has no kind; add that")}
 		}
 	}
-	sign := doc.Find(nil, func(n yamldoc.Node) bool {
-		if n.Key() == "ports" && n.IsList() {
-			return n.Find(nil, func(item yamldoc.Node) bool { return item.IsScalar() && portMapping.MatchString(item.Text()) }).Exists()
-		}
-		return kube.SuggestsHostPort(n)
-	})
+	sign := doc.Find(nil, kube.SuggestsHostPort)
 	if !sign.Exists() {
 		return nil
 	}
@@ -136,11 +129,5 @@ func BeginsAsManifest(start []byte) bool {
 // ChartsHostPort returns the first line of a chart's template or values that shows a host port, or zero.
 func ChartsHostPort(data []byte) int {
 	text, _ := yamldoc.Text("", data) // what is not text has no lines
-	line := kube.ShowsHostPort(text)
-	_ = yamldoc.Each("", text, func(doc yamldoc.Node) { // a template is rarely YAML
-		if sign := doc.Find(nil, kube.SuggestsHostPort); line == 0 && sign.Exists() {
-			line = sign.Source().Line
-		}
-	})
-	return line
+	return kube.ShowsHostPort(text)
 }

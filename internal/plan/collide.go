@@ -55,12 +55,20 @@ func (h holder) rivals(o holder) bool {
 	if a == b || copies || slices.Contains(a.Bases, b.Source) || slices.Contains(b.Bases, a.Source) {
 		return false
 	}
-	for condition, values := range a.Only {
-		if others, both := b.Only[condition]; both && !slices.ContainsFunc(values, func(v string) bool { return slices.Contains(others, v) }) {
+	for about, condition := range a.Only {
+		if !condition.Meets(b.Only[about]) {
 			return false
 		}
 	}
 	return true
+}
+
+// nameBeside returns the workload's name, with its namespace if the other has that name too.
+func (h holder) nameBeside(o holder) string {
+	if w := h.workload; w.Name == o.workload.Name && w.Namespace != "" {
+		return w.Namespace + "/" + w.Name
+	}
+	return h.workload.Name
 }
 
 func (p *planner) hold(w *model.Workload, all []Port) {
@@ -109,7 +117,7 @@ func (p *planner) findConflicts() {
 	for _, h := range p.holders {
 		if rival, found := h.rivalAmong(seen); found {
 			p.notef(model.CannotShareNode, h.placed.Source, "%s and %s (%s) both need host port %d, so they cannot share a node; make one dynamic, or change its number",
-				h.workload.Name, rival.workload.Name, rival.placed.Source, h.HostPort)
+				h.nameBeside(rival), rival.nameBeside(h), rival.placed.Source, h.HostPort)
 		}
 		for _, protocol := range h.Protocol.Each() {
 			for _, c := range []class{{protocol, h.placed.Shared, "", true}, {protocol, h.placed.Shared, h.address(), false}} {

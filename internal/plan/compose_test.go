@@ -50,7 +50,7 @@ services:
   b: {extends: a, ports: ["7001:81"]}
   c: {extends: {service: a}, ports: !override ["7002:82"]}`,
 			[]string{"a x1 | port0 tcp fixed 7000 to:80 in:game", "b x1 | port0 tcp fixed 7000 to:80 in:game | port1 tcp fixed 7001 to:81 in:game",
-				"c x1 | port0 tcp fixed 7002 to:82 in:game", "4 warning cannot_share_node"}},
+				"c x1 | port0 tcp fixed 7002 to:82 in:game", "1 warning cannot_share_node"}},
 		{"a file that is not there", service(`extends: {file: absent.yaml, service: base};ports: ["7000:80"]`), []string{"s x1 | port0 tcp fixed 7000 to:80 in:game", "4 warning not_read"}},
 		{"JSON", `{"services": {"s": {"image": "x", "ports": [{"target": 80, "published": "7000"}]}}}`, []string{"s x1 | port0 tcp fixed 7000 to:80 in:game"}},
 		{"the format before services", "web:\n  image: x\n  ports: ['80:80']", []string{"3 warning not_read"}},

@@ -19,8 +19,8 @@ var (
 	// manifestName matches the files that are read.
 	manifestName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad|container|pod|kube)$`)
 	// sourceName matches the files that manifests may be made from: those with
-	// a further suffix, templates, and programs in configuration languages.
-	sourceName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad)[.-]|\.(tpl|tmpl|tftpl|gotmpl|template|j2|jinja2?|erb|jsonnet|libsonnet|cue|tf)$`)
+	// a further suffix, templates, programs in configuration languages, and systemd's services.
+	sourceName = regexp.MustCompile(`(?i)\.(ya?ml|json|hcl|nomad)[.-]|\.(tpl|tmpl|tftpl|gotmpl|template|j2|jinja2?|erb|jsonnet|libsonnet|cue|tf|service)$`)
 	// chartValues matches the files of a Helm chart that its templates are filled from.
 	chartValues = regexp.MustCompile(`(?i)values.*\.(ya?ml|json)$`)
 )
@@ -49,15 +49,21 @@ func (g *gatherer) walkBelow(root, below string, excludeAll bool, chart string) 
 		if chart == "" && !excluded {
 			chart = g.chartOf(path)
 		}
-		switch {
-		case entry.IsDir():
+		if entry.IsDir() {
 			g.walkBelow(root, name, excluded, chart)
+			continue
+		}
+		switch g.skip(path); {
+		case excluded:
 		// Reading a pipe that happens to lie here would never end.
-		case g.named[path] || !g.skip(path) || excluded || isSpecial(path, entry):
-		case chart != "":
-			g.warnOfChart(chart, path)
-		default:
+		case isSpecial(path, entry):
+			if info, err := os.Stat(path); err == nil && info.IsDir() && !g.named[path] {
+				g.notef(model.SkippedFile, yamldoc.Source{File: path}, "this link to a folder is not followed; name it to plan it")
+			}
+		case chart == "":
 			g.queue = append(g.queue, path)
+		case !g.named[path]:
+			g.warnOfChart(chart, path)
 		}
 	}
 }

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/berth/berth/internal/manifest"
 )
 
 type files = map[string]string
@@ -29,8 +27,14 @@ func runFolders(t *testing.T, cases map[string]folderCase) {
 	}
 }
 
-// planFolder plans a folder of files, and returns a line for each workload, finding and note.
-func planFolder(t *testing.T, files map[string]string) (lines []string) {
+// planFolder plans a folder of files.
+func planFolder(t *testing.T, files files) []string {
+	t.Helper()
+	return placesOf(command{files: files, words: "."}.report(t))
+}
+
+// enterFolder makes a new folder of files the working directory.
+func enterFolder(t *testing.T, files files) {
 	t.Helper()
 	t.Chdir(t.TempDir())
 	for name, text := range files {
@@ -41,11 +45,10 @@ func planFolder(t *testing.T, files map[string]string) (lines []string) {
 			t.Fatal(err)
 		}
 	}
-	reader, err := manifest.NewReader(manifest.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
-	report := Make(rangesOf(t, testRanges), Gather(reader, []string{"."}, nil, nil))
+}
+
+// placesOf returns a line for each workload, finding and note.
+func placesOf(report Report) (lines []string) {
 	for _, w := range report.Workloads {
 		lines = append(lines, fmt.Sprintf("%s %s %s", w.Source, w.Name, w.Ports[0].HostPorts()))
 	}
@@ -87,7 +90,7 @@ func TestAFolderHidesNoHostPort(t *testing.T) {
 		"try around a function that Berth lacks": {files{"a.nomad": nomadPort(`port "p" { static = try(yamldecode("a: 9000").a, 7001) }`)}, "a.nomad:4 unreadable"},
 		"around one that Nomad lacks":            {files{"a.nomad": nomadPort(`port "p" { static = try(tonumber("7002"), 7001) }`)}, "a.nomad:4 unreadable"},
 		"an extended service's real rival": {files{"compose.yaml": "services:\n  a: {image: x, ports: ['7001:1']}\n  b: {image: x, ports: ['7001:1']}", "test.yaml": "services: {a: {extends: {file: compose.yaml, service: a}}}"},
-			"compose.yaml:2 a 7001; compose.yaml:3 b 7001; test.yaml:1 a 7001; compose.yaml:3 cannot_share_node; test.yaml:1 cannot_share_node"},
+			"compose.yaml:2 a 7001; compose.yaml:3 b 7001; test.yaml:1 a 7001; compose.yaml:2 cannot_share_node; compose.yaml:3 cannot_share_node"},
 		"a broken file with a manifest's name": {files{"compose.yaml": "include: [", "kustomization.yaml": "resources: [", "p.yaml": "- path: /spec/hostNetwork\n  value: ["},
 			"compose.yaml:1 unreadable; kustomization.yaml:1 unreadable; p.yaml:2 unreadable"},
 		"can around one":            {files{"a.nomad": nomadPort(`port "p" { static = can(file("a")) ? 9000 : 7001 }`)}, "a.nomad:4 unreadable"},

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/bmatcuk/doublestar/v4"
 
@@ -38,27 +39,38 @@ func CheckGlob(pattern string) error {
 	return nil
 }
 
-// Gather reads files, folders and "-" into r, each file once, and leaves out
-// what a glob of exclude matches. A file that cannot be read becomes a finding,
+// Gather reads files, folders and "-" into r, each as if it were the only one, and leaves
+// out what a glob of exclude matches. A file that cannot be read becomes a finding,
 // so that the others are still planned.
 func Gather(r *manifest.Reader, paths, exclude []string, stdin io.Reader) manifest.Set {
 	g := gatherer{reader: r, exclude: exclude, stdin: stdin, named: map[string]bool{}, read: map[string]bool{}, warned: map[string]bool{}}
 	// A file that is named is read as such, even if a folder before it holds it too.
+	byFolder := map[string][]string{}
 	for _, path := range paths {
-		g.named[filepath.Clean(path)] = true
+		if path = filepath.Clean(path); !g.named[path] && path != "-" && !g.excluded(path, path) {
+			byFolder[filepath.Dir(path)] = append(byFolder[filepath.Dir(path)], path)
+		}
+		g.named[path] = true
 	}
+	layers := map[string][]string{}
+	for dir, files := range byFolder {
+		layers[dir] = r.Layers(files)
+	}
+	done := map[string]bool{}
 	for _, path := range paths {
-		info, err := os.Stat(path)
-		switch {
-		case path != "-" && err == nil && info.IsDir():
-			g.walk(path)
-		case g.excluded(path, path):
-			g.skip(path)
-		case g.skip(path):
-			g.queue = append(g.queue, path)
+		switch clean := filepath.Clean(path); {
+		case done[clean]:
+		case slices.Contains(layers[filepath.Dir(clean)], clean):
+			merged := layers[filepath.Dir(clean)]
+			g.readLayers(merged)
+			for _, layer := range merged {
+				done[layer] = true
+			}
+		default:
+			g.readArgument(path)
+			done[clean] = true
 		}
 	}
-	g.readAll()
 	set := r.Set()
 	set.Findings = append(set.Findings, g.findings...)
 	for _, wasRead := range g.read {
@@ -76,7 +88,7 @@ type gatherer struct {
 	exclude []string
 	stdin   io.Reader
 	named   map[string]bool
-	// queue has the files to read, in order.
+	// queue has one argument's files, in order.
 	queue []string
 	// warned has the charts whose host ports have been warned of.
 	warned map[string]bool
@@ -85,38 +97,63 @@ type gatherer struct {
 	findings []model.Finding
 }
 
-// skip counts a file as skipped until it is read. It reports whether the file is met for the first time.
-func (g *gatherer) skip(path string) (first bool) {
+// skip counts a file as skipped until it is read.
+func (g *gatherer) skip(path string) { g.count(path, false) }
+
+func (g *gatherer) count(path string, wasRead bool) {
 	path = filepath.Clean(path)
-	if _, met := g.read[path]; met {
-		return false
-	}
-	g.read[path] = false
-	return true
+	g.read[path] = g.read[path] || wasRead
 }
 
-// readAll builds the kustomizations first, since their patches and bases mean nothing by themselves.
-func (g *gatherer) readAll() {
+func (g *gatherer) readLayers(paths []string) {
+	g.reader.Begin(false, nil)
+	err := g.reader.AddLayers(paths)
+	if err != nil {
+		g.findings = append(g.findings, unreadable(paths[0], err))
+	}
+	for _, path := range paths {
+		g.count(path, err == nil)
+	}
+}
+
+func (g *gatherer) readArgument(path string) {
+	g.queue = nil
+	if info, err := os.Stat(path); path != "-" && err == nil && info.IsDir() {
+		g.reader.Begin(true, g.excludesUnder(path))
+		g.walk(path)
+	} else if g.skip(path); !g.excluded(path, path) {
+		g.reader.Begin(false, g.excludesUnder(filepath.Dir(path)))
+		g.queue = []string{path}
+	}
+	g.readQueue()
+}
+
+// readQueue builds the kustomizations first, since their patches and bases mean nothing by themselves.
+// Files with other suffixes come last, since a manifest may turn out to include them.
+func (g *gatherer) readQueue() {
 	for _, path := range manifest.Kustomizations(g.queue) {
 		if err := g.reader.AddKustomization(path); err != nil {
 			g.findings = append(g.findings, unreadable(path, err))
 		}
 	}
-	for _, path := range g.queue {
-		switch {
-		case g.reader.HasRead(path):
-			g.read[filepath.Clean(path)] = true
-		case g.named[filepath.Clean(path)]:
-			g.readNamed(path)
-		default:
-			g.readFound(path)
+	for _, usual := range []bool{true, false} {
+		for _, path := range g.queue {
+			switch {
+			case manifestName.MatchString(path) != usual:
+			case g.reader.HasRead(path):
+				g.count(path, true)
+			case g.named[filepath.Clean(path)]:
+				g.readNamed(path)
+			default:
+				g.readFound(path)
+			}
 		}
 	}
 }
 
 func (g *gatherer) add(path, name string, data []byte) error {
 	isManifest, err := g.reader.Add(name, data)
-	g.read[filepath.Clean(path)] = isManifest
+	g.count(path, isManifest)
 	return err
 }
 
@@ -149,6 +186,22 @@ func (g *gatherer) excluded(path, below string) bool {
 		}
 	}
 	return false
+}
+
+// excludesUnder returns a function that reports whether a file is excluded, or a folder between it and root.
+func (g *gatherer) excludesUnder(root string) func(path string) bool {
+	return func(path string) bool {
+		below, err := filepath.Rel(root, path)
+		if err != nil {
+			return g.excluded(path, path)
+		}
+		for ; below != "." && filepath.Base(below) != ".."; below = filepath.Dir(below) {
+			if g.excluded(filepath.Join(root, below), below) {
+				return true
+			}
+		}
+		return false
+	}
 }
 
 func unreadable(path string, err error) model.Finding {

@@ -47,11 +47,12 @@ type Workload struct {
 	Template yamldoc.Source
 	// Bases are the places of the Compose services in other files that this one extends, and so replaces.
 	Bases []yamldoc.Source
-	// Project is the name of a Compose project, and Build the kustomization that has made the workload.
+	// Project is the name of a Compose project. Build is the kustomization that has made the
+	// workload, or tells it from another reading of the same Compose file.
 	Project, Build string
-	// Only has the conditions under which it runs on a node, such as a label of the node's, each with
-	// the values that will do. Two workloads that have no value of one in common never meet.
-	Only map[string][]string
+	// Only has the conditions under which it runs on a node, by what they are about, such as
+	// a label of the node's. Two workloads whose conditions cannot both hold never meet.
+	Only map[string]Condition
 	// Copies is how many run on one node, where the manifest decides that, and else zero.
 	Copies int
 	// Findings are those that do not depend on the ranges.

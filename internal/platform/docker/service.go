@@ -3,6 +3,7 @@
 package docker
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -22,6 +23,10 @@ type Service struct {
 	Replicas    int
 	// Swarm is set for a service of a stack, whose replicas are spread over the nodes.
 	Swarm bool
+	// SwarmSign says in words what made it one.
+	SwarmSign string
+	// ExposeKey is the file's word for ports that are only exposed, if it is not Compose's.
+	ExposeKey string
 	// Labels need have only those that begin with [AllowLabel].
 	Labels api.Labels
 	// Ports are the published ones, and then those that are only exposed.
@@ -72,7 +77,7 @@ func (s Service) Workload() model.Workload {
 	}
 	for i, p := range s.Ports {
 		if s.Swarm && p.address().IsValid() {
-			w.Notef(model.MisplacedOption, p.Source, "a Swarm stack publishes a port at every address, and ignores %s; remove the port, or put it in a range", p.HostIP)
+			w.Notef(model.MisplacedOption, p.Source, "%s makes this a Swarm stack, which publishes a port at every address, and ignores %s; remove the port, or put it in a range", s.SwarmSign, p.HostIP)
 			p.HostIP = netip.Addr{}
 		}
 		if strings.EqualFold(p.Protocol, "sctp") {
@@ -100,11 +105,13 @@ func (s Service) Workload() model.Workload {
 		}
 	}
 	if s.onHost() && len(s.Ports) == 0 {
-		w.Notef(model.NotRead, s.Source, "service %q uses the host's network, and the file does not say which ports it listens on; list them under expose", s.Name)
+		w.Notef(model.NotRead, s.Source, "service %q uses the host's network, and the file does not say which ports it listens on; list them under %s", s.Name, s.exposeKey())
 	}
 	w.Rules = rules{w.Ports, !s.onHost()}
 	return w
 }
+
+func (s Service) exposeKey() string { return cmp.Or(s.ExposeKey, "expose") }
 
 func (s Service) onHost() bool { return s.NetworkMode == "host" }
 
@@ -150,7 +157,7 @@ func (s Service) checkNetworkMode(w *model.Workload, p Port) {
 	switch {
 	case !p.Published:
 	case mode == "host" && remapped:
-		w.Notef(model.MisplacedOption, p.Source, "with network_mode: host Docker ignores this mapping, and the service listens on %d of the host itself; list the port under expose", p.Target)
+		w.Notef(model.MisplacedOption, p.Source, "with network_mode: host Docker ignores this mapping, and the service listens on %d of the host itself; list the port under %s", p.Target, s.exposeKey())
 	case mode == "none":
 		w.Notef(model.MisplacedOption, p.Source, "with network_mode: none nothing can reach this port; remove one of them")
 	case mode == "service" || mode == "container":

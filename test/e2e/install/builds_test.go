@@ -40,8 +40,8 @@ func inFolder(dir string, input []byte, program string, args ...string) ([]byte,
 }
 
 // planned returns a line for each port that berth plan finds, in order.
-func planned(t *testing.T, dir string, input []byte, argument string) (lines []string) {
-	out, _ := inFolder(dir, input, lab.Build(t, "./cmd/berth"), "plan", "-o", "json", argument) // a manifest may have errors
+func planned(t *testing.T, dir string, input []byte, arguments ...string) (lines []string) {
+	out, _ := inFolder(dir, input, lab.Build(t, "./cmd/berth"), append([]string{"plan", "-o", "json"}, arguments...)...) // a manifest may have errors
 	var report struct {
 		Workloads []struct {
 			Name  string
@@ -63,16 +63,16 @@ func planned(t *testing.T, dir string, input []byte, argument string) (lines []s
 	return slices.Compact(lines)
 }
 
-// agree plans a path, and what a tool makes of it. It returns how many ports that has, or -1 if the tool refuses.
-func agree(t *testing.T, dir, path, tool string, args ...string) int {
+// agree plans some arguments, and what a tool makes of it. It returns how many ports that has, or -1 if the tool refuses.
+func agree(t *testing.T, dir, arguments, tool string, args ...string) int {
 	t.Helper()
 	built, err := inFolder(dir, nil, lab.Peer(t, tool), args...)
 	if err != nil {
 		return -1
 	}
-	got, want := planned(t, dir, nil, path), planned(t, dir, built, "-")
+	got, want := planned(t, dir, nil, strings.Fields(arguments)...), planned(t, dir, built, "-")
 	if !slices.Equal(got, want) {
-		t.Errorf("%s: plan has\n%s\nand %s has\n%s\nin\n%s", filepath.Join(dir, path), strings.Join(got, "\n"), tool, strings.Join(want, "\n"), built)
+		t.Errorf("%s: plan has\n%s\nand %s has\n%s\nin\n%s", dir+" "+arguments, strings.Join(got, "\n"), tool, strings.Join(want, "\n"), built)
 	}
 	return len(want)
 }
@@ -125,7 +125,7 @@ func project(r *rand.Rand) map[string]string {
 	files[names[0]] = pick(r, "", "include: [sub/more.yaml]\n") + "services:\n  a: {image: x, ports: " + ports("") + "}\n  b: {image: x, extends: " +
 		pick(r, "a", "{file: lib/base.yaml, service: first}", "{file: lib/base.yaml, service: second}") + ", ports: " + ports("", "!override ") + "}"
 	files[names[1]] = "services:\n  a: " + override() + "\n  b: " + override()
-	files["first"] = names[0]
+	files["first"], files["second"] = names[0], names[1]
 	return files
 }
 
@@ -144,9 +144,13 @@ func TestPlanBuildsWhatTheToolsBuild(t *testing.T) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		count("overlays", agree(t, filepath.Join(writeTree(t, overlays(r, 3)), "top"), "kustomization.yaml", "kubectl", kustomize...))
 		files := project(r)
-		count("projects", agree(t, writeTree(t, files), files["first"], "docker-compose", compose...))
+		dir, first, second := writeTree(t, files), files["first"], files["second"]
+		count("projects", agree(t, dir, ". --exclude lib --exclude sub", "docker-compose", compose...))
+		if seed%4 == 0 {
+			count("named", agree(t, dir, first+" "+second, "docker-compose", append([]string{"-f", first, "-f", second}, compose...)...))
+		}
 	}
-	if compared["overlays"] < rounds*2/3 || compared["projects"] < rounds*2/3 {
+	if compared["overlays"] < rounds*2/3 || compared["projects"] < rounds*2/3 || compared["named"] < rounds/8 {
 		t.Errorf("the tools took too few: %v", compared)
 	}
 
@@ -155,6 +159,9 @@ func TestPlanBuildsWhatTheToolsBuild(t *testing.T) {
 			if dir, name := filepath.Split(path); name == "kustomization.yaml" {
 				count("cases", agree(t, dir, name, "kubectl", kustomize...))
 			} else if name == "compose.yaml" && !strings.Contains(dir, "unset") { // Compose would take that variable as empty
+				if _, err := os.Stat(dir + "compose.override.yaml"); err == nil {
+					name += " compose.override.yaml" // else the file is also planned without it
+				}
 				count("cases", agree(t, dir, name, "docker-compose", compose...))
 			}
 			return nil

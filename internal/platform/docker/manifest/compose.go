@@ -31,12 +31,15 @@ func Matches(doc yamldoc.Node) bool {
 	if strings.Contains(strings.ToLower(filepath.Base(doc.Source().File)), "compose") {
 		return true
 	}
-	keys := []string{"version", "name", "services", "include", "networks", "volumes", "secrets", "configs", "models"}
-	foreignKey := func(n yamldoc.Node) bool { return !slices.Contains(keys, n.Key()) && !strings.HasPrefix(n.Key(), "x-") }
 	isService := func(n yamldoc.Node) bool {
 		return n.Peek("image").IsScalar() || n.Peek("build").Exists() || n.Peek("extends").Exists() || n.Peek("ports").IsList()
 	}
-	return !slices.ContainsFunc(doc.Children(), foreignKey) && slices.ContainsFunc(doc.Peek("services").Children(), isService)
+	return hasOnlyComposesKeys(doc) && slices.ContainsFunc(doc.Peek("services").Children(), isService)
+}
+
+func hasOnlyComposesKeys(doc yamldoc.Node) bool {
+	keys := []string{"version", "name", "services", "include", "networks", "volumes", "secrets", "configs", "models"}
+	return !slices.ContainsFunc(doc.Children(), func(n yamldoc.Node) bool { return !slices.Contains(keys, n.Key()) && !strings.HasPrefix(n.Key(), "x-") })
 }
 
 // project has the loader merge the excerpt. An error of the loader's is at this place.
@@ -63,10 +66,11 @@ func (e *excerpt) project(at yamldoc.Source) (Project, error) {
 		w := service.Workload()
 		w.Project, w.Bases = project, e.places[name].bases
 		if !config.HasProfile(active) {
-			w.Only = map[string][]string{"a profile of " + project: config.Profiles}
+			w.Only = map[string]model.Condition{"a profile of " + project: {In: config.Profiles}}
 		}
 		e.workloads = append(e.workloads, w)
 	}
+	e.opens = slices.Sorted(maps.Keys(e.parsed))
 	return e.Project, nil
 }
 
@@ -101,11 +105,14 @@ func (e *excerpt) load() (project *types.Project, err error) {
 // service turns a loaded service into the rules' input, with the lines that the excerpt has noted.
 func (e *excerpt) service(name string, loaded types.ServiceConfig) (docker.Service, error) {
 	places := e.places[name]
-	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale(), Swarm: e.swarm, Labels: api.Labels(loaded.Labels)}
+	for base, depth := e.places[places.extends], 0; base != nil && depth < yamldoc.MaxDepth; base, depth = e.places[base.extends], depth+1 {
+		places.inherit(base)
+	}
+	s := docker.Service{Name: name, Source: places.source, NetworkMode: loaded.NetworkMode, Replicas: loaded.GetScale(), Swarm: e.swarm != "", SwarmSign: e.swarm, Labels: api.Labels(loaded.Labels)}
 	if len(name) > api.MaxName {
 		return s, s.Source.Errorf("the service's name is longer than the limit of %d characters", api.MaxName)
 	}
-	published, err := places.blocks(loaded.Ports, true, e.swarm)
+	published, err := places.blocks(loaded.Ports, true, s.Swarm)
 	if err != nil {
 		return s, err
 	}

@@ -21,9 +21,8 @@ const maxPorts = yamldoc.MaxNodes / 5
 type excerpt struct {
 	Project
 	vars fileVariables
-	// name is the one that a file gives the project, and swarm is set by a sign that it is a stack.
-	name  string
-	swarm bool
+	// name is the one that a file gives the project, and swarm the first sign that it is a stack, in words.
+	name, swarm string
 	// files are merged in their order.
 	files  []*yaml.Node
 	places map[string]*servicePlaces
@@ -40,9 +39,20 @@ type servicePlaces struct {
 	entries map[portKey]entry
 	// bases are the services of other files that it extends.
 	bases []yamldoc.Source
+	// extends names the service of its own project that it extends.
+	extends string
 }
 
-// entry is an item of ports or expose. It is zero for an inherited one.
+// inherit notes where the ports are written that come from a base.
+func (places *servicePlaces) inherit(base *servicePlaces) {
+	for key, inherited := range base.entries {
+		if _, own := places.entries[key]; !own {
+			places.entries[key] = entry{source: inherited.source}
+		}
+	}
+}
+
+// entry is an item of ports or expose. An inherited one has position zero.
 type entry struct {
 	position int
 	source   yamldoc.Source
@@ -59,11 +69,17 @@ func keyOf(p types.ServicePortConfig, published bool) portKey {
 	return portKey{p.Target, strings.ToLower(cmp.Or(p.Protocol, "tcp")), p.Published, p.HostIP, published}
 }
 
-func newExcerpt(path string, vars fileVariables) *excerpt {
-	return &excerpt{
-		Project: Project{path: absolute(path)}, vars: vars, swarm: stackName.MatchString(filepath.Base(path)),
+func newExcerpt(paths []string, vars fileVariables) *excerpt {
+	e := &excerpt{
+		Project: Project{path: absolute(paths[0]), roots: paths}, vars: vars,
 		places: map[string]*servicePlaces{}, parsed: map[string][]yamldoc.Node{},
 	}
+	for _, path := range paths {
+		if name := filepath.Base(path); stackName.MatchString(name) {
+			e.swarm = "the name " + name
+		}
+	}
+	return e
 }
 
 // expand fills in the variables of a value. It reports false, with a warning, if one is not set.

@@ -1,20 +1,27 @@
 package manifest
 
 import (
+	"fmt"
 	"path/filepath"
+	"slices"
 
 	"github.com/berth/berth/internal/manifest/model"
 )
 
 // Project is what a Compose file declares, with the files that go with it.
 type Project struct {
-	// path is that of its first file, and parts those of the files that it merges or includes.
+	// path is that of its first file, and parts those of the files that it merges or includes. All are absolute.
 	path  string
 	parts []string
+	// roots are the files that docker compose would be given, in dir. Line is zero unless it is only one document of a file.
+	roots []string
+	dir   string
+	line  int
+	// opens are all the files that were opened for it.
+	opens    []string
+	argument Argument
 	// circular is set if it includes itself by way of another. Neither then stands for the other.
-	circular bool
-	// shared is set if each of its files leads to it.
-	shared    bool
+	circular  bool
 	workloads []model.Workload
 	warnings  []model.Finding
 }
@@ -32,21 +39,71 @@ func within(dir, name string) string {
 	return filepath.Join(dir, name)
 }
 
-// Link returns the workloads and warnings of the projects. Each counts once,
-// and a file that is part of another project only as that has loaded it.
-func Link(projects []Project) (workloads []model.Workload, findings []model.Finding) {
-	partOf, merged := map[string]bool{}, map[string]bool{}
-	for _, p := range projects {
-		for _, path := range p.parts {
-			partOf[path] = partOf[path] || path != p.path && !p.circular
-		}
+// Files returns those that were read for the project.
+func (p Project) Files() []string { return p.opens }
+
+// identity is the same for projects that are made of the same files.
+func (p Project) identity() string {
+	var paths []string
+	for _, path := range p.roots {
+		paths = append(paths, absolute(path))
 	}
-	for _, p := range projects {
-		if partOf[p.path] || merged[p.path] {
+	return fmt.Sprintf("%q:%d", paths, p.line)
+}
+
+// Link returns the workloads and warnings of the projects, each of which counts once,
+// and warns of the files that would change them if they were merged.
+func Link(projects []Project, fragments []Fragment) (workloads []model.Workload, findings []model.Finding) {
+	projects = distinct(projects)
+	users := usersOf(projects)
+	var repeats []model.Workload
+	for i, p := range projects {
+		findings = append(findings, p.warnings...)
+		if !slices.ContainsFunc(users[p.path], func(user int) bool { return user != i && !projects[user].circular }) {
+			workloads = append(workloads, p.workloads...)
 			continue
 		}
-		merged[p.path] = p.shared
-		workloads, findings = append(workloads, p.workloads...), append(findings, p.warnings...)
+		// Another project has these services too, and they are no rivals of themselves.
+		for _, w := range p.workloads {
+			w.Build = p.dir + p.identity()
+			repeats = append(repeats, w)
+		}
 	}
-	return workloads, findings
+	workloads = append(workloads, repeats...)
+	return workloads, append(findings, warnOfUnmerged(projects, fragments, workloads)...)
+}
+
+// usersOf returns, for each file, the indexes of the projects that merge or include it.
+func usersOf(projects []Project) map[string][]int {
+	users := map[string][]int{}
+	for i, p := range projects {
+		for _, path := range p.parts {
+			users[path] = append(users[path], i)
+		}
+	}
+	return users
+}
+
+// distinct drops repeats, and each project whose files are all parts of another in the same named folder.
+func distinct(projects []Project) (kept []Project) {
+	users := usersOf(projects)
+	inArgument, inAny := map[string]bool{}, map[string]bool{}
+	for _, p := range projects {
+		identity := p.identity()
+		covers := func(user int) bool {
+			o := projects[user]
+			return o.argument.Number == p.argument.Number && !o.circular && o.identity() != identity &&
+				!slices.ContainsFunc(p.roots, func(path string) bool { return !slices.Contains(o.parts, absolute(path)) }) &&
+				// Two that merge the same files in another order must not drop each other.
+				(len(o.parts) > len(p.parts) || p.line > 0)
+		}
+		here, anywhere := fmt.Sprint(p.argument.Number, identity), absolute(p.dir)+identity
+		if inArgument[here] || !p.argument.IsFile && slices.ContainsFunc(users[p.path], covers) {
+			continue
+		}
+		if inArgument[here] = true; !inAny[anywhere] {
+			inAny[anywhere], kept = true, append(kept, p)
+		}
+	}
+	return kept
 }

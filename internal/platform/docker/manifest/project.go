@@ -50,46 +50,92 @@ func isFile(path string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
+// Argument is one thing that the user has named: a folder, a file, or files to merge.
+type Argument struct {
+	// Number tells it from the others.
+	Number int
+	// IsFile is set if the user has named files, and not their folder.
+	IsFile bool
+	// Excludes reports whether a file is to be left out. It may be nil.
+	Excludes  func(path string) bool
+	Variables *Variables
+}
+
+// folderFiles returns the files of a folder's project that are not excluded.
+func (a Argument) folderFiles(dir string, vars fileVariables) []string {
+	paths := filesOf(dir, vars)
+	if a.Excludes != nil {
+		paths = slices.DeleteFunc(paths, a.Excludes)
+	}
+	return paths
+}
+
 // Read reads a Compose file, as a part of its folder's project if it is one. It has every
 // service, whatever its profiles, and warns of what it had to leave out. A mistake fails doc.
-func Read(doc yamldoc.Node, given *Variables) Project {
-	file := doc.Source().File
-	vars, err := given.forFolder(filepath.Dir(file))
+func (a Argument) Read(doc yamldoc.Node) []Project {
+	file := filepath.Clean(doc.Source().File)
+	dir := filepath.Dir(file)
+	vars, err := a.Variables.forFolder(dir)
 	if doc.Abort(err); err != nil {
-		return Project{}
+		return nil
 	}
-	var p Project
-	if paths := filesOf(filepath.Dir(file), vars); slices.Contains(paths, filepath.Clean(file)) {
-		p, err = readFiles(paths, vars)
-	} else {
-		e := newExcerpt(file, vars)
-		if e.addFile(doc, scope{filepath.Dir(file), vars}); !doc.Failed() {
-			p, err = e.project(doc.Source())
+	paths := a.folderFiles(dir, vars)
+	if !slices.Contains(paths, file) {
+		e := newExcerpt([]string{file}, vars)
+		e.argument, e.dir, e.line = a, dir, doc.Source().Line
+		if e.addFile(doc, scope{dir, vars}); doc.Failed() {
+			return nil
 		}
+		p, err := e.project(doc.Source())
+		doc.Abort(err)
+		return []Project{p}
 	}
+	whole, err := a.readFiles(dir, paths)
+	if doc.Abort(err); err != nil || !a.IsFile || len(paths) == 1 || paths[0] != file {
+		return []Project{whole}
+	}
+	// A named file may be run with -f, so the files that would lie over it must not hide its ports.
+	alone, err := a.readFiles(dir, paths[:1])
 	doc.Abort(err)
-	return p
+	if !slices.ContainsFunc(alone.workloads, factsOf(whole.workloads...).lack) {
+		return []Project{whole}
+	}
+	return []Project{alone, whole}
 }
 
 // ReadFolder reads the project that a folder's .env names, whose files may lie elsewhere. It reports whether there is one.
-func ReadFolder(dir string, given *Variables) (Project, bool, error) {
-	vars, err := given.forFolder(dir)
+func (a Argument) ReadFolder(dir string) (Project, bool, error) {
+	vars, err := a.Variables.forFolder(dir)
 	if err != nil || vars.values[consts.ComposeFilePath] == "" { // the .env may be another program's
 		return Project{}, false, nil //nolint:nilerr // a Compose file beside it gets that error
 	}
-	paths := filesOf(dir, vars)
+	paths := a.folderFiles(dir, vars)
 	if len(paths) == 0 {
 		return Project{}, false, nil
 	}
-	p, err := readFiles(paths, vars)
+	p, err := a.readFiles(dir, paths)
 	return p, err == nil, err
 }
 
-func readFiles(paths []string, vars fileVariables) (Project, error) {
-	e := newExcerpt(paths[0], vars)
-	e.shared = true
+// ReadMerged reads files as docker compose does if each is given with -f.
+func (a Argument) ReadMerged(paths []string) (Project, error) {
+	return a.readFiles(filepath.Dir(paths[0]), paths)
+}
+
+// readFiles merges files, for a docker compose that is run in dir.
+func (a Argument) readFiles(dir string, paths []string) (Project, error) {
+	vars, err := a.Variables.forFolder(dir)
+	home := filepath.Dir(paths[0])
+	if err == nil && home != dir {
+		vars, err = a.Variables.addDotEnv(vars, home)
+	}
+	if err != nil {
+		return Project{}, err
+	}
+	e := newExcerpt(paths, vars)
+	e.argument, e.dir = a, dir
 	for _, path := range paths {
-		if err := e.merge(path, scope{filepath.Dir(paths[0]), vars}); errors.Is(err, fs.ErrNotExist) {
+		if err := e.merge(path, scope{home, vars}); errors.Is(err, fs.ErrNotExist) {
 			return Project{}, yamldoc.Source{File: path}.Errorf("COMPOSE_FILE names this file, which does not exist")
 		} else if err != nil {
 			return Project{}, err
@@ -207,5 +253,5 @@ func (e *excerpt) warnUnread(at yamldoc.Node, err error) {
 	}
 }
 
-// stackName matches the usual names of a file for docker stack deploy.
-var stackName = regexp.MustCompile(`(?i)(^|[._-])(stack|swarm)[._-]`)
+// stackName matches the usual names of a file for docker stack deploy. As a part of a longer word, such as full-stack, "stack" says nothing.
+var stackName = regexp.MustCompile(`(?i)(^|[._-])swarm[._-]|(^|\.|docker-)stack\.`)

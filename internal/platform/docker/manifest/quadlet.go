@@ -26,6 +26,8 @@ var (
 	// filledAtStart matches systemd's variables and specifiers.
 	filledAtStart = regexp.MustCompile(`[$%]`)
 	networkOption = regexp.MustCompile(`(^|\s)(-p|-P|--publish|--net(work)?[= ]host)`)
+	// pastaForward matches pasta's own options for forwarding, unless they are "none".
+	pastaForward = regexp.MustCompile(`pasta:(\S*,)?(-t|-u|--tcp-ports|--udp-ports)[,=]?[^n,=]`)
 	// quadletWord is a word of a value, in which quotes may hold spaces.
 	quadletWord = regexp.MustCompile(`("[^"]*"|'[^']*'|\S)+`)
 )
@@ -52,7 +54,7 @@ func ReadQuadlet(name string, text []byte) (w model.Workload, dropIns []string, 
 	if err != nil {
 		return w, nil, err
 	}
-	q := quadlet{Service: docker.Service{Name: strings.TrimSuffix(filepath.Base(name), filepath.Ext(name)), Source: yamldoc.Source{File: name, Line: 1}, Replicas: 1, Labels: api.Labels{}}}
+	q := quadlet{Service: docker.Service{Name: strings.TrimSuffix(filepath.Base(name), filepath.Ext(name)), Source: yamldoc.Source{File: name, Line: 1}, Replicas: 1, ExposeKey: "ExposeHostPort", Labels: api.Labels{}}}
 	for _, s := range all {
 		if err := q.take(s); err != nil {
 			return w, nil, err
@@ -105,6 +107,8 @@ func (q *quadlet) take(s setting) (err error) {
 	case "Network":
 		if mode := s.value; mode == "host" || mode == "none" || mode == "" {
 			q.NetworkMode = mode
+		} else if pastaForward.MatchString(mode) {
+			q.warnings = append(q.warnings, model.NotRead.At(s.source, "ports in pasta's options are not read; write PublishPort"))
 		}
 	case "Label":
 		for _, label := range quadletWord.FindAllString(s.value, -1) {
@@ -113,7 +117,7 @@ func (q *quadlet) take(s setting) (err error) {
 			}
 		}
 	case "PodmanArgs":
-		if networkOption.MatchString(s.value) {
+		if networkOption.MatchString(s.value) || pastaForward.MatchString(s.value) {
 			q.warnings = append(q.warnings, model.NotRead.At(s.source, "ports in PodmanArgs are not read; write PublishPort or Network"))
 		}
 	}

@@ -62,11 +62,12 @@ func (c serviceCopy) copyDeploy(deploy yamldoc.Node) *yaml.Node {
 	}
 	out := tagged(deploy, newMap())
 	put(out, "replicas", c.copyValue(deploy.Peek("replicas")))
-	// Compose itself does nothing with these.
-	onlySwarms := []string{"placement", "update_config", "rollback_config", "endpoint_mode"}
-	c.swarm = c.swarm || slices.ContainsFunc(deploy.Children(), func(n yamldoc.Node) bool {
-		return slices.Contains(onlySwarms, n.Key()) || n.Key() == "mode" && n.Word() == "global"
-	})
+	// Files for Compose often have the other keys too, though it does nothing with them.
+	for _, n := range deploy.Children() {
+		if key := n.Key(); c.swarm == "" && (key == "placement" || key == "endpoint_mode" || key == "mode" && n.Word() == "global") {
+			c.swarm = fmt.Sprintf("deploy.%s at %s", key, n.Source())
+		}
+	}
 	return out
 }
 
@@ -78,7 +79,11 @@ func (c serviceCopy) copyExtends(extends yamldoc.Node) *yaml.Node {
 	}
 	service := c.copyValue(name)
 	file := extends.Peek("file")
-	if service == nil || !file.Exists() && c.depth == 0 {
+	if service == nil {
+		return nil
+	}
+	if !file.Exists() && c.depth == 0 {
+		c.places.extends = service.Value
 		return service
 	}
 	base := c
@@ -111,6 +116,7 @@ func (c serviceCopy) copyExtends(extends yamldoc.Node) *yaml.Node {
 		return nil
 	}
 	c.places.bases = append(append(c.places.bases, written.Source()), base.places.bases...)
+	c.places.inherit(base.places)
 	hidden := fmt.Sprint(basePrefix, len(c.files), " ", len(c.services.Content))
 	put(c.services, hidden, copied)
 	return newText(hidden)

@@ -6,8 +6,10 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
+	"github.com/compose-spec/compose-go/v2/consts"
 	"github.com/compose-spec/compose-go/v2/dotenv"
 	"github.com/compose-spec/compose-go/v2/template"
 	"github.com/compose-spec/compose-go/v2/types"
@@ -38,14 +40,40 @@ type fileVariables struct {
 	fromFile, used map[string]bool
 }
 
-// forFolder adds a folder's .env, as Compose does.
+// envFilesVariable lists the files that Compose reads in place of .env.
+const envFilesVariable = "COMPOSE_ENV_FILES"
+
+// forFolder returns the variables of docker compose when it is run in a folder.
 func (v *Variables) forFolder(dir string) (fileVariables, error) {
-	return fileVariables{values: v.given, used: v.used}.over(filepath.Join(dir, ".env"))
+	vars := fileVariables{values: v.given, used: v.used}
+	v.used[envFilesVariable], v.used[consts.ComposeDisableDefaultEnvFile] = true, true
+	paths := strings.FieldsFunc(v.given[envFilesVariable], func(r rune) bool { return r == ',' })
+	for _, path := range paths {
+		if !isFile(path) {
+			return vars, yamldoc.Source{File: path}.Errorf("%s names this file, which does not exist", envFilesVariable)
+		}
+	}
+	vars, err := vars.over(paths...)
+	if err != nil {
+		return vars, err
+	}
+	// Like the environment's, these are not one folder's own.
+	clear(vars.fromFile)
+	return v.addDotEnv(vars, dir)
+}
+
+// addDotEnv adds a folder's .env, unless the environment tells Compose not to.
+func (v *Variables) addDotEnv(vars fileVariables, dir string) (fileVariables, error) {
+	if off, _ := strconv.ParseBool(v.given[consts.ComposeDisableDefaultEnvFile]); off || v.given[envFilesVariable] != "" {
+		return vars, nil
+	}
+	return vars.over(filepath.Join(dir, ".env"))
 }
 
 // over adds the variables of files that are not set yet. A later file beats an earlier.
 func (v fileVariables) over(paths ...string) (fileVariables, error) {
 	vars := fileVariables{values: v.values, fromFile: map[string]bool{}, used: v.used}
+	maps.Copy(vars.fromFile, v.fromFile)
 	for _, path := range slices.Backward(paths) {
 		if !isFile(path) { // a folder named .env is usually Python's
 			continue
@@ -67,7 +95,7 @@ func (v fileVariables) over(paths ...string) (fileVariables, error) {
 		}
 		for name := range values {
 			_, given := v.values[name]
-			vars.fromFile[name] = !given
+			vars.fromFile[name] = vars.fromFile[name] || !given
 		}
 		vars.values = vars.values.Clone().Merge(values)
 	}

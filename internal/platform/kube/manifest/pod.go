@@ -81,27 +81,44 @@ func requests(object yamldoc.Node) []yamldoc.Node {
 	})
 }
 
-// nodesOf returns the labels that a Pod's node must have, with the values that will do.
-func nodesOf(spec yamldoc.Node) map[string][]string {
-	only := map[string][]string{}
+// nodesOf returns the labels that a Pod's node must have, or must not.
+func nodesOf(spec yamldoc.Node) map[string]model.Condition {
+	only := map[string]model.Condition{}
 	// One of several terms will do, so then none is certain.
 	terms := spec.Peek("affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution", "nodeSelectorTerms").Children()
 	if len(terms) == 1 {
 		for _, match := range terms[0].Peek("matchExpressions").Children() {
-			if key := match.Peek("key"); key.IsScalar() && match.Get("operator").Word() == "in" {
-				for _, value := range match.Get("values").Items() {
-					only[key.Text()] = append(only[key.Text()], value.Text())
-				}
+			if key := match.Peek("key"); key.IsScalar() {
+				only[key.Text()] = narrow(only[key.Text()], match)
 			}
 		}
 	}
 	for _, label := range spec.Peek("nodeSelector").Children() {
 		if label.IsScalar() {
-			only[label.Key()] = []string{label.Text()}
+			only[label.Key()] = model.Condition{In: []string{label.Text()}}
 		}
 	}
 	if name := spec.Peek("nodeName"); name.IsScalar() {
-		only["the node's name"] = []string{name.Text()}
+		only["the node's name"] = model.Condition{In: []string{name.Text()}}
 	}
 	return only
+}
+
+// narrow adds one of an affinity's expressions to a condition.
+func narrow(c model.Condition, match yamldoc.Node) model.Condition {
+	var values []string
+	for _, value := range match.Get("values").Items() {
+		values = append(values, value.Text())
+	}
+	switch match.Get("operator").Word() {
+	case "in":
+		c.In = values
+	case "notin":
+		c.NotIn = append(c.NotIn, values...)
+	case "exists", "gt", "lt":
+		c.Present = true
+	case "doesnotexist":
+		c.Absent = true
+	}
+	return c
 }

@@ -1,8 +1,6 @@
 package manifest
 
 import (
-	"bytes"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -28,41 +26,6 @@ func noteUndeclared(w *model.Workload, pod yamldoc.Node) {
 	}
 }
 
-var (
-	hostPortKey = regexp.MustCompile(`(?i)^(host|published)_?ports?$`)
-	number      = regexp.MustCompile(`^[1-9]\d*`)
-	// hostPortText matches within values, patches or templates that are only text to Berth.
-	hostPortText = regexp.MustCompile(`(?m)\b(host|node)Port"?: *"?([1-9]\d*\s*($|["#,}])|\{\{|\$\{)|\bhostNetwork"?: *true|^/spec/(\S*/)?host(Port|Network)$|path"?: *"?/spec/(\S*/)?host(Port|Network)\b`)
-)
-
-// SuggestsHostPort reports whether an entry of a document of unknown shape,
-// such as a chart's values, seems to ask for a host port.
-func SuggestsHostPort(n yamldoc.Node) bool {
-	isTrue := func(n yamldoc.Node) bool { return n.IsScalar() && n.Word() == "true" }
-	switch key := n.Key(); {
-	case strings.EqualFold(key, "hostNetwork"):
-		return isTrue(n)
-	case hostPortKey.MatchString(key):
-		return n.IsScalar() && number.MatchString(n.Text()) || isTrue(n.Peek("enabled"))
-	case key == "description" || !n.IsScalar():
-		return false
-	}
-	return ShowsHostPort([]byte(n.Text())) > 0
-}
-
-// ShowsHostPort returns the first line of a text that asks for a host port and is no comment, or zero.
-func ShowsHostPort(text []byte) (line int) {
-	if !bytes.Contains(text, []byte("Port")) && !bytes.Contains(text, []byte("hostNetwork")) {
-		return 0
-	}
-	for content := range bytes.Lines(text) {
-		if line++; hostPortText.Match(content) && !bytes.HasPrefix(bytes.TrimSpace(content), []byte("#")) {
-			return line
-		}
-	}
-	return 0
-}
-
 // noteUnread warns of an object that seems to declare ports where none are read.
 func (o *Objects) noteUnread(doc yamldoc.Node, kind string, templates []PodTemplate) {
 	// A policy says what Pods may have, and makes none.
@@ -75,7 +38,7 @@ func (o *Objects) noteUnread(doc yamldoc.Node, kind string, templates []PodTempl
 		isPort := n.IsScalar() && slices.Contains([]string{"containerPort", "hostPort", "portPolicy"}, n.Key()) && !strings.Contains(n.Text(), ":")
 		return isPort || SuggestsHostPort(n)
 	})
-	if sign.IsScalar() && (!strings.Contains(strings.ToLower(sign.Key()), "port") && !strings.EqualFold(sign.Key(), "hostNetwork")) {
+	if sign.Exists() && !strings.Contains(strings.ToLower(sign.Key()), "port") && !strings.EqualFold(sign.Key(), "hostNetwork") {
 		o.findings = append(o.findings, model.NotRead.At(sign.Source(), "this text, in kind %.80q, shows a host port, which is not planned; plan the manifests that are made from it", doc.Get("kind").Text()))
 	} else if sign.Exists() {
 		o.findings = append(o.findings, model.UnknownKind.At(sign.Source(),

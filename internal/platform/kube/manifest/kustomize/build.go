@@ -72,7 +72,7 @@ type Result struct {
 }
 
 // Build calls visit with each object of a kustomization. One that kustomize cannot build
-// here is a warning, and a mistake in a file an error. Nothing else may use HTTP meanwhile.
+// here is a warning, and a mistake in a file an error. Nothing else may use HTTP or print meanwhile.
 func Build(path string, visit func(yamldoc.Node)) (Result, error) {
 	files := &files{FileSystem: filesys.MakeFsOnDisk(), shownRoot: filepath.Dir(path), root: realPath(filepath.Dir(path)), docs: map[string][]yamldoc.Node{}, data: map[string]bool{}}
 	objects, err := run(files)
@@ -80,7 +80,7 @@ func Build(path string, visit func(yamldoc.Node)) (Result, error) {
 		return Result{}, files.mistake
 	}
 	if err != nil {
-		warning := model.NotRead.At(yamldoc.Source{File: path}, "kustomize cannot build this here, so its files are planned as they stand, without its patches: %.400v", err)
+		warning := model.NotRead.At(yamldoc.Source{File: path}, "kustomize cannot build this here, so its files are planned as they stand, without its patches: %.400s", files.cause(err))
 		return Result{Warnings: append(files.warnings, warning)}, nil
 	}
 	places := newPlacer(files, yamldoc.Source{File: path})
@@ -88,6 +88,8 @@ func Build(path string, visit func(yamldoc.Node)) (Result, error) {
 		origin, _ := object.GetOrigin() // without one, the kustomization stands for it
 		if origin != nil && origin.Path != "" {
 			places.object(object.YNode(), realPath(within(files.root, origin.Path)))
+		} else if origin != nil {
+			places.generated(object.YNode(), realPath(within(files.root, origin.ConfiguredIn)))
 		} else {
 			places.object(object.YNode(), "")
 		}
@@ -112,6 +114,7 @@ func run(files *files) (objects resmap.ResMap, err error) {
 			err = fmt.Errorf("%v", cause)
 		}
 	}()
+	defer silence()()
 	options := krusty.MakeDefaultOptions()
 	options.LoadRestrictions = types.LoadRestrictionsNone // as Flux builds
 	return krusty.MakeKustomizer(options).Run(files, files.root)

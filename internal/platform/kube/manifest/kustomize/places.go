@@ -13,7 +13,7 @@ import (
 
 // placer gives built objects their files and lines, which kustomize does not keep.
 // A value is where its object's file has it. Any other comes of a patch, and is
-// where a kustomization or a patch first has that word.
+// where a kustomization, a patch or a replacement's source first has that word.
 type placer struct {
 	files *files
 	// all is what the nodes' lines index. The first stands for the kustomization.
@@ -21,6 +21,8 @@ type placer struct {
 	// objects are those that are written, by file and kind.
 	objects map[[2]string][]written
 	words   map[string]yamldoc.Source
+	// copied are the paths of the fields that replacements take their values from.
+	copied []string
 }
 
 type written struct {
@@ -43,6 +45,13 @@ func newPlacer(f *files, kustomization yamldoc.Source) *placer {
 				for _, doc := range f.docs[realPath(patch)] {
 					p.noteWords(doc)
 				}
+			}
+		}
+	}
+	for _, field := range slices.Compact(slices.Sorted(slices.Values(p.copied))) {
+		for _, path := range f.read {
+			for _, doc := range f.docs[path] {
+				p.noteWords(doc.Peek(strings.Split(field, ".")...))
 			}
 		}
 	}
@@ -69,6 +78,9 @@ func textAt(n yamldoc.Node, keys ...string) string {
 func (p *placer) noteWords(n yamldoc.Node) {
 	for _, child := range n.Children() {
 		p.noteWords(child)
+	}
+	if n.Key() == "fieldPath" {
+		p.copied = append(p.copied, textAt(n))
 	}
 	at := n.Source()
 	for line := range strings.Lines(textAt(n)) {
@@ -99,6 +111,18 @@ func (p *placer) object(built *yaml.Node, path string) {
 		}
 	}
 	p.place(built, best.Node, 0)
+}
+
+// generated places an object at the generators of the kustomization that has made it.
+func (p *placer) generated(built *yaml.Node, path string) {
+	at := 0
+	for _, doc := range p.files.docs[path] {
+		key := strings.ToLower(field(built, "kind").Value) + "generator"
+		if list := doc.Find(nil, func(n yamldoc.Node) bool { return strings.ToLower(n.Key()) == key }); list.Exists() {
+			at = p.add(list.Source())
+		}
+	}
+	p.place(built, yamldoc.Node{}, at)
 }
 
 func (p *placer) add(at yamldoc.Source) int {
