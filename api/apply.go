@@ -40,6 +40,8 @@ type Applied struct {
 	Effects []Effect `json:"effects,omitempty"`
 	// Warnings names the nodes that cannot enforce the ranges.
 	Warnings []string `json:"warnings,omitempty"`
+	// SignInWarnings says which groups name a range that they cannot open, and what a change does to those who are signed in.
+	SignInWarnings []string `json:"signInWarnings,omitempty"`
 }
 
 // Concerned says which agents must take in a change: those that have the

@@ -47,6 +47,14 @@ func (g Grant) Ports(c Claim) []Port {
 // HoldsIn reports whether the grant may open ports of a range.
 func (g Grant) HoldsIn(rangeName string) bool { return allows(g.Ranges, rangeName) }
 
+// InRanges gives the grant's limit as words to put after its port, as in " in tools". Without one, it is empty.
+func (g Grant) InRanges() string {
+	if len(g.Ranges) == 0 {
+		return ""
+	}
+	return " in " + strings.Join(g.Ranges, ",")
+}
+
 // Ends returns when the last of the grant's connections is cut.
 func (g Grant) Ends() time.Time { return g.Expires.Add(time.Duration(g.KeepOpen)) }
 

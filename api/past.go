@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -62,11 +63,21 @@ type HistoryEntry struct {
 	How     string    `json:"how,omitempty"`
 	EndedBy string    `json:"endedBy,omitempty"`
 
+	// Closed is when a grant that keeps connections open let in no more new ones, if that has come.
+	Closed time.Time `json:"closed,omitzero"`
+
+	// Holder owns a grant's claim.
+	Holder string `json:"holder,omitempty"`
 	// These are of a claim, or of a grant's claim.
 	UID     string     `json:"uid,omitempty"`
 	Node    string     `json:"node,omitempty"`
 	Service string     `json:"service,omitempty"`
 	Ports   []HeldPort `json:"ports,omitempty"`
+
+	// Reached has up to MaxReached of the claims that a grant for a service
+	// opened, at the place and in the period that were asked about. The latest come first.
+	Reached     []ReachedClaim `json:"reached,omitempty"`
+	ReachedMore bool           `json:"reachedMore,omitzero"`
 
 	Grant *Grant `json:"grant,omitempty"`
 	Ban   *Ban   `json:"ban,omitempty"`
@@ -86,22 +97,47 @@ type HeldPort struct {
 	Allow []Source `json:"allow,omitempty"`
 }
 
-// Where says in words at which ports the entry held.
-func (e HistoryEntry) Where() string {
+// MaxReached is how many claims an entry lists for the grant of a service.
+const MaxReached = 8
+
+// ReachedClaim is a claim with those of its ports that a grant opened.
+type ReachedClaim struct {
+	Claim string     `json:"claim"`
+	Node  string     `json:"node"`
+	Ports []HeldPort `json:"ports"`
+}
+
+func placeInWords(node string, held []HeldPort) string {
 	var ports []string
-	for _, p := range e.Ports {
+	for _, p := range held {
 		ports = append(ports, fmt.Sprintf("%s/%s", p.Ports, p.Protocol))
 	}
 	const shown = 8
 	if more := len(ports) - shown; more > 0 {
 		ports = append(ports[:shown], fmt.Sprintf("and %d more", more))
 	}
-	where := strings.TrimSpace(e.Node + " " + strings.Join(ports, ","))
+	return strings.TrimSpace(node + " " + strings.Join(ports, ","))
+}
+
+func (e HistoryEntry) reachInWords() string {
+	var places []string
+	for _, c := range e.Reached {
+		places = append(places, placeInWords(c.Node, c.Ports)+" of "+c.Claim)
+	}
+	if e.ReachedMore {
+		places = append(places, "and more")
+	}
+	return cmp.Or(strings.Join(places, "; "), "no claim")
+}
+
+// Where says in words at which ports the entry held.
+func (e HistoryEntry) Where() string {
+	where := placeInWords(e.Node, e.Ports)
 	switch {
 	case e.Grant != nil && e.Grant.Claim != "":
 		return where + " of " + e.Grant.Claim
 	case e.Grant != nil:
-		return strings.TrimSuffix("service "+e.Service+":"+e.Grant.Port, ":")
+		return strings.TrimSuffix("service "+e.Service+":"+e.Grant.Port, ":") + e.Grant.InRanges() + ": " + e.reachInWords()
 	case e.Ban != nil && e.Ban.Range == "":
 		return "all ranges"
 	case e.Ban != nil:
@@ -121,6 +157,8 @@ func (e HistoryEntry) Whom() string {
 		}
 	}
 	switch {
+	case e.Grant != nil && e.Grant.KeepOpen > 0 && (e.Ended.IsZero() || !e.Closed.IsZero()):
+		parts = append(parts, fmt.Sprintf("lets in %s until %s, then keeps open TCP connections until %s", Audience(e.Grant.From), Until(e.Grant.Expires), Until(cmp.Or(e.Ended, e.Grant.Ends()))))
 	case e.Grant != nil:
 		add("lets in", e.Grant.From)
 	case e.Ban != nil && e.Ban.Source != "":

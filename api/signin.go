@@ -67,6 +67,9 @@ type SignIn struct {
 	Groups  []string  `json:"groups"`
 	Created time.Time `json:"created"`
 	Expires time.Time `json:"expires"`
+	// Role, in a listing, is what it gives under the present settings. If it gives none, Problem says why.
+	Role    Role   `json:"role,omitempty"`
+	Problem string `json:"problem,omitempty"`
 }
 
 // SignInOffer says whether people can sign in, and at which address of the servers.

@@ -105,6 +105,16 @@ type Enforcement struct {
 	Conditions []Condition `json:"conditions,omitempty"`
 }
 
+// KeptBans says that the node has bans which the servers have lost, or returns "".
+func (e Enforcement) KeptBans() string {
+	for _, c := range e.Conditions {
+		if c.Cause == CauseKeptBans {
+			return c.Reason
+		}
+	}
+	return ""
+}
+
 // GuardsClaims reports whether all claimed ports are guarded. They are also where
 // numbers are held back, since that ends for a number which is claimed.
 func (e Enforcement) GuardsClaims() bool {
@@ -186,12 +196,17 @@ type Wait struct {
 	UntilSettled bool
 }
 
+// MaxCaveats bounds those of a [Waited].
+const MaxCaveats = 20
+
 // Waited is the outcome of a [Wait].
 type Waited struct {
 	// Nodes counts the nodes concerned.
 	Nodes int `json:"nodes"`
 	// Lagging lists those that have not confirmed, by name.
 	Lagging []NodeEnforcement `json:"lagging"`
+	// Caveats name up to MaxCaveats nodes that keep bans which the servers have lost. Such a ban beats any grant.
+	Caveats []string `json:"caveats,omitempty"`
 }
 
 // NodeEnforcement is the state of one node's rules.

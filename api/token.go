@@ -72,6 +72,8 @@ type Token struct {
 	For     Duration  `json:"for,omitzero"`
 	Expires time.Time `json:"expires,omitzero"`
 	Created time.Time `json:"created,omitzero"`
+	// CreatedBy, which the server sets, names who made the token, or the invite with which its host joined.
+	CreatedBy string `json:"createdBy,omitempty"`
 	// SignIn is set for a person. It names the sign-in, and Name the person.
 	SignIn string `json:"signIn,omitempty"`
 	// Groups are a person's groups of role access. Each gives its ranges for its own services only.

@@ -26,5 +26,5 @@ func adaptersListCommand() *cobra.Command {
 func adaptersRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "remove ADAPTER...", Short: "Forget adapters that are gone for good; their claims stay", Example: "  berth adapters remove marathon.default"}
 	names := namesOf((*client.Client).Adapters, func(a api.Adapter) string { return a.Name })
-	return removeWith(cmd, names, "removed", "adapter", (*client.Client).RemoveAdapter)
+	return removeWith(cmd, addConnection(cmd), names, "removed", "adapter", (*client.Client).RemoveAdapter)
 }

@@ -62,8 +62,8 @@ func namesOf[T any](fetch func(*client.Client, context.Context) ([]T, error), na
 
 // removeWith makes cmd remove each name that it is given, and refuse one that is not
 // listed. The API's removals succeed for anything absent, which would hide a typing mistake.
-func removeWith(cmd *cobra.Command, names nameSource, verb, kind string, remove func(*client.Client, context.Context, string) error) *cobra.Command {
-	return forEachName(cmd, addConnection(cmd), names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
+func removeWith(cmd *cobra.Command, conn *connection, names nameSource, verb, kind string, remove func(*client.Client, context.Context, string) error) *cobra.Command {
+	return forEachName(cmd, conn, names, func(ctx context.Context, berth *client.Client, name string) (string, error) {
 		all, err := names(ctx, berth)
 		if err != nil {
 			return "", err

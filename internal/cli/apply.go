@@ -75,7 +75,7 @@ func apply(cmd *cobra.Command, berth *client.Client, req api.Apply, change *chan
 	} else {
 		printApplied(cmd.OutOrStdout(), applied, change.dryRun)
 	}
-	if !change.waits() {
+	if warn(cmd, applied.SignInWarnings); !change.waits() {
 		warn(cmd, applied.Warnings)
 	}
 	if err != nil || len(req.Ranges)+len(applied.Ranges)+len(applied.Sources) == 0 {

@@ -209,7 +209,18 @@ func bansCommand() *cobra.Command {
 
 func bansListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the bans in force", Example: "  berth bans list"}
-	return listWith(cmd, addConnection(cmd), (*client.Client).Bans, withStatus(banTable, func(b api.Ban) *api.AccessStatus { return b.Status }))
+	list := func(berth *client.Client, ctx context.Context) ([]api.Ban, error) {
+		bans, err := berth.Bans(ctx)
+		if err != nil {
+			return nil, err
+		}
+		waited, err := berth.Wait(ctx, api.Wait{})
+		if warn(cmd, waited.Caveats); err != nil {
+			cmd.PrintErrf("warning: cannot tell whether nodes keep further bans: %v\n", err)
+		}
+		return bans, nil
+	}
+	return listWith(cmd, addConnection(cmd), list, withStatus(banTable, func(b api.Ban) *api.AccessStatus { return b.Status }))
 }
 
 func bansRemoveCommand() *cobra.Command {

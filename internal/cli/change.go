@@ -22,12 +22,18 @@ type changeFlags struct {
 	deadline time.Time
 }
 
-// addChange adds the flags. In a dry run, no call with the command's context changes anything on the servers.
-func addChange(cmd *cobra.Command) *changeFlags {
+// addWait adds only --wait.
+func addWait(cmd *cobra.Command) *changeFlags {
 	f := &changeFlags{cmd: cmd}
-	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "make every check and say what would open, but change nothing")
 	durationVar(cmd.Flags(), &f.wait, "wait", 0, "return once the change is in the kernel of every node concerned; exit 1 if that takes longer than this `DURATION`")
 	cmd.Flags().Lookup("wait").NoOptDefVal = "30s"
+	return f
+}
+
+// addChange adds the flags. In a dry run, no call with the command's context changes anything on the servers.
+func addChange(cmd *cobra.Command) *changeFlags {
+	f := addWait(cmd)
+	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "make every check and say what would open, but change nothing")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "wait")
 	cmd.PreRun = func(*cobra.Command, []string) {
 		if f.dryRun {
@@ -74,6 +80,7 @@ func (f *changeFlags) until(berth *client.Client, w api.Wait) error {
 	if err != nil {
 		return fmt.Errorf("the change is stored, but waiting for it failed: %w", err)
 	}
+	warn(f.cmd, waited.Caveats)
 	waited.Lagging = slices.DeleteFunc(waited.Lagging, func(n api.NodeEnforcement) bool { return n.Settled && w.UntilSettled })
 	if err := waited.Err(); err != nil {
 		return fmt.Errorf("the change is stored, but after %s it is %w", api.Duration(f.wait), err)
@@ -90,7 +97,7 @@ func (f *changeFlags) untilOrWarn(berth *client.Client, w api.Wait) error {
 	if err != nil {
 		f.cmd.PrintErrf("warning: cannot tell which nodes enforce this: %v\n", err)
 	}
-	warn(f.cmd, waited.Warnings())
+	warn(f.cmd, append(waited.Warnings(), waited.Caveats...))
 	return nil
 }
 

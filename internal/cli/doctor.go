@@ -149,7 +149,7 @@ func (d *diagnosis) ofCluster(ctx context.Context, berth *client.Client, local s
 	d.Findings = append(d.Findings, doctor.Cluster(nodes, ranges, usage, local)...)
 	findings, skipped := doctor.Claims(ctx, berth, nodes)
 	d.Findings, d.Skipped = append(d.Findings, findings...), append(d.Skipped, skipped...)
-	for _, check := range []func(context.Context, *client.Client) ([]doctor.Finding, []string){doctor.Bans, doctor.Sources, doctor.Adapters, doctor.Servers, doctor.NomadJobs, doctor.ContainerLabels} {
+	for _, check := range []func(context.Context, *client.Client) ([]doctor.Finding, []string){doctor.Bans, doctor.Groups, doctor.Sources, doctor.Adapters, doctor.Servers, doctor.NomadJobs, doctor.ContainerLabels} {
 		findings, skipped = check(ctx, berth)
 		d.Findings, d.Skipped = append(d.Findings, findings...), append(d.Skipped, skipped...)
 	}

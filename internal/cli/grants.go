@@ -155,7 +155,7 @@ func someSources(sources []api.Source) string {
 func grantTable(t *table, grants []api.Grant) {
 	t.row("GRANT", "CLAIM", "PORT", "NODE", "FROM", "UNTIL", "BY", "REASON")
 	for _, g := range grants {
-		t.row(g.Name, g.Subject(), cmp.Or(g.Port, "all"), g.Node, someSources(g.From), grantEnd(g), g.Owner, g.Reason)
+		t.row(g.Name, g.Subject(), cmp.Or(g.Port, "all")+g.InRanges(), g.Node, someSources(g.From), grantEnd(g), g.Owner, g.Reason)
 	}
 }
 

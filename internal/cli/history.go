@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -23,13 +24,17 @@ With --node or --port, bans are listed only for a --source.`,
 	}
 	var f api.HistoryFilter
 	cmd.Flags().StringVar(&f.Node, "node", "", "only on this `NODE`")
-	port := cmd.Flags().Uint16("port", 0, "only at this `NUMBER`")
+	port := cmd.Flags().String("port", "", "only at this `NUMBER`")
 	cmd.Flags().StringVar((*string)(&f.Source), "source", "", "only what let in or shut out this `IP` or CIDR")
 	cmd.Flags().StringVar(&f.Since, "since", "24h", "when the period begins: a `DURATION` ago, or a time such as 2026-03-01T22:00:00Z")
 	out, conn := addOutput(cmd), addConnection(cmd)
 	cmd.RunE = conn.withClient(func(cmd *cobra.Command, berth *client.Client, _ []string) error {
-		if f.Port = api.HostPort(*port); f.Port == 0 && cmd.Flags().Changed("port") {
-			return usagef("--port is not a number from 1 to %d", api.MaxPort)
+		if cmd.Flags().Changed("port") {
+			number, err := strconv.ParseUint(*port, 10, 16)
+			if err != nil || number == 0 {
+				return usagef("--port %q is not a number from 1 to %d; give it without a protocol", *port, api.MaxPort)
+			}
+			f.Port = api.HostPort(number)
 		}
 		history, err := berth.History(cmd.Context(), f)
 		if err != nil {
@@ -53,6 +58,10 @@ func historyTable(t *table, entries []api.HistoryEntry) {
 	t.row("BEGAN", "ENDED", "KIND", "NAME", "WHERE", "BY", "WHOM", "END", "REASON")
 	for _, e := range entries {
 		reason := cmp.Or(cmp.Or(e.Grant, &api.Grant{}).Reason, cmp.Or(e.Ban, &api.Ban{}).Reason)
-		t.row(when(e.Began, "earlier"), when(e.Ended, "holds now"), e.Kind, e.Name, e.Where(), e.By, e.Whom(), strings.TrimSuffix(e.How+", by "+e.EndedBy, ", by "), reason)
+		lasting := "holds now"
+		if !e.Closed.IsZero() {
+			lasting = "open connections only"
+		}
+		t.row(when(e.Began, "earlier"), when(e.Ended, lasting), e.Kind, e.Name, e.Where(), e.By, e.Whom(), strings.TrimSuffix(e.How+", by "+e.EndedBy, ", by "), reason)
 	}
 }

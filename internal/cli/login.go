@@ -53,10 +53,15 @@ that page's address here.`,
 		if err != nil {
 			return err
 		}
-		former, _ := others.At(servers)
+		former, replaces := others.At(servers)
 		in.CAFile = cmp.Or(in.CAFile, former.CAFile)
 		if err := append(others.Without(servers), in).Save(); err != nil {
 			return err
+		}
+		if replaces {
+			if err := conn.endSignIn(cmd.Context(), servers, former); err != nil {
+				warn(cmd, []string{fmt.Sprintf("the servers have not ended your earlier sign-in: %v", err)})
+			}
 		}
 		_, err = fmt.Fprintf(cmd.OutOrStdout(), "signed in as %s, with role %s, until %s\n", printable(token.Name), token.Role, api.Until(token.Expires))
 		return err
@@ -137,6 +142,23 @@ func openBrowser(address string) {
 	}
 }
 
+// endSignIn has the servers end one. It is no error if they have already.
+func (c *connection) endSignIn(ctx context.Context, servers []string, in connect.SignIn) error {
+	cfg, err := c.config()
+	if err != nil {
+		return err
+	}
+	berth, err := client.New(client.Config{Servers: servers, Token: in.Secret, TLS: cfg.Settings().TLS, RetryFor: cfg.RetryFor})
+	if err != nil {
+		return err
+	}
+	defer berth.Close()
+	if err := berth.SignOut(ctx); api.CodeOf(err) != api.CodeUnauthenticated {
+		return err
+	}
+	return nil
+}
+
 func logoutCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "logout", Short: "End your sign-in; your grants last until their end", Example: "  berth logout", Args: cobra.NoArgs}
 	conn := addConnection(cmd)
@@ -149,20 +171,11 @@ func logoutCommand() *cobra.Command {
 		if !found {
 			return fmt.Errorf("you are not signed in at %s", strings.Join(servers, ", "))
 		}
-		cfg, err := conn.config()
-		if err != nil {
-			return err
-		}
-		berth, err := client.New(client.Config{Servers: servers, Token: in.Secret, TLS: cfg.Settings().TLS, RetryFor: cfg.RetryFor})
-		if err != nil {
-			return err
-		}
-		defer berth.Close()
-		ended := berth.SignOut(cmd.Context())
+		ended := conn.endSignIn(cmd.Context(), servers, in)
 		if err := all.Without(servers).Save(); err != nil {
 			return err
 		}
-		if ended != nil && api.CodeOf(ended) != api.CodeUnauthenticated {
+		if ended != nil {
 			return fmt.Errorf("this host has forgotten the sign-in, but the servers have not ended it: %w", ended)
 		}
 		_, err = fmt.Fprintln(cmd.OutOrStdout(), "signed out")

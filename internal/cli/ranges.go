@@ -33,7 +33,7 @@ func rangesListCommand() *cobra.Command {
 	}, func(t *table, ranges []api.Range) {
 		t.row("RANGE", "PORTS", "OPEN TO", "USED", "COOLDOWN", "MANAGED BY", "NODES", "ENFORCED")
 		for _, r := range ranges {
-			used, enforced := "", "see berth nodes"
+			used, enforced := "", "hidden from this token"
 			if u, ok := usage[r.Name]; ok {
 				used, enforced = fmt.Sprintf("%d/%d", u.Used, u.Used+u.Free), fmt.Sprintf("on %d of %d nodes", u.Nodes-u.NotEnforced, u.Nodes)
 				if r.IsOther() {

@@ -48,5 +48,5 @@ func reservationsAddCommand() *cobra.Command {
 func reservationsRemoveCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "remove NAME...", Short: "Free reservations", Example: "  berth reservations remove nomad.default.shop.api"}
 	names := namesOf((*client.Client).Reservations, func(r api.Reservation) string { return r.Name })
-	return removeWith(cmd, names, "freed", "reservation", (*client.Client).Unreserve)
+	return removeWith(cmd, addConnection(cmd), names, "freed", "reservation", (*client.Client).Unreserve)
 }

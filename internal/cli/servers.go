@@ -61,7 +61,7 @@ if you no longer trust it, also run berth nodes remove and berth tls replace-ca.
 		}
 		return err
 	}
-	return removeWith(cmd, namesOf((*client.Client).RunningServers, func(s api.Server) string { return s.Name }), "removed", "server", remove)
+	return removeWith(cmd, addConnection(cmd), namesOf((*client.Client).RunningServers, func(s api.Server) string { return s.Name }), "removed", "server", remove)
 }
 
 func serversRecoverCommand() *cobra.Command {

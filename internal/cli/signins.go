@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -18,9 +19,9 @@ func signInsCommand() *cobra.Command {
 func signInsListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List the people who are signed in", Example: "  berth sign-ins list"}
 	return listWith(cmd, addConnection(cmd), (*client.Client).SignIns, func(t *table, all []api.SignIn) {
-		t.row("PERSON", "GROUPS", "AGE", "UNTIL")
+		t.row("PERSON", "GROUPS", "AGE", "UNTIL", "ROLE")
 		for _, in := range all {
-			t.row(in.Person, strings.Join(in.Groups, ","), age(in.Created), api.Until(in.Expires))
+			t.row(in.Person, strings.Join(in.Groups, ","), age(in.Created), api.Until(in.Expires), cmp.Or(string(in.Role), "none: "+in.Problem))
 		}
 	})
 }
@@ -34,7 +35,8 @@ func signInsRemoveCommand() *cobra.Command {
 	}
 	signedIn := namesOf((*client.Client).SignIns, func(in api.SignIn) string { return in.Person })
 	names := orGrantOwners(signedIn, func(owner string) bool { return strings.Contains(owner, "@") })
-	return removeWith(cmd, names, "ended the sign-ins and grants of", "person", (*client.Client).EndSignIns)
+	conn := addConnection(cmd)
+	return awaitEndOfGrants(removeWith(cmd, conn, names, "ended the sign-ins and grants of", "person", (*client.Client).EndSignIns), conn, new(true))
 }
 
 // orGrantOwners adds some owners of grants to names, since a grant may outlast its maker's token or sign-in.

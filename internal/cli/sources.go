@@ -85,5 +85,5 @@ name one is then closed to its networks.`,
 		Example: "  berth sources remove cdn",
 	}
 	names := namesOf((*client.Client).Sources, func(s api.NamedSource) string { return s.Name })
-	return removeWith(cmd, names, "removed", "source", (*client.Client).RemoveSource)
+	return removeWith(cmd, addConnection(cmd), names, "removed", "source", (*client.Client).RemoveSource)
 }

@@ -23,9 +23,9 @@ func tokensCommand() *cobra.Command {
 func tokensListCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Short: "List tokens, without their secrets", Example: "  berth tokens list"}
 	return listWith(cmd, addConnection(cmd), (*client.Client).Tokens, func(t *table, tokens []api.Token) {
-		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY", "ENDS")
+		t.row("TOKEN", "ROLE", "NODES", "RANGES", "SERVICES", "AGE", "FORWARD TO", "QUOTA", "HOSTS", "MANAGED BY", "ENDS", "BY")
 		for _, token := range tokens {
-			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), (*networksFlag)(&token.ForwardTo), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy, ends(token))
+			t.row(token.Name, token.Role, strings.Join(token.Nodes, ","), strings.Join(token.Ranges, ","), strings.Join(token.Services, ","), age(token.Created), (*networksFlag)(&token.ForwardTo), quota(token), strings.Join(token.Hosts, ","), token.ManagedBy, ends(token), token.CreatedBy)
 		}
 	})
 }
@@ -45,19 +45,25 @@ func tokensRemoveCommand() *cobra.Command {
 		names, err := stored(ctx, berth)
 		return append(names, api.AdminToken), err // the server says why that one cannot be revoked
 	}
-	return removeWith(cmd, names, "revoked", "token", func(berth *client.Client, ctx context.Context, name string) error {
+	conn := addConnection(cmd)
+	removeWith(cmd, conn, names, "revoked", "token", func(berth *client.Client, ctx context.Context, name string) error {
 		if *grantsToo {
 			return berth.RevokeTokenAndGrants(ctx, name)
 		}
 		return berth.RevokeToken(ctx, name)
 	})
+	return awaitEndOfGrants(cmd, conn, grantsToo)
 }
 
 func ends(token api.Token) string {
 	if token.Expires.IsZero() {
 		return ""
 	}
-	return "in " + api.Duration(max(0, time.Until(token.Expires)).Round(time.Second)).String()
+	left := max(0, time.Until(token.Expires))
+	if hours := int(left.Hours()); hours >= 48 {
+		return fmt.Sprintf("in %dd%dh", hours/24, hours%24)
+	}
+	return "in " + api.Duration(left.Round(time.Second)).String()
 }
 
 func quota(token api.Token) string {

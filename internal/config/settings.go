@@ -1,6 +1,7 @@
 package config
 
 import (
+	"net/netip"
 	"path/filepath"
 	"strings"
 
@@ -11,6 +12,9 @@ import (
 // readSettings reads files from dir, or refuses them if that is empty.
 func readSettings(doc yamldoc.Node, dir string, sources namedSources) (settings api.Settings) {
 	if proxies := filled(doc.Get("trustedProxies")); proxies.Exists() {
+		for _, item := range proxies.Items() {
+			checkProxy(item)
+		}
 		settings.TrustedProxies = append([]api.Source{}, sources.expand(proxies)...)
 	}
 	if n := filled(doc.Get("signIn")); n.Exists() {
@@ -63,4 +67,14 @@ func readBeside(n yamldoc.Node, dir string) string {
 		n.Failf("%s: %s is empty", n.Key(), path)
 	}
 	return text
+}
+
+// checkProxy refuses a host name or a URL, for which a range would be advised a named source that no proxy can be.
+func checkProxy(n yamldoc.Node) {
+	if !n.IsScalar() {
+		return
+	}
+	if _, err := netip.ParsePrefix(n.Word()); err != nil && api.Source(n.Word()).Check() != nil {
+		n.Failf("proxy %.253q is not an address or a CIDR; in place of a host name, list the addresses from which it calls the servers", n.Text())
+	}
 }

@@ -1,10 +1,12 @@
 package ledger
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ports"
@@ -42,17 +44,46 @@ func (w worstOf) status() api.AccessStatus {
 // GrantStatus says whether the kernels have a grant, and names the ranges in which it opens ports.
 func (s *State) GrantStatus(g api.Grant, confirmed func(node string) Confirmation) (api.AccessStatus, []string) {
 	var worst worstOf
+	var keptBans string
 	ranges := map[string]bool{}
 	for _, c := range sortedValues(s.GrantSamples(g)) {
 		for _, p := range c.Ports {
 			ranges[p.Range] = true
 		}
-		worst.add(s.ClaimEnforcement(c, confirmed(c.Node)))
+		e := s.ClaimEnforcement(c, confirmed(c.Node))
+		worst.add(e)
+		keptBans = cmp.Or(keptBans, e.KeptBans())
 	}
 	if worst.nodes == 0 {
-		return api.AccessStatus{State: api.AccessIdle, Reason: "no port that it names is in a range"}, nil
+		return api.AccessStatus{State: api.AccessIdle, Reason: s.whyIdle(g)}, nil
 	}
-	return worst.status(), slices.Sorted(maps.Keys(ranges))
+	status := worst.status()
+	status.Reason = cmp.Or(status.Reason, keptBans)
+	return status, slices.Sorted(maps.Keys(ranges))
+}
+
+// whyIdle says why a grant opens nothing.
+func (s *State) whyIdle(g api.Grant) string {
+	var covered, named bool
+	for e := range s.services[g.Service] {
+		if slices.Contains(g.Tenants, e.tenant()) {
+			_, has := e.claim().Port(g.Port)
+			if covered, named = true, has || g.Port == ""; named {
+				break
+			}
+		}
+	}
+	switch {
+	case g.Service != "" && len(s.services[g.Service]) == 0:
+		return fmt.Sprintf("service %s has no claim now", g.Service)
+	case g.Service != "" && !covered:
+		return fmt.Sprintf("service %s has only claims of other owners than when the grant was made", g.Service)
+	case g.Service != "" && !named:
+		return fmt.Sprintf("no claim that it covers has a port %q", g.Port)
+	case len(g.Ranges) > 0:
+		return "no port that it could open is in its ranges, " + strings.Join(g.Ranges, ", ")
+	}
+	return "no port that it could open is in a range"
 }
 
 // BanStatuses returns a function that says whether the kernels have a ban. It

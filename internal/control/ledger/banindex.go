@@ -103,6 +103,8 @@ func (s *State) BannedWithin(network netip.Prefix, most int) (addresses []netip.
 type AccessFilter struct {
 	// Source matches those that cover the whole network.
 	Source netip.Prefix
+	// Inside adds those that cover only a part of it.
+	Inside bool
 	// Search, in lower case, matches part of a source or of a name.
 	Search string
 }
@@ -112,9 +114,22 @@ func (f AccessFilter) finds(from []api.Source, names ...string) bool {
 		slices.ContainsFunc(from, func(s api.Source) bool { return strings.Contains(string(s), f.Search) })
 }
 
+// hasSet reports whether the networks of a named source match.
+func (f AccessFilter) hasSet(set api.NetworkSet) bool {
+	if _, covers := set.Covering(f.Source); covers || !f.Inside {
+		return covers
+	}
+	for network := range set.All() {
+		if network.Overlaps(f.Source) {
+			return true
+		}
+	}
+	return false
+}
+
 // HasGrant reports whether a grant matches.
 func (f AccessFilter) HasGrant(g api.Grant) bool {
-	return (!f.Source.IsValid() || api.Cover(g.From, f.Source)) && f.finds(g.From, g.Name, g.Claim, g.Service, g.Owner)
+	return (!f.Source.IsValid() || api.Cover(g.From, f.Source) || f.Inside && slices.ContainsFunc(api.Networks(g.From), f.Source.Overlaps)) && f.finds(g.From, g.Name, g.Claim, g.Service, g.Owner)
 }
 
 // FindBans returns a page of the bans in force that match, with their sizes.
@@ -139,9 +154,18 @@ func (s *State) FindBans(f AccessFilter, after string, limit int, now time.Time)
 	}
 	found := s.access.index.around(f.Source)
 	for name := range s.access.index.ofSources {
-		if _, covers := s.sources.values[s.access.bans[name].value.Source].Covering(f.Source); !covers {
+		if !f.hasSet(s.sources.values[s.access.bans[name].value.Source]) {
 			delete(found, name)
 		}
+	}
+	if f.Inside {
+		s.access.index.networks.AscendGreaterOrEqual(bannedNetwork{Prefix: f.Source}, func(b bannedNetwork) bool {
+			inside := f.Source.Contains(b.Addr())
+			if inside {
+				found[b.ban] = nil
+			}
+			return inside
+		})
 	}
 	for _, name := range slices.Sorted(maps.Keys(found)) {
 		if !visit(name) {

@@ -96,7 +96,7 @@ func (s *State) grantEntry(g *grant, now time.Time) api.HistoryEntry {
 	default:
 		e.Ended, e.How = now, "its claim ended"
 	}
-	e.Service, e.Ports = cmp.Or(g.Service, c.Service), heldPorts(g.Ports(c))
+	e.Holder, e.Service, e.Ports = c.Owner, cmp.Or(g.Service, c.Service), heldPorts(g.Ports(c))
 	for i := range e.Ports {
 		e.Ports[i].Allow = nil
 	}

@@ -115,6 +115,7 @@ func (s *State) Reconfigure(req Reconfigure, now time.Time) (Step, api.Applied) 
 	bans := s.moveBans(applied.Ranges, now)
 	banTxn, tooMany := bans.txn()
 	applied.Bans, err = bans.moved, cmp.Or(err, tooMany)
+	applied.SignInWarnings = s.signInWarnings(req.Apply, applied.Ranges, now)
 	switch {
 	case err != nil && marked:
 		return Step{Txn: s.configTxn(nil), Err: err}, api.Applied{}

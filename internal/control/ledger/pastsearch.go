@@ -88,16 +88,16 @@ type PastSearch struct {
 	sources                       api.NamedSources
 	node                          api.Node
 	cut                           time.Time
-	// served has when each service had a claim at the place that is asked about.
-	served map[servicePort][2]int64
+	now                           time.Time
+	// definitions are those of the ranges, past and present, by name.
+	definitions map[string][]api.HistoryEntry
+	// served has the claims at the place that is asked about, by service. It is nil until a grant needs it.
+	served map[string]*servedClaims
 }
-
-// servicePort has an empty port for any.
-type servicePort struct{ service, tenant, port string }
 
 // SearchPast begins a search.
 func (s *State) SearchPast(q PastQuery, now time.Time) (*PastSearch, error) {
-	x := &PastSearch{PastQuery: q, since: q.Since.UnixNano(), after: rank{began: math.MaxInt64}, served: map[servicePort][2]int64{}}
+	x := &PastSearch{PastQuery: q, since: q.Since.UnixNano(), after: rank{began: math.MaxInt64}, now: now}
 	if q.After != "" {
 		began, id, _ := strings.Cut(q.After, ".")
 		at, err := strconv.ParseInt(began, 10, 64)
@@ -178,13 +178,14 @@ func (x *PastSearch) Page() api.HistoryPage {
 		x.considerClaim(entry, false)
 	}
 	for _, v := range x.ended.volumes {
-		// Nothing began after it ended. But every claim at a place tells of its service.
-		if (v.newest >= x.floor || x.asksPlace()) && strings.Contains(v.data, x.Node) {
+		// Nothing began after it ended.
+		if v.newest >= x.floor && strings.Contains(v.data, x.Node) {
 			for entry := range v.entries {
 				x.considerClaim(entry, false)
 			}
 		}
 	}
+	x.considerRanges() // first, since grants are held to the definitions
 	for _, e := range x.grants {
 		x.consider(e)
 	}
@@ -195,7 +196,6 @@ func (x *PastSearch) Page() api.HistoryPage {
 			}
 		}
 	}
-	x.considerRanges()
 	x.narrow()
 	return x.page()
 }
@@ -211,7 +211,7 @@ func (x *PastSearch) page() api.HistoryPage {
 		if h.entry == nil {
 			page.Items = append(page.Items, claimEntry(h.packed, h.live))
 		} else {
-			page.Items = append(page.Items, shortened(*h.entry, covers))
+			page.Items = append(page.Items, shortened(x.completed(*h.entry), covers))
 		}
 	}
 	if !x.cut.Before(x.Since) {
@@ -243,17 +243,14 @@ func (x *PastSearch) considerClaim(data string, live bool) {
 	if live {
 		g.ended = math.MaxInt64
 	}
-	if g.ended < x.since || x.Node != "" && g.node != x.Node || !x.asksPlace() && !x.reaches(g.began) {
+	if g.ended < x.since || x.Node != "" && g.node != x.Node || !x.reaches(g.began) {
 		return
 	}
 	matches := x.Port == 0 && (x.Node != "" || !x.Source.IsValid())
-	if x.asksPlace() || !matches {
+	if !matches {
 		for p := range g.eachPort {
-			if here := x.asksPlace() && (x.Port == 0 || p.Has(x.Port)); here {
-				x.noteService(g, p)
-				matches = true
-			} else if !x.asksPlace() && len(p.Allow) > 0 && x.covers(p.Allow) {
-				matches = true
+			if matches = x.Port != 0 && p.Has(x.Port) || x.Port == 0 && len(p.Allow) > 0 && x.covers(p.Allow); matches {
+				break
 			}
 		}
 	}
@@ -262,23 +259,9 @@ func (x *PastSearch) considerClaim(data string, live bool) {
 	}
 }
 
-func (x *PastSearch) noteService(g glance, p api.Port) {
-	if g.service == "" {
-		return
-	}
-	for _, name := range append(p.Names(), "") {
-		key := servicePort{g.service, api.Tenant(g.owner, g.node), name}
-		span, known := x.served[key]
-		if !known {
-			span[0] = g.began
-		}
-		x.served[key] = [2]int64{min(span[0], g.began), max(span[1], g.ended)}
-	}
-}
-
 // consider takes a grant, a ban or a range if it matches.
 func (x *PastSearch) consider(e api.HistoryEntry) {
-	if !e.Ended.IsZero() && e.Ended.Before(x.Since) || !x.reaches(nanos(e.Began)) || !x.sees(e.Kind, e.By, e.Node) || x.asksPlace() && !x.isAtPlace(e) {
+	if !e.Ended.IsZero() && e.Ended.Before(x.Since) || !x.reaches(nanos(e.Began)) || x.asksPlace() && !x.isAtPlace(e) {
 		return
 	}
 	if x.Source.IsValid() {
@@ -303,7 +286,9 @@ func (x *PastSearch) consider(e api.HistoryEntry) {
 			}
 		}
 	}
-	x.offer(hit{rank: rank{nanos(e.Began), fmt.Sprintf("%s.%s.%d", e.Kind, e.Name, nanos(e.Ended))}, entry: new(e)})
+	if x.shows(e) {
+		x.offer(hit{rank: rank{nanos(e.Began), fmt.Sprintf("%s.%s.%d", e.Kind, e.Name, nanos(e.Ended))}, entry: new(e)})
+	}
 }
 
 func (x *PastSearch) isAtPlace(e api.HistoryEntry) bool {
@@ -317,19 +302,14 @@ func (x *PastSearch) isAtPlace(e api.HistoryEntry) bool {
 		r, defined := x.ranges[e.Ban.Range]
 		return !defined || r.IsOther() || has(r)
 	case e.Grant != nil && e.Grant.Claim == "":
-		return slices.ContainsFunc(e.Grant.Tenants, func(tenant string) bool {
-			span, served := x.served[servicePort{e.Service, tenant, e.Grant.Port}]
-			return served && span[1] >= nanos(e.Began) && (e.Ended.IsZero() || span[0] <= nanos(e.Ended))
-		})
+		return len(x.reached(e, 1)) > 0
 	}
 	return (x.Node == "" || e.Node == x.Node) && (x.Port == 0 || slices.ContainsFunc(e.Ports, func(p api.HeldPort) bool { return p.Ports.Contains(x.Port) }))
 }
 
 // considerRanges gives each definition the beginning that the end of the one before tells.
 func (x *PastSearch) considerRanges() {
-	if !x.sees(api.HistoryRange, "", "") {
-		return
-	}
+	x.definitions = map[string][]api.HistoryEntry{}
 	var entries []api.HistoryEntry
 	for _, v := range x.oldRanges {
 		entries = slices.AppendSeq(entries, v.decoded)
@@ -342,6 +322,7 @@ func (x *PastSearch) considerRanges() {
 	for _, e := range entries {
 		e.Began, e.By = before[e.Name].Ended, before[e.Name].EndedBy
 		if before[e.Name] = e; e.Range != nil {
+			x.definitions[e.Name] = append(x.definitions[e.Name], e)
 			x.consider(e)
 		}
 	}

@@ -54,12 +54,29 @@ func (s *State) personOf(hash string) (api.Token, bool) {
 	return t, mapped
 }
 
+// judged says what a sign-in gives under some settings.
+func judged(in api.SignIn, p *api.Provider) api.SignIn {
+	in.Role, in.Problem = "", ""
+	switch {
+	case p == nil:
+		in.Problem = "signIn has been removed"
+	case in.Issuer != p.Issuer:
+		in.Problem = "it is from another issuer, " + in.Issuer
+	default:
+		t, mapped := p.TokenOf(in)
+		if in.Role = t.Role; !mapped {
+			in.Problem = "none of its groups is listed"
+		}
+	}
+	return in
+}
+
 // SignIns returns those that last, by person and then the oldest first.
 func (s *State) SignIns(now time.Time) []api.SignIn {
 	list := []api.SignIn{}
 	for _, in := range s.people.signIns {
 		if in.value.Expires.After(now) {
-			list = append(list, in.value)
+			list = append(list, judged(in.value, s.people.settings.SignIn))
 		}
 	}
 	slices.SortFunc(list, func(a, b api.SignIn) int {

@@ -85,11 +85,11 @@ func (s *State) PutToken(t api.Token, replace bool) Step {
 	if exists && have.value.Hash != next.Hash && !replace {
 		return Step{Err: api.Errorf(api.CodeExists, "there is a token %q; choose another name, or revoke it first: berth token revoke %s", t.Name, t.Name)}
 	}
-	next.Secret, next.Created, next.BeforeRanges = "", have.value.Created, have.value.BeforeRanges
+	next.Secret, next.Created, next.CreatedBy, next.BeforeRanges = "", have.value.Created, have.value.CreatedBy, have.value.BeforeRanges
 	if bytes.Equal(encode(next), encode(have.value)) {
 		return Step{}
 	}
-	next.Created, next.BeforeRanges = t.Created, len(s.ranges) == 0
+	next.Created, next.CreatedBy, next.BeforeRanges = t.Created, t.CreatedBy, len(s.ranges) == 0
 	var txn Txn
 	txn.require(Key{KindToken, t.Name}, have.revision)
 	txn.put(Key{KindToken, t.Name}, encode(next))

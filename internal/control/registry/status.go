@@ -104,7 +104,11 @@ func (r *Registry) Wait(ctx context.Context, caller api.Token, w api.Wait) (api.
 	}
 	waited := api.Waited{Nodes: len(nodes), Lagging: []api.NodeEnforcement{}}
 	for _, node := range nodes {
-		if e := look(node); e.Firewall != api.Enforced {
+		e := look(node)
+		if kept := e.KeptBans(); kept != "" && len(waited.Caveats) < api.MaxCaveats {
+			waited.Caveats = append(waited.Caveats, kept)
+		}
+		if e.Firewall != api.Enforced {
 			waited.Lagging = append(waited.Lagging, api.NodeEnforcement{Node: node, Enforcement: e})
 		}
 	}

@@ -77,7 +77,7 @@ func (r *Registry) SwapSecret(ctx context.Context, name string, old, next []byte
 
 // Redeem uses up an invite, and stores the token of the host that showed it.
 func (r *Registry) Redeem(ctx context.Context, invite api.Token, req api.HostRequest) (api.Token, error) {
-	host := api.Token{Name: api.HostToken(req.Node), Role: api.RoleHost, Nodes: []string{req.Node}, Server: req.Server, Secret: req.Secret, Created: time.Now().UTC()}
+	host := api.Token{Name: api.HostToken(req.Node), Role: api.RoleHost, Nodes: []string{req.Node}, Server: req.Server, Secret: req.Secret, Created: time.Now().UTC(), CreatedBy: invite.CreatedBy}
 	if err := cmp.Or(api.CheckName("node", req.Node), host.Validate()); err != nil {
 		return api.Token{}, err
 	}

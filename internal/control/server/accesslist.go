@@ -12,7 +12,7 @@ import (
 )
 
 func accessFilters(more ...param) []param {
-	return append(append(paging(), param{"source", "That cover this address, or all of this network."}), more...)
+	return append(append(paging(), param{"source", "That cover this address, or all of this network."}, param{"inside", "With true, also those that cover a part of that network."}), more...)
 }
 
 // source reads the parameter that is an address or a network. An absent one is zero.
@@ -32,7 +32,9 @@ func (c *call) source() (netip.Prefix, error) {
 
 func (c *call) accessFilter() (f ledger.AccessFilter, err error) {
 	f.Search = strings.ToLower(c.param("search"))
-	f.Source, err = c.source()
+	if f.Source, err = c.source(); err == nil {
+		f.Inside, err = c.flag("inside", false)
+	}
 	return f, err
 }
 

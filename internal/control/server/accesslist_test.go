@@ -83,3 +83,60 @@ func TestGrantsAndBansAreFoundBySourceAndHaveAStatus(t *testing.T) {
 		send(t, s, "GET /v1/"+query, "Authorization", "Bearer "+adminSecret).expect(t, query, http.StatusUnprocessableEntity, `"source"`)
 	}
 }
+
+func TestAnIdleGrantForAServiceSaysWhy(t *testing.T) {
+	s, dev := grantable(t)
+	other := s.ClientFor(t, s.Token(t, api.Token{Name: "other", Role: api.RoleWorkload}))
+	_, err := dev.PutGrant(t.Context(), serviceGrant())
+	must(t, err)
+	says := func(want string) {
+		t.Helper()
+		if grants, err := s.Client.Grants(t.Context(), ""); err != nil || grants[0].Status.State != api.AccessIdle || !strings.Contains(grants[0].Status.Reason, want) {
+			t.Errorf("got %+v, %v, want %s", grants[0].Status, err, want)
+		}
+	}
+	must(t, s.Client.Release(t.Context(), "arena-1", ""))
+	says("has no claim now")
+	_, err = other.PutClaim(t.Context(), arena("squatter", "arena"))
+	must(t, err)
+	says("only claims of other owners")
+	for _, c := range []struct {
+		port api.Port
+		want string
+	}{{api.Port{Name: "game"}, `has a port "debug"`}, {api.Port{Name: "debug", Range: "vault"}, "is in its ranges, tools"}} {
+		_, err = s.Client.PutClaim(t.Context(), api.Claim{Name: c.port.Name, Node: "n1", Service: "arena", Ports: []api.Port{c.port}})
+		must(t, err)
+		says(c.want)
+	}
+}
+
+func TestBansThatOnlyANodeKeepsAreNamed(t *testing.T) {
+	s, dev := grantable(t)
+	_, err := dev.PutGrant(t.Context(), debugGrant("one"))
+	must(t, err)
+	for range 2 {
+		s.Heartbeat(t, "n1", api.Heartbeat{AgentStatus: api.AgentStatus{Firewall: true, Protocol: api.ProtocolVersion, KeptBans: "flood"}, Position: s.Position(t)})
+	}
+	for _, path := range []string{"/v1/grants", "/v1/wait?claim=arena-1", "/v1/wait"} {
+		if body := send(t, s, "GET "+path, "Authorization", "Bearer "+adminSecret).body; !strings.Contains(body, "bans that the servers have lost: flood") {
+			t.Errorf("%s gives %s", path, body)
+		}
+	}
+}
+
+func TestGrantsAndBansAreFoundInsideANetwork(t *testing.T) {
+	s, dev := grantable(t)
+	_, err := dev.PutGrant(t.Context(), debugGrant("one"))
+	must(t, err)
+	_, err = s.Client.PutSource(t.Context(), api.NamedSource{Name: "feed", Networks: api.NewNetworkSet(api.Networks([]api.Source{"198.51.100.9"})...)})
+	must(t, err)
+	for _, b := range []api.Ban{{Name: "feed", Source: "feed"}, {Name: "in", From: []api.Source{"198.51.100.8"}}, {Name: "out", From: []api.Source{"198.51.101.0"}}, {Name: "round", From: []api.Source{"198.51.0.0/16"}}} {
+		_, err := s.Client.PutBan(t.Context(), b)
+		must(t, err)
+	}
+	for path, want := range map[string]string{"bans": "feed=unguarded in=unguarded round=unguarded", "grants": "one=unguarded"} {
+		if got := listed(t, s, "/v1/"+path+"?source=198.51.100.0/24&inside=true"); got != want {
+			t.Errorf("the %s are %q, want %q", path, got, want)
+		}
+	}
+}

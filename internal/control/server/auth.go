@@ -49,12 +49,14 @@ func (s *Server) tokenOf(ctx context.Context, secret string, from Peer) (api.Tok
 		return from.token(), nil
 	case open:
 		return unknownUser(), nil
+	case strings.HasPrefix(secret, signInSecretPrefix):
+		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "your sign-in has ended: its time is over, or an admin has revoked it or changed who may sign in; sign in again: berth login")
 	case secret != "" && s.fromCluster(from.local):
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; a host joins again with the line of berth invite --node NODE, and others get one with berth token create")
 	case secret == "":
 		return api.Token{}, api.Errorf(api.CodeUnauthenticated, "this server needs a token; give --token-file FILE, set BERTH_TOKEN, or send the header Authorization: Bearer TOKEN")
 	}
-	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create. If you had signed in, do so again: berth login")
+	return api.Token{}, api.Errorf(api.CodeUnauthenticated, "the token is unknown or has been revoked, or its time is over; check what --token-file or BERTH_TOKEN holds, or ask an admin for a new one: berth token create")
 }
 
 func (s *Server) isAdminSecret(secret string) bool {

@@ -65,7 +65,7 @@ func TestTheHistoryHasAServicesGrantAtThePortsOfItsClaims(t *testing.T) {
 	must(t, err)
 	page, err := s.Registry.History(t.Context(), ledger.PastQuery{Caller: api.Token{Role: api.RoleAdmin}, Port: claim.Ports[0].HostPort, Since: time.Now().Add(-time.Hour), Limit: 10})
 	must(t, err)
-	if e := page.Items[0]; e.Where() != "service arena:debug" || e.By != "dev" || e.How != "removed" || e.EndedBy != api.AdminToken {
+	if e := page.Items[0]; !strings.HasPrefix(e.Where(), "service arena:debug") || e.By != "dev" || e.How != "removed" || e.EndedBy != api.AdminToken {
 		t.Errorf("the latest entry is %+v", e)
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -234,7 +235,7 @@ func TestAGrantForAServiceIsFoundWhereItHadClaims(t *testing.T) {
 	must(t, s.Client.Release(t.Context(), "first", ""))
 	must(t, s.Client.RevokeTokenAndGrants(t.Context(), "access"))
 	awaitSweep(t, s, 0)
-	expectHistory(t, s.Client, api.HistoryFilter{Source: "198.51.100.7"}, "fleet service arena:debug by access: removed admin")
+	expectHistory(t, s.Client, api.HistoryFilter{Source: "198.51.100.7"}, "fleet service arena:debug in tools: n1 7106/tcp of next; n1 7105/tcp of first by access: removed admin")
 	for port, want := range map[api.HostPort]bool{7105: true, 7106: true, 7107: false, 7205: false} {
 		found := false
 		for _, e := range historyOf(t, s.Client, api.HistoryFilter{Node: "n1", Port: port, Since: "7d"}).Items {
@@ -244,4 +245,56 @@ func TestAGrantForAServiceIsFoundWhereItHadClaims(t *testing.T) {
 			t.Errorf("the grant is listed at port %d: %v", port, found)
 		}
 	}
+}
+
+func TestAGrantForAServiceIsFoundOnlyInItsRanges(t *testing.T) {
+	s, dev := grantable(t)
+	g := serviceGrant()
+	g.Port = ""
+	_, err := dev.PutGrant(t.Context(), g)
+	must(t, err)
+	claim, err := s.Client.Claim(t.Context(), "arena-1")
+	must(t, err)
+	check := func() {
+		t.Helper()
+		for _, p := range claim.Ports {
+			items := historyOf(t, s.Client, api.HistoryFilter{Node: "n1", Port: p.HostPort, Source: "198.51.100.7"}).Items
+			if found := slices.ContainsFunc(items, func(e api.HistoryEntry) bool { return e.Name == "fleet" }); found != (p.Range == "tools") {
+				t.Errorf("the grant is listed in range %s: %v", p.Range, found)
+			}
+		}
+	}
+	check()
+	t.Log("nor does that change with the claim's end, or when its range gets other numbers")
+	must(t, s.Client.Release(t.Context(), "arena-1", ""))
+	must(t, s.Client.Release(t.Context(), "lobby-1", ""))
+	_, err = s.Client.Apply(t.Context(), api.Apply{Remove: []string{"vault"}, Ranges: []api.Range{{Name: "tools", Ports: api.Spans{{First: 7200, Last: 7299}}}}})
+	must(t, err)
+	check()
+}
+
+func TestATenantSeesTheGrantsOnItsClaimsAndNothingOfOthers(t *testing.T) {
+	s, secrets := cluster(t)
+	tenant := s.ClientFor(t, secrets["workload"])
+	_, err := s.Client.PutRange(t.Context(), toolsRange())
+	must(t, err)
+	for i, berth := range []*client.Client{tenant, s.Client} {
+		name := []string{"mine", "theirs"}[i]
+		_, err := berth.PutClaim(t.Context(), api.Claim{Name: name, Node: "n1", Service: "arena", Ports: []api.Port{{Name: name, HostPort: api.HostPort(7105 + i)}}})
+		must(t, err)
+	}
+	for _, g := range []api.Grant{{Name: "a", Claim: "mine"}, {Name: "b", Claim: "theirs"}, {Name: "c", Service: "arena"}, {Name: "d", Service: "arena", Port: "theirs"}} {
+		g.From, g.For = []api.Source{"198.51.100.7"}, hour
+		_, err := s.Client.PutGrant(t.Context(), g)
+		must(t, err)
+	}
+	must(t, s.Client.RemoveGrant(t.Context(), "a"))
+	from := api.HistoryFilter{Source: "198.51.100.7"}
+	expectHistory(t, tenant, from, "c service arena: n1 7105/tcp of mine by admin:", "a n1 7105/tcp of mine by admin: removed admin")
+	for _, e := range historyOf(t, tenant, from).Items {
+		if len(e.Grant.Tenants) > 0 {
+			t.Errorf("grant %s names the tenants %v", e.Name, e.Grant.Tenants)
+		}
+	}
+	expectHistory(t, tenant, api.HistoryFilter{Port: 7106})
 }

@@ -99,6 +99,9 @@ func (s *Server) address(c *call) (a web.Address, err error) {
 	s.registry.View(func(state *ledger.State) {
 		granted := map[string][]string{}
 		for _, g := range grants {
+			if !g.Expires.After(time.Now()) {
+				continue // it only keeps connections open
+			}
 			_, ranges := state.GrantStatus(g, s.registry.Confirmation)
 			for _, name := range ranges {
 				granted[name] = append(granted[name], g.Name)

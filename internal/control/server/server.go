@@ -49,8 +49,10 @@ type Server struct {
 	mux      *http.ServeMux
 	refusals *prometheus.CounterVec
 	provider *signin.Provider
-	inFlight atomic.Int64
-	tenants  sync.Map // of *tenant, by the name of a workload token
+	// providerLogged is the Unix second in which trouble with the provider was last logged.
+	providerLogged atomic.Int64
+	inFlight       atomic.Int64
+	tenants        sync.Map // of *tenant, by the name of a workload token
 
 	// stopping ends when the server begins to shut down.
 	stopping context.Context

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"crypto/rand"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -14,6 +15,9 @@ import (
 
 // signInBytes limits the body of a caller who has no token yet.
 const signInBytes = 16 << 10
+
+// signInSecretPrefix tells the secret of a sign-in from a token's, also once the sign-in is forgotten.
+const signInSecretPrefix = "berth_person_"
 
 func (s *Server) signInRoutes() []route {
 	return []route{
@@ -59,7 +63,16 @@ func (s *Server) beginSignIn(c *call, start api.SignInStart) (api.SignInAttempt,
 		return api.SignInAttempt{}, err
 	}
 	c.w.Header().Set("Cache-Control", "no-store")
-	return s.provider.Begin(c.r.Context(), settings, uint16(start.Port))
+	attempt, err := s.provider.Begin(c.r.Context(), settings, uint16(start.Port))
+	s.logProviderTrouble(err)
+	return attempt, err
+}
+
+// logProviderTrouble writes at most a line a second, since callers without a token cause these.
+func (s *Server) logProviderTrouble(err error) {
+	if now := time.Now().Unix(); api.CodeOf(err) == api.CodeUnavailable && s.providerLogged.Swap(now) != now {
+		s.log.Warn("a sign-in failed", "error", err)
+	}
 }
 
 // passAnswerOn sends the browser on to whoever began the attempt: the page, or
@@ -88,6 +101,7 @@ func (s *Server) finishSignIn(c *call, answer api.SignInAnswer) (api.Token, erro
 	}
 	person, err := s.provider.Finish(c.r.Context(), settings, answer)
 	if err != nil {
+		s.logProviderTrouble(err)
 		return api.Token{}, err
 	}
 	now := time.Now().UTC()
@@ -95,9 +109,12 @@ func (s *Server) finishSignIn(c *call, answer api.SignInAnswer) (api.Token, erro
 	token, mapped := settings.TokenOf(in)
 	if c.caller = token; !mapped {
 		s.audit(c, "sign-in refused: no group is mapped", "groups", fmt.Sprintf("%.500s", strings.Join(person.Groups, ",")))
-		return api.Token{}, api.Errorf(api.CodeForbidden, "%s is in no group that may use Berth; the provider names %d in the claim %q. Ask an admin", person.Name, len(person.Groups), settings.GroupsClaim)
+		if len(person.Groups) == 0 {
+			return api.Token{}, api.Errorf(api.CodeForbidden, "%s is in no group, by the provider's claim %q; ask an admin to check the account, and groupsClaim", person.Name, settings.GroupsClaim)
+		}
+		return api.Token{}, api.Errorf(api.CodeForbidden, "%s is in no group that may use Berth; ask an admin, who finds your groups in the server's log", person.Name)
 	}
-	token.Secret = api.NewSecret()
+	token.Secret = signInSecretPrefix + rand.Text()
 	if err := s.registry.PutSignIn(c.r.Context(), in, token.Secret); err != nil {
 		return api.Token{}, err
 	}

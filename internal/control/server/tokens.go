@@ -40,6 +40,7 @@ func (s *Server) putToken(c *call, t api.Token) (api.Token, error) {
 }
 
 func (s *Server) storeToken(c *call, t api.Token, replace bool) (api.Token, error) {
+	t.CreatedBy = c.caller.Name
 	t, changed, err := s.registry.PutToken(c.r.Context(), t, replace)
 	if err == nil && changed {
 		s.audit(c, "token created", "token", t.Name, "role", t.Role, "managedBy", t.ManagedBy, "nodes", t.Nodes, "ranges", t.Ranges, "services", t.Services, "hosts", t.Hosts, "forwardTo", t.ForwardTo, "quotaMiB", t.QuotaMiB, "until", api.Until(t.Expires))

@@ -30,7 +30,8 @@ import (
 const (
 	// mostCalls is how many requests may be talking to the provider at once.
 	mostCalls = 32
-	patience  = 10 * time.Second
+	// patience is less than the page's and the client's, so that they hear whose fault it is.
+	patience = 7 * time.Second
 	// rediscoverAfter is how long the provider's description of itself is used.
 	rediscoverAfter = 10 * time.Minute
 )
@@ -185,5 +186,8 @@ func refused(format string, args ...any) error {
 }
 
 func unreachable(settings api.Provider, err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return api.Errorf(api.CodeUnavailable, "the sign-in provider %s did not answer within %s", settings.Issuer, patience)
+	}
 	return api.Errorf(api.CodeUnavailable, "the sign-in provider %s cannot be used now: %.300v", settings.Issuer, err)
 }

@@ -274,12 +274,14 @@ func TestBerthLoginServesLaterCommandsAtThatServerOnly(t *testing.T) {
 		t.Fatal(p.Output())
 	}
 	says("allow --service arena:debug --from me --for 1h", `(?s)loopback.*service arena .*127.0.0.1 .*dev@example.com`)
-	says("sign-ins"+admin, "dev@example.com +devs")
+	if p := login("dev:devs"); p.Wait() != 0 || strings.Count(says("sign-ins"+admin, "dev@example.com +devs .* access"), "dev@") != 1 {
+		t.Errorf("a second login leaves the first sign-in: %s", p.Output())
+	}
 	elsewhere := servertest.StartWith(t, servertest.Options{AdminSecret: adminSecret})
 	says("claims --server "+elsewhere.URL, "this server needs a token")
 	says("logout", "signed out")
 	says("claims --server "+s.URL, "this server needs a token")
-	says("sign-ins remove dev@example.com"+admin, "ended the sign-ins and grants")
+	says("sign-ins remove dev@example.com"+admin, "(?s)ended the sign-ins and grants.*not enforced on n1")
 	if left, err := s.Client.Grants(t.Context(), ""); err != nil || len(left) != 0 {
 		t.Errorf("the grants are %v, %v", left, err)
 	}
@@ -292,6 +294,15 @@ func TestBerthLoginServesLaterCommandsAtThatServerOnly(t *testing.T) {
 	back := oidctest.Answer(t, p.Await(`http://\S+`)[0], "dev:devs")
 	fmt.Fprintln(keyboard, (&url.URL{Scheme: "http", Host: "127.0.0.1:1", Path: back.Path, RawQuery: back.RawQuery}).String())
 	p.Await("signed in as dev@example.com")
+
+	t.Log("a group that is taken out ends its sign-ins, and apply tells of the grants that stay")
+	p.Wait()
+	says("allow arena-1:debug --from me --for 1h", "dev@example.com")
+	must(t, os.WriteFile(filepath.Join(home, "berth.yaml"), fmt.Appendf(nil, "signIn: {issuer: %q, url: %q, clientID: berth, groups: [{name: ops, role: admin}]}", s.settings.Issuer, s.URL), 0o600))
+	says("apply -f berth.yaml"+admin, "(?s)sign-ins of dev@example.com stop working.*grants of dev@example.com stay.*berth sign-ins remove")
+	says("sign-ins"+admin, "none of its groups is listed")
+	says("claims", "^berth: your sign-in has ended.*berth login")
+	says("sign-ins remove dev@example.com --wait=100ms"+admin, "not enforced on 1 of 1 nodes")
 }
 
 func TestAWatchEndsWhenItsPersonLosesTheRole(t *testing.T) {

@@ -30,13 +30,14 @@ const (
 // studio is a node with its server and a provider. The site's host is a developer's, on another network namespace.
 type studio struct {
 	*site
-	admin func(command string) string
-	agent *lab.Process
+	admin           func(command string) string
+	agent, provider *lab.Process
 }
 
 func newStudio(t *testing.T) studio {
 	node, home, internet := lab.NewHost(t, "node"), lab.NewHost(t, "home"), lab.NewNetwork(t)
 	internet.Join(node, "198.51.100.1/24")
+	node.Run("ip", "address", "add", "198.51.100.2/32", "dev", "lo")
 	internet.Join(home, "198.51.100.7/24")
 	berth, dir := lab.Build(t, "./cmd/berth"), t.TempDir()
 	in := func(name string) string { return filepath.Join(dir, name) }
@@ -59,11 +60,12 @@ signIn:
 	node.Run(berth, "tls", "init", "--dir", dir, "--host", "198.51.100.1")
 	provider := oidctest.Command(t, oidctest.Options{Issuer: providerURL, Berth: studioURL, CertFile: in("server.pem"), KeyFile: in("server-key.pem")})
 	started := node.Start(provider.Path, provider.Args[1:]...)
-	node.Start(berth, "server", "--data", in("server"), "--token-file", in("token"), "--listen", "198.51.100.1:4780", "--tls-cert", in("server.pem"), "--tls-key", in("server-key.pem")).Await("msg=ready")
+	server := node.Start(berth, "server", "--data", in("server"), "--token-file", in("token"), "--listen", "0.0.0.0:4780", "--tls-cert", in("server.pem"), "--tls-key", in("server-key.pem"))
+	server.Await("msg=ready")
 	admin := func(command string) []string {
 		return append(strings.Fields(command), "--server", studioURL, "--ca-file", in("ca.pem"), "--token-file", in("token"))
 	}
-	s := studio{site: &site{t: t, host: home}, admin: func(command string) string { return node.Run(berth, admin(command)...) }}
+	s := studio{site: &site{t: t, host: home, server: server}, provider: started, admin: func(command string) string { return node.Run(berth, admin(command)...) }}
 	s.admin("apply -f " + in("berth.yaml"))
 	s.agent = node.Start(berth, admin("agent --node edge-1 --address 198.51.100.1 --data "+in("agent"))...)
 	s.agent.Await("agent ready")
@@ -194,4 +196,55 @@ func TestAPersonSignsInAndIsLetIn(t *testing.T) {
 func (s studio) forgetCookies() {
 	_, err := chromedp.Call(s.browser, network.ClearBrowserCookies, cdp.Empty{})
 	must(s.t, err)
+}
+
+func TestASignInSaysWhatItWaitsFor(t *testing.T) {
+	s := newStudio(t)
+	s.provider.Signal(syscall.SIGSTOP)
+	s.arrivesAt("provider")
+	s.do(chromedp.KeyEvent("\r"))
+	s.shows("Waiting for 198.51.100.1:8443", "the sign-in provider "+providerURL+" did not answer")
+	s.server.Await("sign-in provider")
+	s.provider.Signal(syscall.SIGCONT)
+
+	t.Log("one press is enough at another address of the server")
+	s.do(chromedp.Navigate("https://198.51.100.2:4780"))
+	s.signInAs("dev:devs")
+	s.shows("dev@example.com")
+}
+
+func TestThePageSaysOnlyWhatHoldsOfAGrant(t *testing.T) {
+	s := newStudio(t)
+	s.signInAs("dev:devs")
+	const open, outcome = `[aria-label="Let me in to debug of arena-1"]`, `"[" + document.querySelector("#outcome").textContent + "]"`
+	s.follow(open)
+	s.shows("Dial "+debugPort, "has a grant for")
+
+	t.Log("a press counts while the one before awaits its node")
+	s.agent.Signal(syscall.SIGSTOP)
+	s.follow(`[data-action=end-grant] button`)
+	s.follow(open)
+	s.await(outcome, "The grant is made, but")
+	s.agent.Signal(syscall.SIGCONT)
+	s.shows("Dial " + debugPort)
+	s.await(outcome, "[]")
+
+	t.Log("a message goes when the grant that it tells of does")
+	s.follow(`[data-action=end-grant] button`)
+	s.shows("has ended")
+	grant := func(terms string) {
+		s.eval(`fetch("v1/grants/other", {method: "PUT", headers: {Authorization: "Bearer " + sessionStorage.getItem("berth-token")},
+			body: JSON.stringify({claim: "arena-1", port: "debug", from: ["me"], ` + terms + `})})`)
+	}
+	grant(`for: "1h"`)
+	s.shows("Dial " + debugPort)
+	s.await(outcome, "[]")
+
+	t.Log("a grant that only keeps connections open says so")
+	grant(`for: "1s", keepOpen: "1h"`)
+	s.shows("open connections only, 59 min left")
+	s.open("#/history")
+	s.await(row("other"), "open connections only")
+	s.open("#/claims?search=7103")
+	s.shows("No claim that you may see holds it")
 }

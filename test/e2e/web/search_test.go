@@ -4,10 +4,12 @@ package web_test
 
 import (
 	"fmt"
+	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/testkit/lab"
 )
 
 func TestASearchFindsOnlyWhatWasAsked(t *testing.T) {
@@ -107,4 +109,38 @@ func TestLoadingAndErrorsSpeakOfThePage(t *testing.T) {
 	s.signIn("wrong")
 	s.shows("unknown or has been revoked")
 	s.lacks("--token-file")
+}
+
+func TestASearchForAnAddressTellsAllThatIsKnown(t *testing.T) {
+	s := smallSite(t, 1)
+	s.put(arena(1, 1))
+	s.grant("home", "arena-1", "198.51.100.7")
+	s.ban("flood", "game", "198.51.100.8")
+	s.open("#/claims?search=198.51.100.0/24")
+	s.await(firstColumn, "[flood home]")
+	s.open("#/claims?search=7101")
+	s.shows("Holders of")
+	s.lacks("Nothing matches")
+}
+
+func TestThePageTellsOfBansThatOnlyANodeKeeps(t *testing.T) {
+	s := smallSite(t, 1)
+	node, err := s.berth.Node(t.Context(), "edge-1")
+	must(t, err)
+	_, err = s.berth.Join(t.Context(), api.Join{Node: node, Agent: api.AgentIdentity{ID: "agent"}})
+	must(t, err)
+	_, err = s.berth.Heartbeat(t.Context(), "edge-1", api.Heartbeat{Agent: "agent", AgentStatus: api.AgentStatus{Firewall: true, Protocol: api.ProtocolVersion, KeptBans: "flood"}})
+	must(t, err)
+	const caveat = "node edge-1 also enforces bans that the servers have lost: flood"
+	s.open("#/claims?search=198.51.100.7")
+	s.shows(caveat, "None that the servers know")
+	s.await(row("game"), "not known")
+	s.open("#/bans")
+	s.shows("There are no bans", caveat)
+
+	t.Log("so do the commands")
+	s.put(arena(1, 1))
+	for _, command := range []string{"bans", "allow arena-1:admin --from 198.51.100.7 --for 1h"} {
+		s.host.Start(lab.Build(t, "./cmd/berth"), append(strings.Fields(command), "--token-file", s.tokenFile)...).Await("warning: " + caveat)
+	}
 }

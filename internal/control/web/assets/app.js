@@ -9,7 +9,7 @@ import { h, href } from "./dom.js";
 import { patchChildren } from "./patch.js";
 import { steerPortMaps } from "./portmap.js";
 import { withSearch } from "./search.js";
-import { beginSignIn, endSignIn, finishSignIn, hasAnswer, loadOffer } from "./signin.js";
+import { beginSignIn, endSignIn, finishSignIn, hasAnswer, loadOffer, wasSentHere } from "./signin.js";
 import { inWords } from "./time.js";
 import { firstSection, sections } from "./views.js";
 import { forgetVisitor, loadVisitor, may, setVisitor, visitor } from "./visitor.js";
@@ -23,6 +23,7 @@ const $ = (id) => document.getElementById(id);
 let timer;
 let latest = 0; // counts refreshes, so that a slow answer cannot replace a newer one
 let drawn = null; // what is on screen: {hash, json, at, failed}
+let outcomeHolds = null; // says of a view's data whether the last action's sentence is still true
 
 function route() {
   const [path, query] = location.hash.slice(2).split("?");
@@ -56,6 +57,7 @@ function clear() {
 }
 
 function draw(data, here) {
+  if (outcomeHolds?.(data.own) === false) say("outcome", "");
   const json = JSON.stringify(data);
   if (drawn?.hash !== location.hash || drawn.json !== json || $("content").querySelector(".countdown")) {
     const hadFocus = $("content").contains(document.activeElement);
@@ -104,10 +106,27 @@ async function offerProvider() {
   if (issuer && !$("token").value) $("provider").focus();
 }
 
+// goToProvider leaves its words up, since the browser too may have to wait for the provider.
+function goToProvider() {
+  say("notice", "");
+  beginSignIn((host) => say("waiting", `Waiting for ${host}…`)).catch((error) => {
+    say("waiting", "");
+    say("notice", failureText(error));
+  });
+}
+
 // start takes in the provider's answer, if the visitor has come back with one.
 async function start() {
+  if (wasSentHere() && !token.get()) {
+    signOut("");
+    goToProvider();
+    return;
+  }
   try {
-    if (hasAnswer()) await finishSignIn();
+    if (hasAnswer()) {
+      say("waiting", "Waiting for the provider to confirm who you are…");
+      await finishSignIn().finally(() => say("waiting", ""));
+    }
   } catch (error) {
     if (!token.get()) {
       signOut(failureText(error));
@@ -231,16 +250,18 @@ $("sign-in").addEventListener("submit", async (event) => {
   await refresh();
   $("title").focus();
 });
-$("provider").addEventListener("click", () => beginSignIn().catch((error) => say("notice", failureText(error))));
+$("provider").addEventListener("click", goToProvider);
+addEventListener("pageshow", (event) => event.persisted && say("waiting", "")); // the visitor has come back with the browser's button
 $("sign-out").addEventListener("click", () => {
   if (visitor()?.person) endSignIn().catch((error) => say("notice", `This tab has forgotten your sign-in, but the server has not ended it: ${error.message}`));
   signOut("");
 });
 setInterval(markAge, refreshEvery);
 steerPortMaps($("content"));
-steerActions($("content"), (sentence, refused) => {
+steerActions($("content"), ({ sentence, tone, holds }) => {
   say("outcome", sentence);
-  $("outcome").className = refused ? "bad" : "good";
-  refreshIfSignedIn();
+  $("outcome").className = tone;
+  outcomeHolds = holds;
+  if (tone !== "muted") refreshIfSignedIn();
 });
 start();

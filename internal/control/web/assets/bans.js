@@ -3,7 +3,7 @@
 import { onAction } from "./actions.js";
 import { send } from "./api.js";
 import { h, muted, number, whole } from "./dom.js";
-import { listing, one } from "./parts.js";
+import { caveats, keptBans, listing, one } from "./parts.js";
 import { sourceList, terms } from "./terms.js";
 import { may } from "./visitor.js";
 
@@ -58,4 +58,14 @@ onAction("lift", async ({ ban }) => {
   return `Ban ${ban} is lifted.`;
 });
 
-export const bans = { ...listing("bans", "Bans", banColumns, "There are no bans."), above: banForm };
+const list = listing("bans", "Bans", banColumns, "There are no bans.");
+
+export const bans = {
+  ...list,
+  above: banForm,
+  async load(here) {
+    const [page, kept] = await Promise.all([list.load(here), keptBans()]);
+    return { ...page, kept };
+  },
+  draw: (page, here) => [caveats(page.kept), list.draw(page, here)],
+};

@@ -4,7 +4,7 @@ import { onAction } from "./actions.js";
 import { get, send } from "./api.js";
 import { badge, h, muted, whole } from "./dom.js";
 import { link, one, pageSize, pages, reason, stateBadge } from "./parts.js";
-import { inWords, timeLeft } from "./time.js";
+import { grantLeft, inWords, timeLeft } from "./time.js";
 
 const hour = 3600;
 const lengthInWords = (seconds) => (seconds === hour ? "1 h" : inWords(seconds * 1000));
@@ -28,7 +28,7 @@ function admitted({ grant, dial }) {
 }
 
 const endForm = (c, door, grant, ...before) => h("form", { "data-action": "end-grant" },
-  hidden({ claim: c.name, port: door.name, grant: grant.name }), before,
+  hidden({ claim: c.name, port: door.name, grant: grant.name, other: grant === door.grant ? "" : grant.from.join(", ") }), before,
   h("button", { "aria-label": `End ${grant.service ? `your access to service ${grant.service}` : `your access to ${door.name} of ${c.name}`}` }, grant.service ? "End it for the service" : "End it"));
 
 const openForm = (c, door) => h("form", { "data-action": "let-in" },
@@ -40,7 +40,7 @@ const doorRow = (c, door) => h("div", { class: "door", "data-key": door.name },
   h("h3", {}, whole(door.name), " ", badge(door.protocol)),
   door.grant && admitted(door),
   door.grant ? endForm(c, door, door.grant) : openForm(c, door),
-  door.others?.map((g) => h("div", { class: "other", "data-key": g.name }, endForm(c, door, g, h("span", {}, muted(`Your grant for ${g.from.join(", ")}: `), timeLeft(g.expires))))));
+  door.others?.map((g) => h("div", { class: "other", "data-key": g.name }, endForm(c, door, g, h("span", {}, muted(`Your grant for ${g.from.join(", ")}: `), grantLeft(g))))));
 
 const card = (c) => h("section", { class: "range", "data-key": c.name },
   h("h2", {}, link("claims", c.name)),
@@ -62,14 +62,22 @@ export const doors = {
 // confirmed resolves to why the node has not confirmed a change, or to nothing once it has.
 const confirmed = (claim, port) => get("wait", { claim, port, for: "5s", untilSettled: "true" }).then(({ lagging }) => lagging[0]?.reason, (error) => error.message);
 
+// whileDoor makes an outcome's test from one of the door that it is about.
+const whileDoor = (claim, port, test) => (data) => test(data?.items?.find((c) => c.name === claim)?.ports.find((door) => door.name === port) ?? {});
+
 onAction("let-in", async ({ claim, uid, port, grant, for: lasts }) => {
   const { from } = await send("PUT", one("grants", grant), {}, { claim, uid, port, from: ["me"], for: lasts });
   const doubt = await confirmed(claim, port);
-  return doubt ? `The grant is made, but its node has not confirmed it: ${doubt}.` : `Port ${port} of ${claim} has a grant for ${from[0]}.`;
+  if (!doubt) return { sentence: `Port ${port} of ${claim} has a grant for ${from[0]}.`, holds: whileDoor(claim, port, (door) => Boolean(door.grant)) };
+  const unconfirmed = (door) => Boolean(door.grant) && door.grant.status.state !== "enforced";
+  return { sentence: `The grant is made, but its node has not confirmed it: ${doubt}.`, tone: "warn", holds: whileDoor(claim, port, unconfirmed) };
 });
 
-onAction("end-grant", async ({ claim, port, grant }) => {
+onAction("end-grant", async ({ claim, port, grant, other }) => {
   await send("DELETE", one("grants", grant));
   const doubt = await confirmed(claim, port);
-  return doubt ? `The grant is removed, but its node has not confirmed that: ${doubt}.` : `Your access to port ${port} of ${claim} has ended.`;
+  const without = (door) => ![door.grant, ...(door.others ?? [])].some((g) => g?.name === grant);
+  if (doubt) return { sentence: `The grant is removed, but its node has not confirmed that: ${doubt}.`, tone: "warn", holds: whileDoor(claim, port, without) };
+  if (other) return { sentence: `Your grant for ${other} has ended.`, holds: whileDoor(claim, port, without) };
+  return { sentence: `Your access to port ${port} of ${claim} has ended.`, holds: whileDoor(claim, port, (door) => !door.grant) };
 });

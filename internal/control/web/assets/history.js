@@ -3,8 +3,8 @@
 import { onAction } from "./actions.js";
 import { get } from "./api.js";
 import { badge, h, href, muted, number, table, whole } from "./dom.js";
-import { link, pageSize, pages, rangePorts, reason } from "./parts.js";
-import { moment } from "./time.js";
+import { inRanges, link, pageSize, pages, rangePorts, reason } from "./parts.js";
+import { lastCut, moment } from "./time.js";
 import { refusalText } from "./words.js";
 
 const filters = { node: ["Node", "Any"], port: ["Port", "Any"], source: ["Source", "Address or CIDR"], since: ["Since", "24h"] };
@@ -20,17 +20,25 @@ onAction("history", (fields) => {
 
 const heldPorts = ({ ports = [] }) => [ports.slice(0, 6).map((p) => badge(`${p.name} ${p.ports}/${p.protocol}`)), ports.length > 6 && muted(`and ${ports.length - 6} more`)];
 
+const reach = ({ reached = [], reachedMore }) => [
+  reached.map((c) => h("div", {}, whole(c.claim), " on ", link("nodes", c.node), " ", heldPorts(c))),
+  reason(reachedMore ? "and more" : !reached.length && "It opened no claim in this period."),
+];
+
+const lasting = (e) => (e.closed ? badge("open connections only", "warn") : badge("holds now", "good"));
+
 function where(e) {
   if (e.range) return rangePorts(e.range);
   if (e.ban) return e.ban.range ? `range ${e.ban.range}` : "all ranges";
-  if (e.grant && !e.grant.claim) return ["service ", link("services", e.service), e.grant.port && `, port ${e.grant.port}`];
+  if (e.grant && !e.grant.claim) return ["service ", link("services", e.service), e.grant.port && `, port ${e.grant.port}`, inRanges(e.grant), reach(e)];
   return [h("div", {}, e.grant && [whole(e.grant.claim), " on "], link("nodes", e.node)), heldPorts(e)];
 }
 
 const sourcesOf = (verb, sources) => sources?.length > 0 && h("div", { "data-key": verb }, muted(`${verb} `), sources.map((source) => [whole(source), " "]));
 
-const whom = ({ grant, ban, range, ports = [], omitted, unsure }) => [
+const whom = ({ grant, ended, closed, ban, range, ports = [], omitted, unsure }) => [
   sourcesOf("lets in", grant?.from),
+  grant?.keepOpen && (closed || !ended) && reason(["until ", moment(grant.expires), "and keeps open TCP connections until ", moment(ended ?? lastCut(grant))]),
   sourcesOf("shuts out", ban?.source ? [ban.source] : ban?.from),
   range && [sourcesOf("allows", range.allow.length ? range.allow : ["this host only"]), sourcesOf("denies", range.deny), sourcesOf("exempts", range.exempt), sourcesOf("permits", range.permit)],
   ports.map((p) => sourcesOf(`${p.name} allows`, p.allow)),
@@ -45,7 +53,7 @@ const columns = {
   Whom: whom,
   Began: (e) => (e.began ? moment(e.began) : muted("earlier")),
   By: (e) => [whole(e.by), reason((e.grant ?? e.ban)?.reason)],
-  Ended: (e) => (e.ended ? [moment(e.ended), reason(e.endedBy ? `${e.how}, by ${e.endedBy}` : e.how)] : badge("holds now", "good")),
+  Ended: (e) => (e.ended ? [moment(e.ended), reason(e.endedBy ? `${e.how}, by ${e.endedBy}` : e.how)] : lasting(e)),
 };
 
 export const history = {

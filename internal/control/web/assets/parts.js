@@ -21,6 +21,12 @@ export const enforcement = (status) => [stateBadge(status.firewall), reason(stat
 export const notEnforced = (why, where = "") => [badge(`not enforced${where}`, "bad"), reason(why)];
 export const explainLink = (question, text = "Does an address reach it?") => may("GET /v1/explain") && h("a", { href: href("explain", "", question) }, text);
 
+export const inRanges = ({ ranges }) => ranges && muted(` in ${ranges.join(", ")}`);
+
+// keptBans resolves to sentences about the bans that only nodes still know, which no list has.
+export const keptBans = () => get("wait").then(({ caveats = [] }) => caveats);
+export const caveats = (texts) => texts.map((text) => h("p", { class: "warn", "data-key": text }, `This is incomplete: ${text}.`));
+
 export const historyLink = (filter, text) => h("a", { href: href("history", "", filter) }, text);
 
 export function sources({ allow }) {

@@ -5,7 +5,7 @@ import { get } from "./api.js";
 import { facts, h, href, table } from "./dom.js";
 import { claimColumns, explainLink, historyLink, link, pageSize, pages, section } from "./parts.js";
 import { understand } from "./query.js";
-import { ifMay, may } from "./visitor.js";
+import { ifMay, may, visitor } from "./visitor.js";
 
 // nodeNamed takes a node's name or one of its addresses.
 async function nodeNamed(text) {
@@ -13,6 +13,8 @@ async function nodeNamed(text) {
   const found = await ifMay("nodes", { address: text, limit: 1 });
   return found?.items[0]?.name ?? text;
 }
+
+const seesAllClaims = () => ["admin", "adapter", "reader"].includes(visitor().role);
 
 // A port is looked for within what the view is narrowed to.
 const holders = {
@@ -23,7 +25,7 @@ const holders = {
   draw: ({ filter, list }, { port, protocol }) => h("section", { class: "holders" },
     h("h2", {}, "Holders of ", h("a", { href: href("ports", port, filter) }, `port ${port}${protocol ? `/${protocol}` : ""}`),
       filter.node && ` on ${filter.node}`, filter.range && ` in range ${filter.range}`, filter.service && ` in service ${filter.service}`),
-    table(list.items, claimColumns, "No claim holds it."),
+    table(list.items, claimColumns, seesAllClaims() ? "No claim holds it." : "No claim that you may see holds it."),
     pages("ports", port, filter, list.next),
     h("p", { class: "pages" }, historyLink({ node: filter.node, port }, "Who held it earlier?"), filter.node && explainLink({ node: filter.node, port, protocol }))),
 };
@@ -71,9 +73,11 @@ export const withSearch = (view) => ({
     ]);
     return { own, held, named };
   },
-  draw({ own, covered, nodes, held, named }, here) {
+  draw({ own: drawn, covered, nodes, held, named }, here) {
     const query = understand(here.params.search);
-    if (!query.text) return [view.above?.(), view.draw(own, here)];
+    if (!query.text) return [view.above?.(), view.draw(drawn, here)];
+    // An empty list would say that nothing matches, beside what does.
+    const own = drawn?.items?.length === 0 && (held || named?.length) ? null : drawn;
     return [
       view.above?.(),
       covered && [nodesAt(nodes, query), address.draw(covered, query)],

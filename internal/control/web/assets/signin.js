@@ -4,21 +4,32 @@
 import { Refusal, get, send, token } from "./api.js";
 
 const attemptKey = "berth-attempt";
+const beginPrefix = "#sign-in?";
 const answerPrefix = "#signed-in?";
 
 // loadOffer resolves to {issuer, url}, which are absent where nobody can sign in.
 export const loadOffer = () => get("sign-in").catch(() => ({}));
 
-export async function beginSignIn() {
-  const { url: home } = await get("sign-in");
+// beginSignIn calls waitsFor(host) once it knows the provider.
+export async function beginSignIn(waitsFor) {
+  const { url: home, issuer } = await get("sign-in");
   // The provider answers only to that address, and a tab's storage is for one.
   if (home && new URL(home).origin !== location.origin) {
-    location.assign(`${home}/${location.hash}`);
+    location.assign(`${home}/${beginPrefix}${encodeURIComponent(location.hash)}`);
     return;
   }
+  if (issuer) waitsFor(new URL(issuer).host);
   const { url, secret } = await send("POST", "sign-in", {}, {});
   sessionStorage.setItem(attemptKey, JSON.stringify({ secret, view: location.hash }));
   location.assign(url);
+}
+
+// wasSentHere reports whether the visitor asked to sign in at another of the server's addresses. It goes back to the view that was asked for.
+export function wasSentHere() {
+  if (!location.hash.startsWith(beginPrefix)) return false;
+  const view = new URLSearchParams(`view=${location.hash.slice(beginPrefix.length)}`).get("view");
+  history.replaceState(null, "", view.startsWith("#/") ? view : "#/");
+  return true;
 }
 
 export const hasAnswer = () => location.hash.startsWith(answerPrefix);

@@ -7,7 +7,8 @@ export function inWords(milliseconds) {
   const seconds = Math.floor(milliseconds / 1000);
   if (seconds < 120) return `${seconds} s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
-  return seconds < 172800 ? `${Math.floor(seconds / 3600)} h` : `${Math.floor(seconds / 86400)} days`;
+  const hours = Math.floor(seconds / 3600);
+  return hours < 48 ? `${hours} h` : `${Math.floor(hours / 24)} days${hours % 24 ? ` ${hours % 24} h` : ""}`;
 }
 
 // Swedish writes dates as ISO 8601 does.
@@ -23,5 +24,14 @@ export function timeLeft(expires) {
   const left = new Date(expires) - now();
   return h("span", { class: "countdown whole" }, left > 0 ? `${inWords(left)} left` : "ended");
 }
+
+// The server writes a duration of a second or more in these units, as in 1h30m.
+const units = { h: 3600000, m: 60000, s: 1000 };
+const milliseconds = (duration = "") => [...duration.matchAll(/([\d.]+)([hms])/g)].reduce((sum, [, count, unit]) => sum + count * units[unit], 0);
+
+// lastCut is when the last of a grant's connections ends.
+export const lastCut = ({ expires, keepOpen }) => new Date(Date.parse(expires) + milliseconds(keepOpen)).toISOString();
+
+export const grantLeft = (g) => (g.keepOpen && new Date(g.expires) <= now() ? h("span", {}, "open connections only, ", timeLeft(lastCut(g))) : timeLeft(g.expires));
 
 export const until = (expires) => (expires ? [timeLeft(expires), h("div", { class: "reason muted" }, moment(expires))] : muted("no end"));

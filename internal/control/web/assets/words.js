@@ -18,6 +18,7 @@ export const withFields = (text) => text.replace(/\bgive --(\w+)( \S+$)?/, (_, f
 export const failureText = (error) => (error.status ? `You are not signed in: ${withoutCommands(error.message).replace(/^the sign-in failed: /, "")}.` : `The server does not answer: ${error.message}`);
 
 export function refusalText(error) {
+  if (error.status === 401 && error.message.startsWith("your sign-in")) return "Your sign-in has ended.";
   if (error.status === 401) return token.get() ? "This token is unknown or has been revoked, or its time is over. Ask an admin for a new one." : "";
   const text = withoutCommands(error.message).replace(/^(\w+)=(.*?) is not /, (_, name, value) => `${name}: "${value}" is not `);
   return `${capital(text)}.`;

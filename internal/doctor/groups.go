@@ -1,0 +1,26 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/berth/berth/api"
+	"github.com/berth/berth/client"
+)
+
+// Groups finds those of signIn that name a range in which they can open nothing.
+func Groups(ctx context.Context, berth *client.Client) (findings []Finding, skipped []string) {
+	var applied api.Applied
+	offer, err := berth.SignInOffer(ctx)
+	if err == nil && offer.Issuer != "" {
+		// The settings are in no reply, but a dry run that changes nothing warns of them as they are.
+		applied, err = berth.Apply(ctx, api.Apply{DryRun: true})
+	}
+	if err != nil {
+		return nil, []string{fmt.Sprintf("the groups of signIn: %v", err)}
+	}
+	for _, warning := range applied.SignInWarnings {
+		findings = append(findings, Finding{Warning, "group_range_unusable", warning, "in berth.yaml, mend the group's ranges or make the range grantable, and apply it"})
+	}
+	return findings, nil
+}
