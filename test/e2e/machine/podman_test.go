@@ -12,7 +12,9 @@ import (
 func (g *guest) followPodman(t *testing.T, rootfulPort, rootlessPort int) {
 	t.Helper()
 	manual := section(t, "docker.md", "Podman", 2)
-	g.run(t, `useradd --uid 1000 --create-home gamer; echo 'gamer ALL=NOPASSWD: ALL' >/etc/sudoers.d/gamer
+	// The guest has no udev, which would let users open that device.
+	g.run(t, `modprobe tun; chmod 666 /dev/net/tun
+		useradd --uid 1000 --create-home gamer; echo 'gamer ALL=NOPASSWD: ALL' >/etc/sudoers.d/gamer
 		systemctl unmask systemd-logind; systemctl start systemd-logind`)
 	for i, as := range []string{"", "sudo -u gamer env -C / XDG_RUNTIME_DIR=/run/user/1000 "} {
 		steps, flag, _ := strings.Cut(manual[i].text, "sudo berth up -f berth.yaml ")
