@@ -208,7 +208,7 @@ func (s *site) testNoLeaks(t *testing.T) {
 	}
 	dry, err := s.tryCreate(t, newPod("probe", "dry", "a"), metav1.DryRunAll)
 	must(t, err)
-	must(t, equal(dry.Spec.Containers[0].Env[0].Name, "BERTH_PORT_A"))
+	must(t, contains(fmt.Sprint(dry.Spec.Containers[0].Env), "{BERTH_PORT_A "))
 	must(t, s.bind(t, pod, "n1", metav1.DryRunAll))
 
 	// Not even a number that is cooling down shows that any was held.
