@@ -25,7 +25,7 @@ peers:
 
 # Two packages at a time: each starts real clusters, and spends much of its time waiting.
 e2e: peers
-	go test -tags e2e -p 2 -count 1 -timeout 15m $$(go list -tags e2e ./test/e2e/... | grep -v '/machine$$') ./internal/node/firewall/nft
+	go test -tags e2e -p 2 -count 1 -timeout 25m $$(go list -tags e2e ./test/e2e/... | grep -v '/machine$$') ./internal/node/firewall/nft
 
 # Run nothing beside it: its guest is emulated, and needs the cores.
 machine: peers

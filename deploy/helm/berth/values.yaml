@@ -16,7 +16,7 @@ sources: {}
 #     namespaces: [games]
 ranges: []
 # Delete the PortRange of a range that is no longer listed, and the service
-# policies that are not listed. With no ranges at all, nothing is applied or removed.
+# policies that are not listed. With no ranges at all, nothing is removed.
 prune: true
 # Service policies of the mesh, as in berth.yaml.
 services: []
@@ -40,6 +40,7 @@ image:
   repository: berth
   tag: ""
   pullPolicy: IfNotPresent
+  # The names of Secrets with the registry's credentials, such as [registry].
   pullSecrets: []
 
 # Labels for every object.
@@ -108,6 +109,9 @@ server:
     enabled: false
     # Required: the CIDRs that may connect.
     sourceRanges: []
+    # For a load balancer that sends to nodes' ports, as AWS's does to instances.
+    # Whoever reaches such a port gets round sourceRanges.
+    nodePorts: false
     className: ""
     annotations: {}
   # The same through an Ingress. Its controller must speak HTTPS to the server,

@@ -66,7 +66,7 @@ func (m *Member) Gather(ctx context.Context, p Peers) error {
 	}
 }
 
-// meet joins the peers' cluster, or begins it. A first server without data may have lost its
+// meet joins the peers' cluster, or begins it. The first server may have lost its
 // disk, and a second cluster would be worse than a wait. So every other must say that it is in none.
 func (m *Member) meet(ctx context.Context, p Peers) error {
 	name, seat := PeerName(p.Self), api.ServerAddress{Host: p.Self, Port: DefaultPort}
@@ -90,7 +90,7 @@ func (m *Member) meet(ctx context.Context, p Peers) error {
 	switch {
 	case p.Self != p.Hosts[0]:
 		return errors.Join(append(unheard, fmt.Errorf("%s has not begun the cluster", PeerName(p.Hosts[0])))...)
-	case len(unheard) > 0 && !store.HasData(m.Dir):
+	case len(unheard) > 0:
 		return errors.Join(unheard...)
 	}
 	return m.Found(ctx, name, seat)

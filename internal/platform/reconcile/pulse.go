@@ -3,6 +3,7 @@ package reconcile
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -26,7 +27,7 @@ type Pulse struct {
 func (p *Pulse) Beat(ctx context.Context, result error) {
 	problem, within := "", max(p.Within, time.Second)
 	if result != nil {
-		problem = fmt.Sprintf("%.1000s", result)
+		problem = fmt.Sprintf("%.1000s", strings.ReplaceAll(result.Error(), "\n", "; ")) // joined errors have a line each
 	}
 	if p.Name == "" || problem == p.problem && time.Since(p.sent) < within/4 {
 		return

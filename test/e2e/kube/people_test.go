@@ -32,8 +32,8 @@ func (c *realNode) testPeople(t *testing.T) {
 	c.run(t, "", "kubectl -n berth create secret generic oidc --from-literal=client-secret=first")
 	// Nothing here gives the Service and the Ingress an address, for which --wait would wait.
 	c.run(t, values+people, "helm -n berth upgrade berth "+c.chart+" -f -")
-	const service = "kubectl -n berth get service berth-api -o jsonpath={.spec.ports[*].targetPort},{.spec.loadBalancerSourceRanges},{.spec.externalTrafficPolicy}"
-	must(t, equal(c.run(t, "", service), `https,["10.1.0.0/24"],Local`))
+	const service = "kubectl -n berth get service berth-api -o jsonpath={.spec.ports[*].targetPort},{.spec.loadBalancerSourceRanges},{.spec.externalTrafficPolicy},{.spec.ports[*].nodePort}"
+	must(t, equal(c.run(t, "", service), `https,["10.1.0.0/24"],Local,`))
 	must(t, equal(c.run(t, "", "kubectl -n berth get ingress berth -o jsonpath={..backend.service.port.name}"), "https"))
 
 	// A dry run says which settings a file without any would remove.

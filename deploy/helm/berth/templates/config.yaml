@@ -1,7 +1,4 @@
 {{- $_ := include "berth.checkRanges" . }}
-{{- if and .Values.services (not .Values.ranges) }}
-{{- fail "services are applied along with the ranges, and there are none; add a range for the sidecars" }}
-{{- end }}
 # berth-kube keeps a PortRange for each of these ranges. The chart cannot make
 # them itself: Helm installs no CRD at an upgrade, and refuses objects without one.
 apiVersion: v1

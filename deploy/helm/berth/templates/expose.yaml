@@ -15,6 +15,7 @@ spec:
   loadBalancerClass: {{ quote . }}
   {{- end }}
   loadBalancerSourceRanges: {{ toJson .sourceRanges }}
+  allocateLoadBalancerNodePorts: {{ .nodePorts }}
   # The server must see the caller's own address, for "berth allow --from me".
   externalTrafficPolicy: Local
   selector:

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kclient "sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -97,5 +98,26 @@ func TestARangeThatAnUninstallLeftIsPrunedWithItsPortRange(t *testing.T) {
 	must(t, k.newRangePass(objects, none).run(t.Context()))
 	if _, err := w.berth.Range(t.Context(), "game"); api.CodeOf(err) != api.CodeNotFound {
 		t.Errorf("looking the range up gave %v", err)
+	}
+}
+
+func TestValuesWithoutRangesStoreTheirSourcesAndRemoveNothing(t *testing.T) {
+	w := newWorld(t)
+	object := &portRange{Spec: []byte(`{"ports": "7000-7009"}`)}
+	object.SetGroupVersionKind(portRangeKind())
+	object.Name, object.Labels = "game", map[string]string{valuesLabel: "true"}
+	must(t, w.savePortRange(t.Context(), object))
+	k := w.newKeeper()
+	for _, prune := range []bool{true, false} {
+		v, err := k.readValues(&corev1.ConfigMap{Data: map[string]string{"prune": fmt.Sprint(prune), "berth.yaml": "ranges: []\nsources: {vpn: [10.2.0.0/24]}"}})
+		if err != nil || v == nil || len(v.Sources) != 1 {
+			t.Fatalf("got %+v, %v", v, err)
+		}
+		_, err = k.keepValues(t.Context(), v, []*portRange{object})
+		must(t, err)
+		objects, err := k.listPortRanges(t.Context())
+		if err != nil || len(objects) != 1 || objects[0].DeletionTimestamp != nil || fromValues(objects[0]) != prune {
+			t.Errorf("with prune=%t there are %+v, %v", prune, objects, err)
+		}
 	}
 }

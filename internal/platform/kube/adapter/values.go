@@ -22,8 +22,9 @@ import (
 // a chart with PortRanges could not upgrade a cluster that lacks the CRD.
 type values struct {
 	config.File
-	prune   bool
-	version string
+	// With prune, what they no longer list is removed, and with release it is left to the user.
+	prune, release bool
+	version        string
 }
 
 func (v *values) lists(rangeName string) bool {
@@ -51,17 +52,14 @@ func (k *keeper) warnOfValues(object *corev1.ConfigMap, mistake error) {
 	k.events.Eventf(object, nil, corev1.EventTypeWarning, "InvalidValues", "ApplyValues", "%s", noteOf(mistake))
 }
 
-// readValues returns nil if there are no ranges, which is no wish to remove them all.
+// readValues takes no ranges at all for a mistake, such as a forgotten file, and not for a wish to remove them.
 func (k *keeper) readValues(object *corev1.ConfigMap) (*values, error) {
 	file, err := config.Parse(placeOf(object, "berth.yaml"), []byte(object.Data["berth.yaml"]))
 	if err != nil {
 		k.warnOfValues(object, err)
 		return nil, err
 	}
-	if len(file.Ranges) == 0 {
-		return nil, nil
-	}
-	return &values{File: file, prune: prunes(object), version: object.ResourceVersion}, nil
+	return &values{File: file, prune: prunes(object) && len(file.Ranges) > 0, release: !prunes(object), version: object.ResourceVersion}, nil
 }
 
 // objectName returns a name that Kubernetes accepts for a range's PortRange.
@@ -111,7 +109,7 @@ func (k *keeper) keepValues(ctx context.Context, v *values, objects []*portRange
 		case v.lists(object.rangeName()) || !fromValues(object) || object.DeletionTimestamp != nil:
 		case v.prune:
 			err = errors.Join(err, k.prune(ctx, object))
-		default:
+		case v.release:
 			delete(object.Labels, valuesLabel)
 			err = errors.Join(err, k.savePortRange(ctx, object))
 		}
