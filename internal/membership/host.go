@@ -17,6 +17,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/berth/berth/api"
@@ -62,7 +63,7 @@ type Host struct {
 func Open(dataDir string) (*Host, error) {
 	h := &Host{dir: filepath.Join(dataDir, "cluster")}
 	data, err := os.ReadFile(h.file())
-	if errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) { // whoever makes the directory tells of the latter
 		return h, nil
 	}
 	if err == nil {
