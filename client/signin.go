@@ -8,11 +8,6 @@ import (
 	"github.com/berth/berth/api"
 )
 
-// SignInOffer tells whether people can sign in, and where. It needs no token.
-func (c *Client) SignInOffer(ctx context.Context) (api.SignInOffer, error) {
-	return call[api.SignInOffer](ctx, c, http.MethodGet, "/v1/sign-in", nil)
-}
-
 // BeginSignIn starts a sign-in through the cluster's provider. It needs no token.
 func (c *Client) BeginSignIn(ctx context.Context, start api.SignInStart) (api.SignInAttempt, error) {
 	return call[api.SignInAttempt](ctx, c, http.MethodPost, "/v1/sign-in", start)

@@ -8,13 +8,12 @@ import (
 	"github.com/berth/berth/client"
 )
 
-// Groups finds those of signIn that name a range in which they can open nothing.
+// Groups finds those of signIn that name a range in which they can open nothing. Only an admin is told.
 func Groups(ctx context.Context, berth *client.Client) (findings []Finding, skipped []string) {
-	var applied api.Applied
-	offer, err := berth.SignInOffer(ctx)
-	if err == nil && offer.Issuer != "" {
-		// The settings are in no reply, but a dry run that changes nothing warns of them as they are.
-		applied, err = berth.Apply(ctx, api.Apply{DryRun: true})
+	// The settings are in no reply, but a dry run that changes nothing warns of them as they are.
+	applied, err := berth.Apply(ctx, api.Apply{DryRun: true})
+	if api.CodeOf(err) == api.CodeForbidden {
+		return nil, nil
 	}
 	if err != nil {
 		return nil, []string{fmt.Sprintf("the groups of signIn: %v", err)}

@@ -247,7 +247,7 @@ func TestAPortsOwnSourcesHoldWithinWhatItsRangePermits(t *testing.T) {
 	}
 
 	t.Log("grants and bans of the range hold too")
-	grant := firewall.HeldGrant{Grant: api.Grant{Name: "g", From: []api.Source{outside4}, Expires: time.Now().Add(time.Hour)}, Holder: forwarded}
+	grant := firewall.HeldGrant{Grant: api.Grant{Name: "g", Claim: forwarded.Name, From: []api.Source{outside4}, Expires: time.Now().Add(time.Hour)}, Holder: forwarded}
 	p.access(firewall.Access{Grants: []firewall.HeldGrant{grant}, Bans: []api.Ban{{Name: "b", Range: "game", From: []api.Source{office4}}}})
 	p.lets("outside", "tcp 10.1.0.1:7002", "tcp 10.244.0.2:80")
 	p.access(firewall.Access{RemovedGrants: []string{"g"}, RemovedBans: []string{"b"}})
