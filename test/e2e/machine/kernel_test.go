@@ -21,6 +21,14 @@ func leftOut() []string {
 		// They build the released program from the repository's history.
 		"TestAnUpgradeFromTheReleaseOpensAndLosesNothing",
 		"TestAnAgentThatIsUpgradedFirstSaysSoAndKeepsItsRules",
+		// They are slow, and about the programs more than the kernel.
+		"TestServersThatHangStallNoHost",
+		"TestADryRunOpensNothingAndAWaitEndsWithThePortOpen",
+		"TestASingleHostBecomesTheFirstOfACluster",
+		"TestAHostRunsItsWorkloadsAfterARebootWithoutTheServers",
+		"TestAWorkloadDoesNotWaitForASidecarThatWaitsForTheServers",
+		"TestUpFollowsAnAddressThatComesLate",
+		"TestARestoreBringsBackNoGrantForAServiceThatWasRemoved",
 		// Their size takes minutes under emulation.
 		"TestTheLargestConfigurationIsInstalledWhole",
 		"TestABlockThatIsForwardedToOtherNumbersOpensAndPassesOn",
