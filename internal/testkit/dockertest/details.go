@@ -76,5 +76,12 @@ func (e *Engine) routeDetails(routes *http.ServeMux) {
 		}
 		return []network.Summary{{Network: network.Network{ID: "overlay", Ingress: d.mesh != nil}}}
 	})
-	serve("GET /v1.41/networks/{id}", func(d details, _ *http.Request) any { return network.Inspect{Services: d.mesh} })
+	serve("GET /v1.41/networks/{id}", func(details, *http.Request) any { return network.Inspect{} })
+	serve("GET /networks/{id}", func(d details, _ *http.Request) any {
+		services := map[string]any{"": json.RawMessage(`{"VIP": "<nil>", "Ports": []}`)}
+		for name, service := range d.mesh {
+			services[name] = service
+		}
+		return struct{ Services map[string]any }{services}
+	})
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -57,12 +58,12 @@ func (e *Engine) askMesh(ctx context.Context) (m mesh, err error) {
 	if m.joined = i >= 0; !m.joined {
 		return m, err
 	}
-	ingress, err := e.client.NetworkInspect(ctx, overlays.Items[i].ID, moby.NetworkInspectOptions{Verbose: true})
-	if err != nil {
+	var ingress struct{ Services map[string]meshService }
+	if err := e.read(ctx, "/networks/"+url.PathEscape(overlays.Items[i].ID)+"?verbose=true", &ingress); err != nil {
 		return m, err
 	}
-	services := ingress.Network.Services
-	maps.DeleteFunc(services, func(_ string, s network.ServiceInfo) bool { return len(s.Ports) == 0 })
+	services := ingress.Services
+	maps.DeleteFunc(services, func(_ string, s meshService) bool { return len(s.Ports) == 0 })
 	if len(services) == 0 {
 		return m, nil
 	}
@@ -74,10 +75,16 @@ func (e *Engine) askMesh(ctx context.Context) (m mesh, err error) {
 	return m, err
 }
 
-func meshServices(services map[string]network.ServiceInfo) (all []running, err error) {
+// meshService stands in for the client's type, which fails on the VIP "<nil>" that Docker gives the nodes' own endpoints.
+type meshService struct {
+	VIP   string
+	Ports []string
+}
+
+func meshServices(services map[string]meshService) (all []running, err error) {
 	for _, name := range slices.Sorted(maps.Keys(services)) {
 		// A service that takes another's name gets the next virtual address.
-		c := running{id: meshID + name + "/" + services[name].VIP.String(), ready: true}
+		c := running{id: meshID + name + "/" + services[name].VIP, ready: true}
 		c.Name, c.Labels = name+".ingress", api.Labels{docker.SwarmServiceLabel: name}
 		for _, text := range services[name].Ports {
 			var target, host uint16
