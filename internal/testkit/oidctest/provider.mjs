@@ -1,6 +1,6 @@
 // Runs the npm package oidc-provider with a form that takes any name.
 // A name is NAME[:GROUP...], and some names get a spoilt ID token.
-import { generateKeyPairSync, randomUUID, sign } from 'node:crypto';
+import { createPrivateKey, generateKeyPairSync, randomUUID, sign } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import http from 'node:http';
 import https from 'node:https';
@@ -8,7 +8,9 @@ import { text } from 'node:stream/consumers';
 
 const options = JSON.parse(process.argv[2]);
 const { default: Provider } = await import(options.module);
-const newKey = () => generateKeyPairSync('rsa', { modulusLength: 2048 }).privateKey;
+// The key goes through PEM, since Node 20 can deadlock when it exports one that it has just made as a JWK.
+const pem = { type: 'pkcs8', format: 'pem' };
+const newKey = () => createPrivateKey(generateKeyPairSync('rsa', { modulusLength: 2048, privateKeyEncoding: pem }).privateKey);
 const key = newKey();
 
 const provider = new Provider(options.issuer, {
