@@ -54,7 +54,7 @@ type options struct {
 	logLevel                 slog.Level
 
 	adminTokenFile, agentTokenFile, readerTokenFile string
-	configMap                                       string
+	configMap, agentRunDir                          string
 	requireAgent, keepOwnToken                      bool
 }
 
@@ -90,6 +90,7 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 	flags.StringVar(&o.readerTokenFile, "metrics-token-file", "", "`FILE` with the secret of the reader token \"metrics\" to keep")
 	flags.StringVar(&o.configMap, "config-map", "", "`NAME` of a ConfigMap in --namespace whose key berth.yaml has ranges to keep as PortRanges")
 	flags.BoolVar(&o.requireAgent, "require-agent", false, "give a node capacity, and let a Pod become Ready, only once the node's agent has confirmed the rules; taint a node that lacks its agent")
+	flags.StringVar(&o.agentRunDir, "agent-run-dir", "", "the agents' run `DIR` on the nodes; a Pod with a hostPort in a range, or with ports on the node's network, then starts only once the rules are loaded")
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", kubeconfigUsage)
 	flags.StringVar(&o.namespace, "namespace", "", "`NAME` of the adapter's own namespace (default that of its service account, else kube-system)")
 	flags.StringVar(&o.listen, "webhook-listen", ":9443", "`ADDRESS` of the webhooks and /readyz")
@@ -101,7 +102,7 @@ one adapter token. The Helm chart installs it with everything that it needs.`,
 }
 
 func (o *options) run(ctx context.Context) error {
-	cfg := kube.Config{Namespace: o.namespace, MetricsAddress: o.metricsListen, ConfigMap: o.configMap, RequireAgent: o.requireAgent}
+	cfg := kube.Config{Namespace: o.namespace, MetricsAddress: o.metricsListen, ConfigMap: o.configMap, RequireAgent: o.requireAgent, AgentRunDir: o.agentRunDir}
 	var err error
 	if cfg.Log, err = o.logger(); err != nil {
 		return err

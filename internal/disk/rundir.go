@@ -6,6 +6,10 @@ import (
 	"runtime"
 )
 
+// RulesLoaded is the empty file that an agent makes in its run directory once its rules
+// are in the kernel. Like them, it lasts until the next boot.
+const RulesLoaded = "rules-loaded"
+
 // RunDirs returns where to look for what runs on this host; the first is this user's own.
 // None is writable by other users, since commands send their token to the
 // servers that they read there.

@@ -171,6 +171,9 @@ agent:
   # has confirmed the rules, and taint a node that has lost its agent. Under Cilium
   # no agent confirms them.
   required: true
+  # With required, keep a Pod with a hostPort in a range, or with ports on its node's
+  # network, from starting before the rules are loaded. It mounts a hostPath for that.
+  holdPods: true
   # Where the container runtime records which Pod has which address. With "", a
   # port may lead to another Pod while the server or berth-kube is down.
   cniResults: /var/lib/cni/results

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/client"
+	"github.com/berth/berth/internal/disk"
 	"github.com/berth/berth/internal/node/datapath"
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/nft"
@@ -117,6 +119,8 @@ type agent struct {
 	// hasState is true once known is in force, saved or fresh; live once it is fresh.
 	hasState, live bool
 	journal        journal
+	// marked is set once the run directory has [disk.RulesLoaded].
+	marked bool
 	// tableRanges are those that the kernel's table guarded at the start.
 	tableRanges []api.Range
 	// lossReport is the ID of the last report that brought lost data.
@@ -278,8 +282,13 @@ func (a *agent) note(err error) {
 	wait.Wake(a.beat)
 }
 
-// guarding calls Guarding, unless that has been done. The caller holds a.mu.
+// guarding says that the node's rules are in force, unless that has been done. The caller holds a.mu.
 func (a *agent) guarding() {
+	if a.kernel != nil && !a.marked {
+		err := errors.Join(os.MkdirAll(RunDir(), 0o755), disk.Replace(filepath.Join(RunDir(), disk.RulesLoaded), 0o644, nil))
+		a.warn("cannot note that the rules are loaded, so Pods that wait for them do not start", err)
+		a.marked = err == nil
+	}
 	if tell := a.Guarding; tell != nil {
 		a.Guarding = nil
 		tell()

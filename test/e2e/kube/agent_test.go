@@ -36,14 +36,14 @@ func (s *site) testAgent(t *testing.T) {
 	s.awaitOutput(t, taints, "[other]")
 	s.awaitCapacity(t, "n7", "life", "10")
 
-	const gate = `kubectl -n gated get pod web -o jsonpath={.status.conditions[?(@.type=="berth.dev/PortsOpen")].status}/{.metadata.labels}`
+	const gate = `kubectl -n gated get pod web -o jsonpath={.status.conditions[?(@.type=="berth.dev/PortsOpen")].status}/`
 	pod := s.schedule(t, on("n7", newPod("gated", "web", "a,range=life")))
 	must(t, equal(pod.Spec.ReadinessGates[0].ConditionType, "berth.dev/PortsOpen"))
 	agent.Signal(syscall.SIGSTOP)
 	s.setStatus(t, pod, "10.244.7.2", corev1.ConditionFalse)
 	s.awaitOutput(t, gate, "False/")
 	agent.Signal(syscall.SIGCONT)
-	s.awaitOutput(t, gate, `True/{"app":"web"}`)
+	s.awaitOutput(t, gate, "True/")
 
 	// The gate stays open through restarts, although berth-kube handles the Pod again meanwhile.
 	agent.Stop()

@@ -47,9 +47,6 @@ func BenchmarkTargetKubeBind(b *testing.B) {
 // bound in an enabled namespace that has 5,000 of Berth's Pods, and in one that
 // has not opted in. The scheduler has no rate limit, and the target is a ratio
 // of 0.7, with berth-kube up and with it down.
-//
-// "all-waiting" is the worst case, and has no target: berth-kube is down while
-// none of the 5,000 is bound yet, so the API server's policy has the most Pods to check.
 func BenchmarkTargetKubeOrdinary(b *testing.B) {
 	const present, nodes = 5000, 10
 	s := startBenchmark(b, nodes)
@@ -61,26 +58,7 @@ func BenchmarkTargetKubeOrdinary(b *testing.B) {
 		_, err := s.tryCreate(b, pod(i))
 		return err
 	})
-	s.adapter.Stop()
-	b.Run("all-waiting", func(b *testing.B) {
-		ordinary := s.create(b, unscheduled(newPod("probe", "ordinary")))
-		for b.Loop() {
-			must(b, s.bind(b, ordinary, "n1", metav1.DryRunAll))
-		}
-		b.ReportMetric(b.Elapsed().Seconds()*1000/float64(b.N), "ms/binding")
-	})
-	s.startAdapter(b, webhookAddress)
 	inParallel(b, present, func(i int) error { return s.bind(b, pod(i), fmt.Sprint("n", 1+i%nodes)) })
-	for left := present; left > 0; { // a slow machine needs more than one Patience for all
-		before := left
-		lab.Eventually(b, "the Pods to lose their label", func() error {
-			time.Sleep(time.Second) // listing is costly
-			list, err := s.core.Pods("probe").List(b.Context(), metav1.ListOptions{LabelSelector: "berth.dev/awaits-ports"})
-			must(b, err)
-			left = len(list.Items)
-			return equal(left < before, true)
-		})
-	}
 	b.Run("up", func(b *testing.B) { s.compare(b, 4, batch{namespace: "probe"}, batch{namespace: "without"}) })
 	s.adapter.Stop()
 	b.Run("down", func(b *testing.B) { s.compare(b, 4, batch{namespace: "probe"}, batch{namespace: "without"}) })

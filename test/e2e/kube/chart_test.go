@@ -175,9 +175,6 @@ func (s *site) testUpgrade(t *testing.T) {
 	s.run(t, "", "helm -n berth uninstall berth --no-hooks") // no kubelet would run them
 	must(t, equal(s.run(t, "", "kubectl get mutatingwebhookconfigurations,validatingwebhookconfigurations -o name"), ""))
 	s.adapter.Stop()
-	lab.Eventually(t, "the policy to be collected", func() error {
-		return equal(s.run(t, "", "kubectl get validatingadmissionpolicies,validatingadmissionpolicybindings -o name"), "")
-	})
 }
 
 func (s *site) testExtraHosts(t *testing.T) {

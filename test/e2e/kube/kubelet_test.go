@@ -257,8 +257,6 @@ func (c *realNode) testBoundInAnOutage(t *testing.T) {
 	c.run(t, strings.NewReplacer("  name: arena\n  labels: {app: arena}", "  name: early", "spec:", "spec:\n  schedulingGates: [{name: test}]").Replace(arena), "kubectl -n games create -f -")
 	c.run(t, "", "kubectl -n berth scale deployment berth-kube --replicas=0")
 	c.run(t, "", "kubectl -n berth wait --for=delete pods -l app.kubernetes.io/component=kube --timeout=60s")
-	// Without the label, the API server's policy does not see the Pod, as when its cache is behind.
-	c.run(t, "", "kubectl -n games label pod early berth.dev/awaits-ports-")
 	c.run(t, "", `kubectl -n games patch pod early --type=merge -p {"spec":{"schedulingGates":null}}`)
 	c.awaitOutput(t, "kubectl -n games get pod early -o jsonpath={.status.containerStatuses[*].state.waiting.reason}", "CreateContainerConfigError CreateContainerConfigError")
 

@@ -32,7 +32,23 @@ const (
 	playersPort   = "7000"
 	forwardedPort = "7100"
 	hostsPort     = "7150"
+	unheldPort    = "7160"
 )
+
+const unheld = `
+apiVersion: v1
+kind: Pod
+metadata: {name: unheld}
+spec:
+  hostNetwork: true
+  nodeName: n2
+  containers:
+    - name: arena
+      image: localhost/arena:test
+      imagePullPolicy: Never
+      ports: [{containerPort: ` + unheldPort + `}]
+      env: [{name: BERTH_PORT_GAME, value: "7060"}, {name: BERTH_PORT_STATUS, value: "` + unheldPort + `"}]
+`
 
 // arenas are a Pod whose ports are forwarded, and one on its node's network.
 const arenas = `
@@ -99,10 +115,16 @@ func TestAClustersLife(t *testing.T) {
 			p.awaitServers(t, 3)
 			stop()
 		}
-	}) && t.Run("a node with the package crashes with its Pods", func(t *testing.T) {
-		p.write(t, "package", "")
-		p.restart(t, "n1")
-		p.awaitArenas(t, "n1")
+	}) && t.Run("both nodes crash with their Pods", func(t *testing.T) {
+		// Nothing holds a Pod of a namespace that is not enabled, so its node needs the package.
+		p.write(t, "n2/package", "")
+		p.run(t, unheld, "kubectl -n default create -f -")
+		p.awaitAnswer(t, p.allowed, "tcp", "n2", unheldPort)
+		defer p.keepCalling(t, "tcp", []string{"n2"}, []string{unheldPort}, false)()
+		p.restart(t, "n1", "n2")
+		p.awaitArenas(t, "n1", "n2")
+		p.awaitAnswer(t, p.allowed, "tcp", "n2", unheldPort)
+		p.run(t, "", "kubectl -n default delete pod unheld --grace-period=1")
 		p.awaitServers(t, 3)
 	}) && t.Run("the first server loses its volume", func(t *testing.T) {
 		keeps(t, 3, func() {
@@ -146,15 +168,17 @@ func (p *pair) startArenas(t *testing.T, nodes ...string) {
 func (p *pair) awaitArenas(t *testing.T, nodes ...string) {
 	t.Helper()
 	for _, node := range nodes {
-		for _, c := range []struct {
-			from          *lab.Host
-			network, port string
-		}{{p.allowed, "tcp", hostsPort}, {p.allowed, "tcp", forwardedPort}, {p.outsider, "udp", playersPort}} {
-			lab.Eventually(t, node+" to answer at "+c.port, func() error {
-				return equal(answers(c.from, c.network, addressOf(node)+":"+c.port, time.Second), true)
-			})
-		}
+		p.awaitAnswer(t, p.allowed, "tcp", node, hostsPort)
+		p.awaitAnswer(t, p.allowed, "tcp", node, forwardedPort)
+		p.awaitAnswer(t, p.outsider, "udp", node, playersPort)
 	}
+}
+
+func (p *pair) awaitAnswer(t *testing.T, from *lab.Host, network, node, port string) {
+	t.Helper()
+	lab.Eventually(t, node+" to answer at "+port, func() error {
+		return equal(answers(from, network, addressOf(node)+":"+port, time.Second), true)
+	})
 }
 
 // keepCalling has the outsider call the nodes' ports until stop. Each call must be answered, or none.

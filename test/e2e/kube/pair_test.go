@@ -85,7 +85,7 @@ func startPair(t *testing.T) *pair {
 		proxy := fmt.Sprint(lab.Peer(t, "kube-proxy"), " ", kubeconfig, " --hostname-override=", h.Name,
 			" --proxy-mode=nftables --cluster-cidr=192.168.80.0/22 --conntrack-max-per-core=0 --oom-score-adj=0 &")
 		// The first line is what berth-firewall.service does on a node that has the package.
-		restore := "[ ! -e " + filepath.Join(p.dir, "package") + " ] || " + lab.Build(t, "./cmd/berth") + " firewall restore\n"
+		restore := "[ ! -e " + filepath.Join(p.dir, h.Name, "package") + " ] || " + lab.Build(t, "./cmd/berth") + " firewall restore\n"
 		p.nodes[h.Name] = p.newMachine(t, h, 80+n, controlAddress, restore+proxy, kubeconfig, "--node-ip="+addressOf(h.Name))
 		p.nodes[h.Name].boot()
 	}
@@ -100,14 +100,18 @@ func startPair(t *testing.T) *pair {
 	return p
 }
 
-// restart ends all that runs on a node at once, and takes what a reboot takes.
-func (p *pair) restart(t *testing.T, node string) {
-	m := p.nodes[node]
-	m.running.Kill()
-	lab.Eventually(t, "the Pods to be gone", func() error { return equal(strings.Contains(m.Run(lab.Peer(t, "ip"), "route"), "veth"), false) })
-	m.Run(lab.Peer(t, "nft"), "flush", "ruleset")
-	m.Run(lab.Peer(t, "conntrack"), "--flush")
-	m.boot()
+// restart ends all that runs on the nodes at once, and takes what a reboot takes.
+func (p *pair) restart(t *testing.T, nodes ...string) {
+	for _, node := range nodes {
+		m := p.nodes[node]
+		m.running.Kill()
+		lab.Eventually(t, "the Pods to be gone", func() error { return equal(strings.Contains(m.Run(lab.Peer(t, "ip"), "route"), "veth"), false) })
+		m.Run(lab.Peer(t, "nft"), "flush", "ruleset")
+		m.Run(lab.Peer(t, "conntrack"), "--flush")
+	}
+	for _, node := range nodes {
+		p.nodes[node].boot()
+	}
 }
 
 // install follows the manual, with a registry that has TLS and a password. It returns the packaged chart.

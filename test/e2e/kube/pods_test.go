@@ -368,10 +368,7 @@ func (s *site) testOutage(t *testing.T, adapter *lab.Process) {
 	missed := s.schedule(t, on("n1", newPod("outage", "missed", "a,range=outage")))
 
 	inRange := s.create(t, unscheduled(withHostPort(6709, newPod("outage", "in-range"))))
-	// A Pod from before an upgrade lacks the label by which the API server holds it back.
-	unlabelled := s.create(t, unscheduled(newPod("outage", "unlabelled", "a,range=outage")))
-	must(t, s.patch(t, unlabelled, `{"metadata": {"labels": {"berth.dev/awaits-ports": null}}}`))
-	s.awaitOutput(t, "kubectl -n outage get pods -l berth.dev/awaits-ports", "unlabelled")
+	unbound := s.create(t, unscheduled(newPod("outage", "unbound", "a,range=outage")))
 
 	s.server.Stop()
 	waiting := s.create(t, on("n2", newPod("outage", "waiting", "a,range=outage")))
@@ -384,26 +381,27 @@ func (s *site) testOutage(t *testing.T, adapter *lab.Process) {
 	s.schedule(t, newPod("outage", "ordinary"))
 	s.schedule(t, withHostPort(9997, newPod("outage", "unranged")))
 	s.schedule(t, withHostPort(7050, newPod("outage", "of-agones")))
-	for _, pod := range []*corev1.Pod{waiting, inRange} {
-		refused(t, s.bind(t, pod, "n2"), "this Pod needs host ports from Berth")
-	}
+	// These two are bound unseen, and only their hold would keep a kubelet from starting them.
+	must(t, s.bind(t, inRange, "n2"))
+	must(t, equal(number(s.awaitNode(t, waiting), "a"), ""))
 	for _, pod := range []*corev1.Pod{newPod("outage", "late", "a,range=outage"), withHostPort(6708, newPod("outage", "late"))} {
 		_, err := s.tryCreate(t, pod)
 		refused(t, err, `failed calling webhook "pods.berth.dev"`)
 	}
 	s.testRolloutsInAnOutage(t, "outage")
-	s.remove(t, inRange)
 	must(t, s.patch(t, missed, `{"metadata": {"labels": {"still": "editable"}}}`))
 	s.remove(t, missed)
 
 	// This replica never saw the Pod that was deleted, and finds Agones installed before it.
 	s.startServer(t, "data")
 	restarted := s.startAdapter(t, "127.0.0.1:9444", "--metrics-listen", "127.0.0.1:8080")
-	s.awaitNode(t, waiting)
+	s.awaitOutput(t, `kubectl -n outage get pod in-range -o jsonpath={.metadata.annotations.berth\.dev/host-ports-checked}`, "true")
+	s.remove(t, inRange)
 	s.awaitClaims(t, "outage", "waiting n2 6700/tcp")
 	restarted.Await("following Agones")
 
-	refused(t, s.bind(t, unlabelled, "absent"), "does not know node absent")
+	refused(t, s.bind(t, unbound, "absent"), "does not know node absent")
+	must(t, s.bind(t, unbound, "n1"))
 	metrics := s.scrape(t, "http://127.0.0.1:8080/metrics")
 	for _, line := range []string{`berth_kube_bindings_total{result="allowed"} 1`, `berth_kube_refusals_total{reason="BerthUnavailable"}`, `berth_kube_binding_duration_seconds_count{result="refused"}`} {
 		must(t, contains(metrics, line))

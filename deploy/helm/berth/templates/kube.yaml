@@ -54,6 +54,9 @@ spec:
             - --agent-token-file=/etc/berth/agent.token
             {{- if .Values.agent.required }}
             - --require-agent
+            {{- if .Values.agent.holdPods }}
+            - --agent-run-dir=/run/berth-agent
+            {{- end }}
             {{- end }}
             {{- end }}
             {{- if .Values.metrics.enabled }}

@@ -27,14 +27,10 @@ rules:
   - apiGroups: [berth.dev]
     resources: [portranges/status]
     verbs: [patch]
-  # These are made by server-side apply, for which "create" can be limited to a name.
+  # It is made by server-side apply, for which "create" can be limited to a name.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [portranges.berth.dev]
-    verbs: [create, patch]
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-    resourceNames: [berth-kube]
     verbs: [create, patch]
   - apiGroups: [events.k8s.io]
     resources: [events]

@@ -48,6 +48,9 @@ type Config struct {
 	// RequireAgent gives a node capacity, and lets a Pod become Ready, only once
 	// the node's agent has confirmed the rules. It taints a node that lacks its agent.
 	RequireAgent bool
+	// AgentRunDir, if set, is the agents' run directory on the nodes. Pods whose
+	// ports would be open without rules then wait until the agent has loaded them.
+	AgentRunDir string
 	// Namespace holds the adapter's Secret, Lease and Service, and cannot opt
 	// in. Empty means that of the adapter's service account, else kube-system.
 	Namespace string
@@ -132,8 +135,7 @@ func (a *Adapter) Run(ctx context.Context) error {
 	// Asking for these now makes the manager fill them before the webhooks are served.
 	_, err = a.informers.GetInformer(ctx, &corev1.Namespace{})
 	server := webhookServer{a, cfg.Webhooks, ca}
-	if err := errors.Join(err, a.informers.IndexField(ctx, &corev1.Pod{}, nodeIndex, indexByNode), a.informers.IndexField(ctx, &corev1.Pod{}, markIndex, indexByMark),
-		a.informers.IndexField(ctx, &corev1.Pod{}, agonesIndex, indexAgones),
+	if err := errors.Join(err, a.informers.IndexField(ctx, &corev1.Pod{}, nodeIndex, indexByNode), a.informers.IndexField(ctx, &corev1.Pod{}, agonesIndex, indexAgones),
 		mgr.Add(server), mgr.Add(manager.RunnableFunc(server.keepRegistered)), mgr.Add(a.newKeeper()), a.addControllers(mgr)); err != nil {
 		return err
 	}

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/kube"
 )
 
@@ -50,7 +51,6 @@ func (a *Adapter) preparePod(ctx context.Context, pod *corev1.Pod, namespace str
 			warnings = append(warnings, fmt.Sprintf("annotation %s was removed: Berth writes it when the Pod is bound", key))
 		}
 	}
-	delete(pod.Labels, waitingLabel)
 	// A mirror Pod only describes what a kubelet runs already.
 	if _, static := pod.Annotations[corev1.MirrorPodAnnotationKey]; static || len(pod.Spec.Containers) == 0 {
 		return warnings, nil
@@ -66,13 +66,12 @@ func (a *Adapter) preparePod(ctx context.Context, pod *corev1.Pod, namespace str
 		return nil, err
 	}
 	all, err := a.mirror.allRanges()
-	if len(kube.InGrantableRanges(all, asked.hostPorts)) > 0 || len(asked.annotated) > 0 && a.mayMark(ctx, namespace) {
-		metav1.SetMetaDataLabel(&pod.ObjectMeta, waitingLabel, "true")
-	}
+	a.setRulesHold(pod, asked, all)
 	if len(asked.annotated) == 0 {
-		if hasHold(pod) {
+		if hasHold(pod) && len(rangeLimits(pod)) > 0 {
 			warnings = append(warnings, releaseCopy(pod))
 		}
+		setCheckHold(pod, pod.Spec.NodeName == "" && len(kube.InGrantableRanges(all, asked.hostPorts)) > 0)
 		return warnings, nil
 	}
 	if err != nil {
@@ -92,7 +91,7 @@ func (a *Adapter) preparePod(ctx context.Context, pod *corev1.Pod, namespace str
 		warnings = append(warnings, warning)
 	}
 	setEnvironment(pod, asked)
-	addHold(pod, asked.annotated[0])
+	addHold(pod, "BERTH_ADDR_"+api.EnvName(asked.annotated[0].Name))
 	if a.config.RequireAgent {
 		addGate(pod)
 	}

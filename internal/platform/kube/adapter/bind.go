@@ -39,7 +39,6 @@ func (a *Adapter) admitBinding(ctx context.Context, req admission.Request) admis
 	defer cancel()
 	return mutate(req, func(b *corev1.Binding) ([]string, error) {
 		maps.DeleteFunc(b.Annotations, func(key, _ string) bool { return isWrittenByBerth(key) || isRequest(key) })
-		metav1.SetMetaDataLabel(&b.ObjectMeta, checkedLabel, "true")
 		began := a.now()
 		pod, err := a.podToBind(ctx, types.NamespacedName{Namespace: req.Namespace, Name: cmp.Or(req.Name, b.Name)}, b.UID)
 		if pod == nil || !usesHostPorts(pod) {
@@ -106,8 +105,11 @@ func (a *Adapter) bind(ctx context.Context, pod *corev1.Pod, nodeName string, dr
 		return nil, nil
 	}
 	record, err := a.recordHostPorts(ctx, pod, nodeName, hostPorts)
-	if err != nil || len(ports) == 0 {
+	if err != nil {
 		return nil, err
+	}
+	if len(ports) == 0 {
+		return checkedAnnotations(pod), nil
 	}
 	annotations, err := a.claimPorts(ctx, pod, nodeName, ports)
 	if err != nil && record.UID != "" && api.CodeOf(err) != api.CodeUnavailable {

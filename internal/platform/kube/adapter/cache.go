@@ -22,16 +22,6 @@ func indexByNode(object kclient.Object) []string {
 	return nil
 }
 
-// markIndex finds the Pods that have waitingLabel.
-const markIndex = "berth.marked"
-
-func indexByMark(object kclient.Object) []string {
-	if value, ok := object.GetLabels()[waitingLabel]; ok {
-		return []string{value}
-	}
-	return nil
-}
-
 // trim keeps of an object what the adapter reads. The cache holds every Pod of
 // the cluster, since any may have a hostPort in a range.
 func trim(object any) (any, error) {
@@ -73,12 +63,15 @@ func trimPod(pod *corev1.Pod) *corev1.Pod {
 	}
 	small.Annotations = map[string]string{}
 	for key, value := range pod.Annotations {
-		if isRequest(key) || strings.HasPrefix(key, hostPortPrefix) {
+		if isRequest(key) || key == checkedAnnotation || strings.HasPrefix(key, hostPortPrefix) {
 			small.Annotations[key] = value
 		}
 	}
 	small.Spec.HostNetwork, small.Status.PodIPs = pod.Spec.HostNetwork, pod.Status.PodIPs
 	small.Spec.ReadinessGates = pod.Spec.ReadinessGates
+	if hasHold(pod) {
+		small.Spec.Volumes = []corev1.Volume{emptyHold()}
+	}
 	small.Spec.Containers, small.Spec.InitContainers = trimContainers(pod.Spec.Containers), trimContainers(pod.Spec.InitContainers)
 	for _, c := range pod.Status.Conditions {
 		if c.Type == corev1.PodReady || c.Type == corev1.PodScheduled || c.Type == portsOpen {

@@ -14,10 +14,6 @@ import (
 	"github.com/berth/berth/api"
 )
 
-// unmarkAfter is how long after its binding a Pod keeps waitingLabel at most.
-// Most Pods lose it sooner, in the write that opens their gate.
-const unmarkAfter = 15 * time.Second
-
 func hasGate(pod *corev1.Pod) bool {
 	return slices.Contains(pod.Spec.ReadinessGates, corev1.PodReadinessGate{ConditionType: portsOpen})
 }
@@ -38,29 +34,13 @@ func conditionOf(pod *corev1.Pod, kind corev1.PodConditionType) corev1.PodCondit
 	return corev1.PodCondition{}
 }
 
-// keepMarks keeps a Pod's readiness gate and its waitingLabel. It returns how
-// soon it must run again, or zero.
-func (a *Adapter) keepMarks(ctx context.Context, pod *corev1.Pod) (time.Duration, error) {
-	marked := pod.Labels[waitingLabel] == "true"
-	if pod.Spec.NodeName == "" {
-		// There was no room for the label, or somebody has removed it.
-		if asked, _ := a.honouredRequests(ctx, pod); !marked && len(asked.annotated) > 0 && a.mayMark(ctx, pod.Namespace) {
-			return 0, a.patchPod(ctx, pod, new("true"), nil)
-		}
-		return 0, nil
-	}
+// keepGate keeps a bound Pod's readiness gate. It returns how soon it must run again, or zero.
+func (a *Adapter) keepGate(ctx context.Context, pod *corev1.Pod) (time.Duration, error) {
 	gate, again, err := a.nextGate(ctx, pod)
-	if err != nil {
-		return 0, err
+	if gate == nil {
+		return again, err
 	}
-	left := unmarkAfter - a.now().Sub(conditionOf(pod, corev1.PodScheduled).LastTransitionTime.Time)
-	if gate != nil || marked && left <= 0 {
-		return again, a.patchPod(ctx, pod, nil, gate)
-	}
-	if marked && again == 0 {
-		again = left
-	}
-	return again, nil
+	return again, a.setGate(ctx, pod, *gate)
 }
 
 // nextGate returns the gate's condition if it is to change, and how soon to ask again.
@@ -102,24 +82,17 @@ func (a *Adapter) nextGate(ctx context.Context, pod *corev1.Pod) (*corev1.PodCon
 	return next, confirmRetry, nil
 }
 
-// patchPod sets waitingLabel, or with nil removes it, and sets the gate's
-// condition if one is given. A patch of the status may carry labels, so
-// berth-kube needs no right to change a Pod's spec.
-func (a *Adapter) patchPod(ctx context.Context, pod *corev1.Pod, waiting *string, gate *corev1.PodCondition) error {
+func (a *Adapter) setGate(ctx context.Context, pod *corev1.Pod, gate corev1.PodCondition) error {
 	var patch struct {
 		Metadata struct {
 			// UID keeps the patch from a successor of the same name.
-			UID    types.UID          `json:"uid"`
-			Labels map[string]*string `json:"labels"`
+			UID types.UID `json:"uid"`
 		} `json:"metadata"`
 		Status struct {
-			Conditions []podCondition `json:"conditions,omitempty"`
-		} `json:"status,omitzero"`
+			Conditions []podCondition `json:"conditions"`
+		} `json:"status"`
 	}
-	patch.Metadata.UID, patch.Metadata.Labels = pod.UID, map[string]*string{waitingLabel: waiting}
-	if gate != nil {
-		patch.Status.Conditions = []podCondition{{*gate, gate.Message}}
-	}
+	patch.Metadata.UID, patch.Status.Conditions = pod.UID, []podCondition{{gate, gate.Message}}
 	text, err := json.Marshal(patch)
 	if err != nil {
 		return err

@@ -72,23 +72,29 @@ func TestAPodThatWasBoundWhereItsNumberIsTakenKeepsWaiting(t *testing.T) {
 	w.expect("first:7000")
 }
 
-func TestOnlySoManyPodsAreLeftToThePolicy(t *testing.T) {
+func TestAPlainHostPortThatWasBoundUncheckedWaitsUntilItsNumberIsFree(t *testing.T) {
 	w := newWorld(t)
-	for i := range maxMarked {
-		pod := w.admitted(fmt.Sprint("web-", i), fmt.Sprint(i))
-		if pod.Labels[waitingLabel] == "" {
-			t.Fatalf("Pod %d has no label", i)
-		}
-		w.put(pod, w.cached)
+	first := w.bound(w.admitted("first", "first"))
+	once := admit(t, w.admitPod, `{metadata: {name: plain, namespace: games, uid: plain},
+spec: {containers: [{name: c, resources: {}, ports: [{containerPort: 80, hostPort: 7000}]}]}}`, "")
+	if twice := admit(t, w.admitPod, once, ""); twice != once {
+		t.Errorf("the second call made %s of %s", twice, once)
 	}
-	held := w.admitted("held", "held")
-	w.put(held, w.cached, w.stored)
-	w.reconcile(held)
-	if got := w.storedPod(held).Labels[waitingLabel]; got != "" {
-		t.Errorf("a Pod past the limit has the label %q", got)
+	pod := parsePod(t, once)
+	if c := pod.Spec.Containers[0]; len(c.VolumeMounts) != 1 || c.VolumeMounts[0].SubPathExpr != "$("+c.Env[0].Name+")" {
+		t.Fatalf("nothing holds it: %s", once)
 	}
-	plain := admit(t, w.admitPod, `{metadata: {}, spec: {containers: [{name: c, ports: [{containerPort: 80, hostPort: 7000}]}]}}`, "")
-	if !strings.Contains(plain, waitingLabel) {
-		t.Errorf("nothing holds back a plain hostPort: %s", plain)
+	pod.Spec.NodeName = "n1"
+	w.put(trimPod(pod), w.cached)
+	w.put(pod, w.stored)
+	w.sync()
+	_, err := w.reconcilePod(t.Context(), kclient.ObjectKeyFromObject(pod))
+	if !strings.Contains(fmt.Sprint(err), "is held by claim") || w.storedPod(pod).Annotations[checkedAnnotation] != "" {
+		t.Errorf("got %v, and annotations %v", err, w.storedPod(pod).Annotations)
+	}
+	must(t, w.berth.Release(t.Context(), claimName(first, "n1", ""), ""))
+	w.reconcile(pod)
+	if got := w.storedPod(pod).Annotations; got[checkedAnnotation] == "" {
+		t.Errorf("its number is free, and its annotations are %v", got)
 	}
 }

@@ -23,15 +23,8 @@ const (
 	serviceLabel = "berth.dev/service"
 )
 
-// The labels that Berth writes.
-const (
-	// waitingLabel marks a Pod that must not be bound without berth-kube.
-	waitingLabel = "berth.dev/awaits-ports"
-	// checkedLabel marks a Binding that berth-kube has allowed.
-	checkedLabel = "berth.dev/binding-checked"
-	// valuesLabel marks a PortRange that follows the chart's values.
-	valuesLabel = "berth.dev/from-values"
-)
+// valuesLabel marks a PortRange that follows the chart's values.
+const valuesLabel = "berth.dev/from-values"
 
 // startupTaint keeps Pods off a new node until its ranges are guarded.
 const startupTaint = "berth.dev/unguarded"
@@ -50,6 +43,8 @@ const (
 	publicAddressPrefix = "public-address.berth.dev/"
 	addressAnnotation   = "berth.dev/address"
 	publicIPAnnotation  = "berth.dev/public-address"
+	// checkedAnnotation says that no claim has the number of one of the Pod's plain hostPorts.
+	checkedAnnotation = "berth.dev/host-ports-checked"
 )
 
 // resourcePrefix starts the name of a range's extended resource.
@@ -72,8 +67,8 @@ func isRequest(key string) bool { return strings.HasPrefix(key, kube.RequestPref
 
 // isWrittenByBerth reports whether an annotation is one that only Berth may write.
 func isWrittenByBerth(key string) bool {
-	return key == addressAnnotation || key == publicIPAnnotation || strings.HasPrefix(key, hostPortPrefix) || strings.HasPrefix(key, lastPortPrefix) ||
-		strings.HasPrefix(key, addressPrefix) || strings.HasPrefix(key, publicAddressPrefix)
+	return key == addressAnnotation || key == publicIPAnnotation || key == checkedAnnotation || strings.HasPrefix(key, hostPortPrefix) ||
+		strings.HasPrefix(key, lastPortPrefix) || strings.HasPrefix(key, addressPrefix) || strings.HasPrefix(key, publicAddressPrefix)
 }
 
 // kind is a kind of object that holds claims.

@@ -1,7 +1,6 @@
 package adapter
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,16 +68,13 @@ func (a *Adapter) reconcilePod(ctx context.Context, name types.NamespacedName) (
 			again = reuseWithin
 		}
 	}
-	if pod != nil && !finished(pod) && pod.Spec.NodeName != "" {
-		err = errors.Join(err, a.keepPod(ctx, pod))
-	} else {
+	if pod == nil || finished(pod) || pod.Spec.NodeName == "" {
 		a.portless.set(name, nil)
+		return again, err
 	}
-	if pod != nil {
-		marksDue, failed := a.keepMarks(ctx, pod)
-		again, err = cmp.Or(marksDue, again), errors.Join(err, failed)
-	}
-	return again, err
+	kept := a.keepPod(ctx, pod)
+	again, failed := a.keepGate(ctx, pod)
+	return again, errors.Join(err, kept, failed)
 }
 
 func (a *Adapter) abandoned(pod *corev1.Pod, c api.Claim) bool {
@@ -99,6 +95,8 @@ func (a *Adapter) keepPod(ctx context.Context, pod *corev1.Pod) error {
 	var why error
 	if len(asked.annotated) > 0 {
 		why = a.keepPorts(ctx, pod, asked)
+	} else if hasHold(pod) && !asksForPorts(pod) && pod.Annotations[checkedAnnotation] == "" {
+		why = a.endHold(ctx, pod, asked)
 	}
 	if _, known := a.mirror.node(pod.Spec.NodeName); !known && isRefusal(why) {
 		why = api.Errorf(api.CodeNotFound, "the Pod's ports are closed while Berth lacks node %s, as it does when the Node is deleted", pod.Spec.NodeName)

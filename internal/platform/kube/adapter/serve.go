@@ -99,7 +99,7 @@ func (s webhookServer) Start(ctx context.Context) error {
 func (s webhookServer) routes() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
-	for _, h := range s.hooks(true) {
+	for _, h := range s.hooks() {
 		key, webhook := []byte(h.key(s.ca)), &admission.Webhook{Handler: h.handle}
 		mux.HandleFunc("POST /"+h.name+"/{key}", func(w http.ResponseWriter, r *http.Request) {
 			if !hmac.Equal([]byte(r.PathValue("key")), key) {

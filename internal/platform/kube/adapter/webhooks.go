@@ -82,8 +82,8 @@ func (a *Adapter) inGrantableRange() string {
 	return strings.Join(conditions, " || ")
 }
 
-// hooks lists the webhooks. With the policy, bindings need no answer.
-func (a *Adapter) hooks(hasPolicy bool) []hook {
+// hooks lists the webhooks.
+func (a *Adapter) hooks() []hook {
 	const (
 		annotated = `object.metadata.?annotations.orValue({}).exists(k, k.contains('berth.dev/'))`
 		held      = `object.spec.?volumes.orValue([]).exists(v, v.name == '` + holdVolume + `')`
@@ -111,7 +111,8 @@ func (a *Adapter) hooks(hasPolicy bool) []hook {
 		rules: rules{rule("", "v1", []string{"pods"}, create)},
 		when:  fmt.Sprintf("(%s) && !(%s)", anyHostPort("true"), needsBerth),
 	}, {
-		name: "bindings", handle: a.admitBinding, mutating: true, claims: true, optional: hasPolicy,
+		// A Binding does not say what its Pod needs. One that needs Berth has a hold.
+		name: "bindings", handle: a.admitBinding, mutating: true, claims: true, optional: true,
 		rules: rules{rule("", "v1", []string{"pods/binding", "bindings"}, create)},
 	}, {
 		name: "rollouts", handle: admitRollout, mutating: true,
@@ -178,27 +179,11 @@ func asMutating(w registration.ValidatingWebhook, h hook) registration.MutatingW
 	}
 }
 
-// register writes the webhooks, and the policy that stands in for one of them.
+// register writes the webhooks into their two configurations.
 func (a *Adapter) register(ctx context.Context, ca *pki.CA) error {
-	err := a.applyPolicy(ctx)
-	if apierrors.IsNotFound(err) {
-		// Without the chart, the policy's owner has yet to be made.
-		if err := a.writeHooks(ctx, ca, false); err != nil {
-			return err
-		}
-		err = a.applyPolicy(ctx)
-	}
-	if err != nil && ctx.Err() == nil {
-		a.log.Warn("cannot apply the ValidatingAdmissionPolicy, so no Pod of an enabled namespace is bound while berth-kube is down", "error", err)
-	}
-	return a.writeHooks(ctx, ca, err == nil)
-}
-
-// writeHooks writes the webhooks into their two configurations.
-func (a *Adapter) writeHooks(ctx context.Context, ca *pki.CA, hasPolicy bool) error {
 	var mutating []registration.MutatingWebhook
 	var validating []registration.ValidatingWebhook
-	for _, h := range a.hooks(hasPolicy) {
+	for _, h := range a.hooks() {
 		if w := a.describeHook(h, ca); h.mutating {
 			mutating = append(mutating, asMutating(w, h))
 		} else {

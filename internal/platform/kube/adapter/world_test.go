@@ -52,7 +52,7 @@ func newWorld(t *testing.T) *world {
 			return c.Patch(ctx, object, patch)
 		}
 		return fake.NewClientBuilder().WithScheme(scheme).WithObjects(games).WithInterceptorFuncs(interceptor.Funcs{SubResourcePatch: patchStatus}).
-			WithIndex(&corev1.Pod{}, nodeIndex, indexByNode).WithIndex(&corev1.Pod{}, markIndex, indexByMark).Build()
+			WithIndex(&corev1.Pod{}, nodeIndex, indexByNode).Build()
 	}
 	w := &world{t: t, server: servertest.Start(t), cached: newFake(), stored: newFake()}
 	w.Adapter = &Adapter{
