@@ -31,8 +31,12 @@ type Service struct {
 
 // Without returns the service with some ports no longer among its own.
 func (s Service) Without(published api.PortSet) Service {
-	s.Own = api.PortSet{TCP: s.Own.TCP.Without(published.TCP), UDP: s.Own.UDP.Without(published.UDP)}
+	s.Own = without(s.Own, published)
 	return s
+}
+
+func without(all, some api.PortSet) api.PortSet {
+	return api.PortSet{TCP: all.TCP.Without(some.TCP), UDP: all.UDP.Without(some.UDP)}
 }
 
 // Finder looks at the service. Its zero value is for this host, and it is safe for concurrent use.
@@ -40,13 +44,19 @@ type Finder struct {
 	// root is where the host's files are, if not at /.
 	root string
 
-	// Each published number has a proxy, so those are read only when the listeners have changed.
-	mu        sync.Mutex
-	listeners []sockets.Listener
-	own       api.PortSet
+	mu sync.Mutex
+	// last is the result of the last look, and nil before the first.
+	last *look
 }
 
-// Look describes the service as it is now.
+type look struct {
+	listeners []sockets.Listener
+	// unproxied are their ports that have no proxy. Doubted are those of them that are new.
+	unproxied, doubted api.PortSet
+}
+
+// Look describes the service as it is now. After the first look, a port counts as its own only
+// from the second that finds it, since dockerd may make a socket before it starts that socket's proxy.
 func (f *Finder) Look() (Service, error) { return f.look(sockets.Listeners) }
 
 func (f *Finder) look(list func() ([]sockets.Listener, error)) (Service, error) {
@@ -62,14 +72,19 @@ func (f *Finder) look(list func() ([]sockets.Listener, error)) (Service, error) 
 	listeners = slices.DeleteFunc(listeners, func(l sockets.Listener) bool { return l.Address.IsLoopback() || l.Cgroup != id && l.Cgroup != 0 })
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if !slices.Equal(listeners, f.listeners) {
+	// Each published number has a proxy, so those are read only when there is need.
+	if f.last == nil || !slices.Equal(listeners, f.last.listeners) || len(f.last.doubted.TCP)+len(f.last.doubted.UDP) > 0 {
 		proxied, err := f.proxied(dir)
 		if err != nil {
 			return Service{}, err
 		}
-		f.listeners, f.own = listeners, Service{Own: sockets.Ports(listeners)}.Without(proxied).Own
+		next := &look{listeners: listeners, unproxied: without(sockets.Ports(listeners), proxied)}
+		if f.last != nil {
+			next.doubted = without(next.unproxied, f.last.unproxied)
+		}
+		f.last = next
 	}
-	return Service{id, f.own}, nil
+	return Service{id, without(f.last.unproxied, f.last.doubted)}, nil
 }
 
 // cgroup finds the service in the unified hierarchy, whether or not the host has older ones beside it.

@@ -49,7 +49,15 @@ func TestDockersOwnPortsAreItsListenersButForTheProxies(t *testing.T) {
 		want := api.PortSet{TCP: api.Spans{{First: 2390, Last: 2390}}}
 		expect(want)
 		listeners = append(listeners, sockets.Listener{Protocol: api.UDP, Address: all, Port: 4790}) // of an unknown cgroup
+		expect(want)
 		want.UDP = api.Spans{{First: 4790, Last: 4790}}
+		expect(want)
+
+		// From Docker 28, dockerd makes a published port's socket, and then starts the proxy with it.
+		listeners = append(listeners, sockets.Listener{Protocol: api.TCP, Address: all, Port: 9001, Cgroup: id})
+		expect(want)
+		f.write(t, "proc/10/cmdline", "docker-proxy -proto tcp -host-ip :: -host-port 9001 -container-port 80 -use-listen-fd ")
+		expect(want)
 		expect(want)
 	}
 }
