@@ -117,6 +117,8 @@ func (k *Kernel) dockerGap() string {
 		return ""
 	case k.lacks[featureSocket]:
 		return featureSocket.lacked()
+	case k.lacks[featureReset]:
+		return featureReset.lacked()
 	}
 	return k.docker.Gap()
 }

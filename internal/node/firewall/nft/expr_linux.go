@@ -86,6 +86,7 @@ const (
 	statusConfirmed = 1 << 3 // IPS_CONFIRMED
 	statusSNAT      = 1 << 4 // IPS_SRC_NAT
 	statusDNAT      = 1 << 5 // IPS_DST_NAT
+	metaSDIF        = 33     // NFT_META_SDIF
 	flagSYN         = 0x02
 	flagACK         = 0x10
 )
@@ -130,6 +131,14 @@ func addressType(e end) field {
 func socketCgroup(level uint32) field {
 	return field{size: 8, load: func(r uint32) expr.Any { return &expr.Socket{Key: expr.SocketKeyCgroupv2, Level: level, Register: r} }}
 }
+
+// hasSocket matches a packet that any socket would get. Each has this flag, which is 0 or 1.
+func hasSocket() step {
+	return step{&expr.Socket{Key: expr.SocketKeyTransparent, Register: first}, &expr.Cmp{Op: expr.CmpOpNeq, Register: first, Data: []byte{2}}}
+}
+
+// vrfSlave is the interface by which a packet came into a VRF, or 0.
+func vrfSlave() field { return meta(metaSDIF, 4) }
 
 // family is IPv4 or IPv6. Its value ends the names of its sets.
 type family string
@@ -315,6 +324,7 @@ func goTo(chain string) step { return step{&expr.Verdict{Kind: expr.VerdictGoto,
 func leave() step            { return step{&expr.Verdict{Kind: expr.VerdictReturn}} }
 func jump(chain string) step { return step{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }
 func masquerade() step       { return step{&expr.Masq{}} }
+func reset() step            { return step{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}} }
 func tally(counter string) step {
 	return step{&expr.Objref{Type: unix.NFT_OBJECT_COUNTER, Name: counter}}
 }

@@ -28,6 +28,7 @@ var (
 	featureRate     = feature{"rate limits", "nft_limit", true}
 	featureFlows    = feature{"limits on flows", "nft_connlimit", true}
 	featureSocket   = feature{"matching a socket's cgroup", "nft_socket, from Linux 5.13", true}
+	featureReset    = feature{"refusing a call", "nft_reject_inet", true}
 )
 
 // trial is a chain that uses a feature.
@@ -49,6 +50,7 @@ func trials() []trial {
 		{featureRate, filter, []step{{&expr.Limit{Rate: 1, Unit: expr.LimitTimeSecond}}}},
 		{featureFlows, filter, []step{{&expr.Connlimit{Count: 1}}}},
 		{featureSocket, filter, []step{{socketCgroup(1).load(first)}}},
+		{featureReset, filter, []step{reset()}},
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
 
 	"github.com/berth/berth/internal/node/firewall"
 	"github.com/berth/berth/internal/node/firewall/dockerd"
@@ -46,8 +47,24 @@ func (b *builder) closeDockersSockets(other *firewall.Guard) []step {
 		atHost.refusal(firewall.DropUnclaimed, other.Name),
 	)...)
 	toDocker := rule(in(setDockerCgroup, socketCgroup(dockerd.Level)), goTo("docker_socket"))
+	b.refuseUnheard(toDocker)
 	// Not only the first datagram: a caller may have begun to send before Docker had the port.
 	return []step{rule(isSYN(), toDocker), rule(isUDP(), isNew(), toDocker)}
+}
+
+// refuseUnheard keeps a SYN from a proxy that begins to listen after the rules have looked
+// for its socket. It looks again, after other firewalls, and where nothing listens it sends
+// the reset that the kernel was about to send. So no SYN goes on without a socket that was judged.
+func (b *builder) refuseUnheard(toDocker step) {
+	if b.lacks[featureReset] {
+		return
+	}
+	b.chain("heard", toDocker)
+	b.chain("first_call", rule(hasSocket(), goTo("heard")), reset())
+	untranslated := status().masked(native(statusDNAT), expr.CmpOpEq, native(0))
+	// In a VRF, the kernel can find a socket that the rules do not.
+	plain := rule(iif().isNot(native(loopbackIndex)...), vrfSlave().is(native(0)...))
+	b.hook("unheard", nftables.ChainTypeFilter, nftables.ChainHookInput, 1000, rule(isSYN(), labelled(flows.LabelUnranged), untranslated, plain, goTo("first_call")))
 }
 
 // closeUnseenContainers drops a translated packet that no range has judged, if it is for a

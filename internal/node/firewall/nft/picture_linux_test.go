@@ -149,7 +149,7 @@ func valueText(field string, data []byte) string {
 	names := map[string]map[uint32]string{
 		"family": {unix.NFPROTO_IPV4: "ipv4", unix.NFPROTO_IPV6: "ipv6"}, "pkttype": {unix.PACKET_HOST: "host"}, "direction": {0: "original", 1: "reply"},
 		"protocol": {unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp"}, "inet_proto": {unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp"},
-		"iif": {0: "none", 1: "lo"}, "oif": {1: "lo"}, "state": {0: "0", 8: "new", 64: "untracked"}, "status": {0: "0", 8: "confirmed", 16: "snat", 32: "dnat"},
+		"iif": {0: "none", 1: "lo"}, "oif": {1: "lo"}, "sdif": {0: "none"}, "flag": {2: "2"}, "state": {0: "0", 8: "new", 64: "untracked"}, "status": {0: "0", 8: "confirmed", 16: "snat", 32: "dnat"},
 		"type":  {unix.RTN_LOCAL: "local", unix.RTN_BROADCAST: "broadcast", unix.RTN_ANYCAST: "anycast", unix.RTN_MULTICAST: "multicast"},
 		"flags": {0x02: "syn", 0x12: "syn|ack"},
 	}
@@ -215,12 +215,15 @@ func ruleText(exprs []expr.Any) string {
 	for _, e := range exprs {
 		switch e := e.(type) {
 		case *expr.Meta:
-			names := map[expr.MetaKey]string{expr.MetaKeyNFPROTO: "family", expr.MetaKeyL4PROTO: "protocol", expr.MetaKeyPKTTYPE: "pkttype", expr.MetaKeyIIF: "iif", expr.MetaKeyOIF: "oif", expr.MetaKeyIIFNAME: "iifname", expr.MetaKeyOIFNAME: "oifname"}
+			names := map[expr.MetaKey]string{expr.MetaKeyNFPROTO: "family", expr.MetaKeyL4PROTO: "protocol", expr.MetaKeyPKTTYPE: "pkttype", expr.MetaKeyIIF: "iif", expr.MetaKeyOIF: "oif", expr.MetaKeyIIFNAME: "iifname", expr.MetaKeyOIFNAME: "oifname", metaSDIF: "sdif"}
 			load(e.Register, register{field: names[e.Key]})
 		case *expr.Fib:
 			load(e.Register, register{field: map[bool]string{true: "saddr", false: "daddr"}[e.FlagSADDR] + " type"})
+		case *expr.Reject:
+			say("reset")
 		case *expr.Socket:
-			load(e.Register, register{field: fmt.Sprint("socket's cgroup at level ", e.Level)})
+			names := map[expr.SocketKey]string{expr.SocketKeyTransparent: "socket's flag", expr.SocketKeyCgroupv2: fmt.Sprint("socket's cgroup at level ", e.Level)}
+			load(e.Register, register{field: names[e.Key]})
 		case *expr.Immediate:
 			load(e.Register, register{data: e.Data})
 		case *expr.Ct:
