@@ -340,7 +340,12 @@ func (s *site) testCrowd(t *testing.T, leader *lab.Process) {
 	leader.Kill()
 	t.Logf("the leader was killed with %d claims made", len(s.claims(t, "crowd")))
 
-	pods := s.awaitBound(t, "crowd", 200)
+	// The Pods whose bindings it was answering are bound without ports, and get them from the next leader.
+	var pods []corev1.Pod
+	lab.Eventually(t, "every Pod to have a number", func() error {
+		pods = s.awaitBound(t, "crowd", 200)
+		return equal(slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return number(&pod, "game") == "" }), false)
+	})
 	var want []string
 	holders := map[string]string{}
 	for _, pod := range pods {
