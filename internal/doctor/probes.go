@@ -7,6 +7,7 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
+	"github.com/berth/berth/internal/ports"
 	"github.com/berth/berth/internal/node/sockets"
 )
 
@@ -23,11 +24,10 @@ func (p heldPort) ofDocker() bool { return p.claim.ManagedBy == api.ManagedByDoc
 func (p heldPort) foreign() bool { return p.claim.Observed() && !p.ofDocker() }
 
 // heldIn returns those of a claim's ports that are open in a range.
-func (h Host) heldIn(r api.Range, c api.Claim, ports []api.Port) (held []heldPort) {
-	for _, p := range ports {
-		has := func(r api.Range) bool { return r.Ports.Contains(p.HostPort) }
-		isOther := r.IsOther() && c.DockerPublishes() && !slices.ContainsFunc(h.Ranges, has)
-		if (has(r) || isOther) && !c.Shut(p) && !p.HostAddress.IsLoopback() {
+func (h Host) heldIn(r api.Range, c api.Claim, some []api.Port) (held []heldPort) {
+	for _, p := range some {
+		isOther := r.IsOther() && c.DockerPublishes() && len(ports.Ranges(h.Ranges).Open(p)) > 0
+		if (ports.Has(r, p) || isOther) && !c.Shut(p) && !p.HostAddress.IsLoopback() {
 			held = append(held, heldPort{c, p})
 		}
 	}

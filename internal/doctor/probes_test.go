@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
 )
@@ -30,5 +31,15 @@ func TestCallersComeFromEveryZone(t *testing.T) {
 		if fmt.Sprint(got) != c.want {
 			t.Errorf("%s: got %v, want %s", c.name, got, c.want)
 		}
+	}
+}
+
+func TestAPortIsTriedInTheRangeOfItsProtocol(t *testing.T) {
+	game := api.Range{Name: "game", Ports: api.Spans{{First: 27015, Last: 27015}}, Protocol: api.UDP}
+	rest := api.Range{Name: "rest", Ports: api.OtherPorts()}
+	h := Host{Ranges: []api.Range{game, rest}}
+	console := api.Claim{ManagedBy: api.ManagedByDocker, Ports: []api.Port{{HostPort: 27015, Protocol: api.TCP}}}
+	if inGame, inRest := h.heldIn(game, console, console.Ports), h.heldIn(rest, console, console.Ports); len(inGame) != 0 || len(inRest) != 1 {
+		t.Errorf("27015/tcp is tried %d times in game, and %d times in rest", len(inGame), len(inRest))
 	}
 }
