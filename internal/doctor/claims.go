@@ -59,7 +59,7 @@ func Adapters(ctx context.Context, berth *client.Client) (findings []Finding, sk
 	for _, a := range all {
 		if trouble := a.Trouble(); trouble != "" {
 			findings = append(findings, Finding{Error, "adapter_out_of_step", fmt.Sprintf("adapter %s %s", a.Name, trouble),
-				"start it, or mend that cause; until then its claims, endpoints or ranges may be stale. If it is gone for good: berth adapters remove " + a.Name})
+				"mend that cause, or start the adapter if it is down; until then its claims, endpoints or ranges may be stale. If the adapter is gone for good: berth adapters remove " + a.Name})
 		}
 	}
 	return findings, nil

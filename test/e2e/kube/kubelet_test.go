@@ -379,7 +379,7 @@ func (c *realNode) testUninstall(t *testing.T) {
 	c.serve(7199)
 	c.reach(t, c.Host, "tcp", 7199, true)
 	c.reach(t, c.outsider, "tcp", 7199, false)
-	must(t, equal(c.run(t, "", "kubectl get portranges -o jsonpath={.items[*].metadata.finalizers}"), ""))
+	must(t, equal(c.run(t, "", "kubectl get portranges -o jsonpath={.items[*].metadata.finalizers}{.items[*].status.conditions}"), ""))
 	must(t, equal(strings.Contains(c.run(t, "", "kubectl get node n1 -o jsonpath={.spec.taints}{.status.capacity}"), "berth.dev"), false))
 	c.awaitOutput(t, "kubectl -n berth get daemonsets,deployments,jobs,clusterroles -l app.kubernetes.io/name=berth -o jsonpath={.items}", "[]")
 	c.run(t, "", "kubectl -n games delete pod arena")

@@ -33,6 +33,9 @@ rules:
   - apiGroups: [berth.dev]
     resources: [portranges]
     verbs: [list, update]
+  - apiGroups: [berth.dev]
+    resources: [portranges/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/kube"
+	"github.com/berth/berth/internal/ports"
 )
 
 // mutate answers a request with what edit does to its object. The patch is
@@ -66,6 +67,9 @@ func (a *Adapter) preparePod(ctx context.Context, pod *corev1.Pod, namespace str
 		return nil, err
 	}
 	all, err := a.mirror.allRanges()
+	if err != nil { // any number may be in a range
+		all = ports.Ranges{{Ports: api.Spans{{First: 1, Last: api.MaxPort}}, Protocol: api.TCPUDP, ManagedBy: api.ManagedByBerth}}
+	}
 	a.setRulesHold(pod, asked, all)
 	if len(asked.annotated) == 0 {
 		if hasHold(pod) && len(rangeLimits(pod)) > 0 {

@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"context"
 	"path"
 	"slices"
 	"strings"
@@ -25,15 +26,30 @@ const (
 	evictableVolumes = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 )
 
+func isRulesVolume(v corev1.Volume) bool { return v.Name == rulesVolume }
+
+// needsRulesHold reports whether a Pod would be open after a boot, and the adapter is to prevent that.
+func (a *Adapter) needsRulesHold(pod *corev1.Pod, asked portRequests, all ports.Ranges) bool {
+	inRange := func(p api.Port) bool { return len(all.Around(p)) > 0 }
+	return a.config.AgentRunDir != "" && (pod.Spec.HostNetwork && len(asked.annotated) > 0 || slices.ContainsFunc(asked.hostPorts, inRange))
+}
+
+// checkRulesHold tells of a Pod in an enabled namespace that lacks the hold. No volume can be added to a Pod.
+func (a *Adapter) checkRulesHold(ctx context.Context, pod *corev1.Pod, asked portRequests) {
+	onNode, _ := a.mirror.rangesOn(pod.Spec.NodeName) // reconcilers wait for a state
+	if a.needsRulesHold(pod, asked, onNode) && !slices.ContainsFunc(pod.Spec.Volumes, isRulesVolume) && a.checkEnabled(ctx, pod.Namespace) == nil {
+		a.events.Eventf(pod, nil, corev1.EventTypeWarning, "OpenAtBoot", "HoldPod",
+			"after a crash of its node, this Pod would start before Berth's rules; it is older than its range or its namespace's label, or berth-kube was down; make it anew")
+	}
+}
+
 // setRulesHold makes a Pod wait for the rules if it needs to. It takes the hold from a copy that does not.
 func (a *Adapter) setRulesHold(pod *corev1.Pod, asked portRequests, all ports.Ranges) {
-	pod.Spec.Volumes = slices.DeleteFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == rulesVolume })
+	pod.Spec.Volumes = slices.DeleteFunc(pod.Spec.Volumes, isRulesVolume)
 	for _, c := range containers(&pod.Spec) {
 		c.VolumeMounts = slices.DeleteFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == rulesVolume })
 	}
-	inRange := func(p api.Port) bool { return len(all.Around(p)) > 0 }
-	exposed := pod.Spec.HostNetwork && len(asked.annotated) > 0 || slices.ContainsFunc(asked.hostPorts, inRange)
-	if !exposed || a.config.AgentRunDir == "" {
+	if !a.needsRulesHold(pod, asked, all) {
 		return
 	}
 	file := &corev1.HostPathVolumeSource{Path: path.Join(a.config.AgentRunDir, disk.RulesLoaded), Type: new(corev1.HostPathFile)}

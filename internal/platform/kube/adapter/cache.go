@@ -69,8 +69,10 @@ func trimPod(pod *corev1.Pod) *corev1.Pod {
 	}
 	small.Spec.HostNetwork, small.Status.PodIPs = pod.Spec.HostNetwork, pod.Status.PodIPs
 	small.Spec.ReadinessGates = pod.Spec.ReadinessGates
-	if hasHold(pod) {
-		small.Spec.Volumes = []corev1.Volume{emptyHold()}
+	for _, v := range pod.Spec.Volumes {
+		if isHoldVolume(v) || isRulesVolume(v) {
+			small.Spec.Volumes = append(small.Spec.Volumes, v)
+		}
 	}
 	small.Spec.Containers, small.Spec.InitContainers = trimContainers(pod.Spec.Containers), trimContainers(pod.Spec.InitContainers)
 	for _, c := range pod.Status.Conditions {

@@ -27,15 +27,12 @@ func isHoldVolume(v corev1.Volume) bool     { return v.Name == holdVolume && v.D
 func isHoldMount(m corev1.VolumeMount) bool { return m.Name == holdVolume && m.MountPath == holdPath }
 func hasHold(pod *corev1.Pod) bool          { return slices.ContainsFunc(pod.Spec.Volumes, isHoldVolume) }
 
-// emptyHold is no emptyDir, which would count as local data, and stop "kubectl drain" and autoscalers.
-func emptyHold() corev1.Volume {
-	return corev1.Volume{Name: holdVolume, VolumeSource: corev1.VolumeSource{DownwardAPI: &corev1.DownwardAPIVolumeSource{}}}
-}
-
 // addHold makes every container wait until this variable of its own has a value.
 func addHold(pod *corev1.Pod, variable string) {
 	if !hasHold(pod) {
-		pod.Spec.Volumes = append(pod.Spec.Volumes, emptyHold())
+		// An emptyDir would count as local data, which stops "kubectl drain" and autoscalers.
+		source := corev1.VolumeSource{DownwardAPI: &corev1.DownwardAPIVolumeSource{}}
+		pod.Spec.Volumes = append(pod.Spec.Volumes, corev1.Volume{Name: holdVolume, VolumeSource: source})
 	}
 	mount := corev1.VolumeMount{Name: holdVolume, MountPath: holdPath, ReadOnly: true, SubPathExpr: "$(" + variable + ")"}
 	for _, c := range containers(&pod.Spec) {

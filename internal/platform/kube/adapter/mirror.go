@@ -2,7 +2,6 @@ package adapter
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"maps"
 	"slices"
@@ -17,7 +16,7 @@ import (
 	"github.com/berth/berth/internal/wait"
 )
 
-var errNoState = errors.New("berth-kube has not reached a Berth server since it started; see its log")
+var errNoState = api.Errorf(api.CodeUnavailable, "berth-kube has not reached a Berth server since it started; see its log")
 
 // mirror is Berth's state as the watch has delivered it.
 type mirror struct {

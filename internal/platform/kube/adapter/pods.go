@@ -91,6 +91,7 @@ func (a *Adapter) keepPod(ctx context.Context, pod *corev1.Pod) error {
 	if forbidden != nil {
 		a.warn(pod, forbidden)
 	}
+	a.checkRulesHold(ctx, pod, asked)
 	err := a.observe(ctx, pod, record)
 	var why error
 	if len(asked.annotated) > 0 {

@@ -73,7 +73,7 @@ func (a *Adapter) uninstallPass(ctx context.Context) error {
 	if i := slices.IndexFunc(replicas, func(p corev1.Pod) bool { return up[p.Spec.NodeName] && !finished(&p) }); i >= 0 {
 		return fmt.Errorf("the Pod %s still runs, and would put back what is cleared", replicas[i].Name)
 	}
-	err = a.removeFinalizers(ctx)
+	err = a.clearPortRanges(ctx)
 	for i := range nodes.Items {
 		err = errors.Join(err, a.clearNode(ctx, &nodes.Items[i]))
 	}
@@ -88,7 +88,8 @@ func (a *Adapter) ownPods(ctx context.Context, component string, options ...kcli
 	return pods.Items, err
 }
 
-func (a *Adapter) removeFinalizers(ctx context.Context) error {
+// clearPortRanges removes the finalizers, and what of each status is no longer true.
+func (a *Adapter) clearPortRanges(ctx context.Context) error {
 	objects, err := a.listPortRanges(ctx)
 	if meta.IsNoMatchError(err) || apierrors.IsNotFound(err) {
 		return nil
@@ -97,6 +98,9 @@ func (a *Adapter) removeFinalizers(ctx context.Context) error {
 		if i := slices.Index(object.Finalizers, rangeFinalizer); i >= 0 {
 			object.Finalizers = slices.Delete(object.Finalizers, i, i+1)
 			err = errors.Join(err, a.savePortRange(ctx, object))
+		}
+		if len(object.Status.Conditions) > 0 {
+			err = errors.Join(err, a.saveStatus(ctx, object, portRangeStatus{Applied: object.Status.Applied}))
 		}
 	}
 	return err
