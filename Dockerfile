@@ -1,4 +1,4 @@
-# One image with both programs, for the Helm chart:
+# One image with all programs, for the Helm chart:
 #
 #   docker build -t berth:0.1.0 --build-arg VERSION=0.1.0 .
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
@@ -10,6 +10,9 @@ ARG TARGETOS TARGETARCH VERSION
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath \
     -ldflags "-s -w -X github.com/berth/berth/internal/version.release=$VERSION" \
     -o /out/ ./cmd/berth ./cmd/berth-kube
+RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -C cmd/berth-cloud -trimpath \
+    -ldflags "-s -w -X github.com/berth/berth/internal/version.release=$VERSION" \
+    -o /out/ .
 
 FROM scratch
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

@@ -15,7 +15,7 @@ const (
 type AccessStatus struct {
 	// State is the worst on the nodes concerned.
 	State AccessState `json:"state"`
-	// Reason says why it is not enforced, or what part of a grant a ban beats.
+	// Reason says why it is not enforced, what part of a grant a ban beats, or that only a cloud enforces it.
 	Reason string `json:"reason,omitempty"`
 }
 
@@ -28,6 +28,6 @@ const (
 	OutcomeDropped Outcome = "dropped"
 	// OutcomeNoAnswer means that the port's holder is only in the other IP family.
 	OutcomeNoAnswer Outcome = "no_answer"
-	// OutcomeUnknown means that the node keeps rules which the servers have lost.
+	// OutcomeUnknown means that the node keeps rules which the servers have lost, or that a cloud's firewall lags.
 	OutcomeUnknown Outcome = "unknown"
 )

@@ -45,6 +45,11 @@ const (
 	CauseNotPermitted Cause = "sources_not_permitted"
 	CauseDoubt        Cause = "data_path_unknown"
 
+	// These are only in a grant's status, and in a [Wait] for the clouds.
+
+	CauseCloudBehind Cause = "cloud_behind"
+	CauseCloudOnly   Cause = "cloud_only"
+
 	// These come of an agent's [Notice].
 
 	CauseMachinery      Cause = "machinery_in_range"
@@ -113,6 +118,14 @@ func (e Enforcement) KeptBans() string {
 		}
 	}
 	return ""
+}
+
+// Caveat says what somebody who has made a change should know even if it is enforced, or returns "".
+func (e Enforcement) Caveat() string {
+	if e.Cause == CauseCloudOnly {
+		return e.Reason
+	}
+	return e.KeptBans()
 }
 
 // GuardsClaims reports whether all claimed ports are guarded. They are also where
@@ -194,6 +207,10 @@ type Wait struct {
 	For Duration
 	// UntilSettled does not wait for a node whose [Enforcement] is Settled.
 	UntilSettled bool
+	// Cloud also waits until the clouds' firewalls in front of those nodes have their ranges, and have lost what has ended.
+	Cloud bool
+	// Grant also waits until those firewalls have this grant, or have lost it if it is gone. It replaces Cloud.
+	Grant string
 }
 
 // MaxCaveats bounds those of a [Waited].
@@ -206,6 +223,7 @@ type Waited struct {
 	// Lagging lists those that have not confirmed, by name.
 	Lagging []NodeEnforcement `json:"lagging"`
 	// Caveats name up to MaxCaveats nodes that keep bans which the servers have lost. Such a ban beats any grant.
+	// They also name those where only a cloud's firewall has the change.
 	Caveats []string `json:"caveats,omitempty"`
 }
 

@@ -15,7 +15,10 @@ import (
 // all that was stored before the call, or when w.For has passed. The error is
 // that of the call. [api.Waited.Err] says whether any node lags.
 func (c *Client) Wait(ctx context.Context, w api.Wait) (api.Waited, error) {
-	query := params("claim", w.Claim, "service", w.Service, "port", w.Port, "node", w.Node, "ranges", strings.Join(w.Ranges, ","))
+	query := params("claim", w.Claim, "service", w.Service, "port", w.Port, "node", w.Node, "ranges", strings.Join(w.Ranges, ","), "grant", w.Grant)
+	if w.Cloud {
+		query.Set("cloud", "true")
+	}
 	if w.UntilSettled {
 		query.Set("untilSettled", "true")
 	}

@@ -18,9 +18,23 @@ func adaptersListCommand() *cobra.Command {
 	return listWith(cmd, addConnection(cmd), (*client.Client).Adapters, func(t *table, all []api.Adapter) {
 		t.row("ADAPTER", "TOKEN", "STATUS")
 		for _, a := range all {
-			t.row(a.Name, a.Owner, cmp.Or(a.Trouble(), "is in step"))
+			t.row(a.Name, a.Owner, adapterStatus(a))
 		}
 	})
+}
+
+func adapterStatus(a api.Adapter) string {
+	status := cmp.Or(a.Trouble(), "is in step")
+	if a.Cloud == nil {
+		return status
+	}
+	if a.Trouble() == "" && len(a.Cloud.Gaps) > 0 {
+		status = "is writing " + a.Cloud.Gaps[0].String()
+	}
+	if len(a.Cloud.Wider) > 0 {
+		status += "; but " + a.Cloud.Wider[0].String()
+	}
+	return status
 }
 
 func adaptersRemoveCommand() *cobra.Command {

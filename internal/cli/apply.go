@@ -81,7 +81,9 @@ func apply(cmd *cobra.Command, berth *client.Client, req api.Apply, change *chan
 	if err != nil || len(req.Ranges)+len(applied.Ranges)+len(applied.Sources) == 0 {
 		return err
 	}
-	return change.until(berth, req.Concerned(applied))
+	concerned := req.Concerned(applied)
+	concerned.Cloud = true
+	return change.until(berth, concerned)
 }
 
 func readConfig(cmd *cobra.Command, file string) (config.File, error) {

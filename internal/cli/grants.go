@@ -82,7 +82,7 @@ GameServer.`,
 			}
 		}
 		warnIfBanned(cmd, berth, grant, claim)
-		waitErr := change.untilOrWarn(berth, api.Wait{Claim: grant.Claim, Service: grant.Service, Port: port})
+		waitErr := change.untilOrWarn(berth, api.Wait{Claim: grant.Claim, Service: grant.Service, Port: port, Grant: grant.Name})
 		return cmp.Or(out.print(cmd, grant, func(t *table) { grantTable(t, []api.Grant{grant}) }), waitErr)
 	})
 	return cmd
@@ -199,7 +199,7 @@ func grantsRemoveCommand() *cobra.Command {
 			err := berth.RemoveGrant(cmd.Context(), name)
 			if err == nil {
 				fmt.Fprintln(cmd.OutOrStdout(), change.verb("removed", "remove"), "grant", name)
-				err = change.untilOrWarn(berth, api.Wait{Node: grants[i].Node, Service: grants[i].Service})
+				err = change.untilOrWarn(berth, api.Wait{Node: grants[i].Node, Service: grants[i].Service, Grant: name})
 			}
 			failures = append(failures, err)
 		}

@@ -27,7 +27,7 @@ func awaitEndOfGrants(cmd *cobra.Command, conn *connection, withGrants *bool) *c
 		for _, g := range grants {
 			if place := [2]string{g.Node, g.Service}; slices.Contains(owners, g.Owner) && !asked[place] {
 				asked[place] = true
-				failures = append(failures, change.untilOrWarn(berth, api.Wait{Node: g.Node, Service: g.Service}))
+				failures = append(failures, change.untilOrWarn(berth, api.Wait{Node: g.Node, Service: g.Service, Cloud: true}))
 			}
 		}
 		return errors.Join(failures...)

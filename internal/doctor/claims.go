@@ -50,7 +50,7 @@ func Claims(ctx context.Context, berth *client.Client, nodes []api.Node) (findin
 	return findings, skipped
 }
 
-// Adapters finds those whose claims may be stale.
+// Adapters finds those whose claims or rules may be stale, and the rules of others that undo a cloud's.
 func Adapters(ctx context.Context, berth *client.Client) (findings []Finding, skipped []string) {
 	all, err := berth.Adapters(ctx)
 	if err != nil {
@@ -59,7 +59,13 @@ func Adapters(ctx context.Context, berth *client.Client) (findings []Finding, sk
 	for _, a := range all {
 		if trouble := a.Trouble(); trouble != "" {
 			findings = append(findings, Finding{Error, "adapter_out_of_step", fmt.Sprintf("adapter %s %s", a.Name, trouble),
-				"mend that cause, or start the adapter if it is down; until then its claims, endpoints or ranges may be stale. If the adapter is gone for good: berth adapters remove " + a.Name})
+				"mend that cause, or start the adapter if it is down; until then its claims, endpoints, ranges or rules may be stale. If the adapter is gone for good: berth adapters remove " + a.Name})
+		}
+		if a.Cloud != nil {
+			for _, wider := range a.Cloud.Wider {
+				findings = append(findings, Finding{Warning, "cloud_rule_wider", fmt.Sprintf("in %s, %s", a.Cloud.Firewall, wider),
+					"narrow or remove that rule; until then the cloud does not keep those callers out"})
+			}
 		}
 	}
 	return findings, nil

@@ -84,7 +84,7 @@ func condition(n api.Node, e api.Condition) []Finding {
 	case api.CauseFailing:
 		f.Fix = "mend that cause; the agent keeps trying"
 	case api.CauseBypass:
-		f.Fix = "turn that data path's handling of host ports off, or guard the ranges in its own policies"
+		f.Fix = "turn that data path's handling of host ports off, or guard the ranges in its own policies; in a cloud, berth-cloud keeps out callers from outside"
 	case api.CauseHeldBack:
 		f.Fix = "the agent's log names the listener: claim its port, or move it or the range. To cut it off instead, restart the agent with --guard-strangers"
 	case api.CauseMachinery:

@@ -36,7 +36,7 @@ func layers() [][]string {
 		{"internal/control/explain", "internal/control/signin", "internal/control/refresh", "internal/control/server", "internal/control/web"},
 		{"internal/control/serve", "internal/control/cluster", "internal/verify"},
 		{"internal/node/agent", "internal/node/runner", "internal/mesh/relay", "internal/mesh/sidecar"},
-		{"internal/node/up", "internal/platform/reconcile", "internal/platform/kube/adapter", "internal/platform/nomad/adapter", "internal/platform/marathon/adapter", "internal/platform/docker/adapter"},
+		{"internal/node/up", "internal/platform/reconcile", "internal/platform/kube/adapter", "internal/platform/nomad/adapter", "internal/platform/marathon/adapter", "internal/platform/docker/adapter", "internal/platform/cloud/adapter"},
 		{"internal/cli", "cmd", "examples"},
 		{"internal/testkit", "test"},
 	}
@@ -67,6 +67,8 @@ func objection(pkg, imported string) string {
 		return "api uses the standard library only"
 	case isOwn && layerOf(own) > layerOf(pkg):
 		return "it is in a later layer"
+	case under(imported, "github.com/aws", "google.golang.org/api", "cloud.google.com") && pkg != "cmd/berth-cloud":
+		return "only berth-cloud's own module has the clouds' SDKs"
 	case domain == "go.etcd.io" && pkg != "internal/control/store":
 		return "only the store knows etcd"
 	case under(pkg, "internal/platform", "internal/node", "internal/mesh") && under(own, "internal/control"):
@@ -130,6 +132,7 @@ func TestWrongImportsAreObjectedTo(t *testing.T) {
 		{platform + "nomad/adapter", module + platform + "nomad/manifest", "only the rules"},
 		{platform + "nomad/manifest", module + "client", "no server"},
 		{platform + "nomad/helpers", "fmt", "has only"},
+		{platform + "cloud/adapter", "github.com/aws/aws-sdk-go-v2/aws", "own module"},
 		{"internal/plan", module + platform + "nomad", "no branch"},
 	} {
 		if got := objection(c.pkg, c.imported); !strings.Contains(got, c.why) {

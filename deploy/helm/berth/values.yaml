@@ -163,6 +163,30 @@ kube:
   affinity: {}
   topologySpreadConstraints: []
 
+# berth-cloud keeps the cloud's firewall in step (see docs/cloud.md).
+cloud:
+  # Without any, it does not run. For example:
+  #   [aws, --security-group=sg-0123456789abcdef0, --region=eu-north-1]
+  #   [gcp, --project=games, --network=default, --target-tag=berth-node, --cluster=prod]
+  args: []
+  # Of the service account berth-cloud, to tie it to a role of the cloud's.
+  serviceAccountAnnotations: {}
+  # Or a Secret with keys. It is mounted at /etc/berth-cloud, for env to name its files.
+  credentialsSecret: ""
+  env: []
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+  nodeSelector: {}
+  tolerations: []
+  # Empty means system-cluster-critical, since only it ends a grant's rule.
+  priorityClassName: ""
+  # Of its objects, and of its Pod.
+  labels: {}
+  annotations: {}
+  podLabels: {}
+  podAnnotations: {}
+  affinity: {}
+
 # The agents keep each node's firewall and forwarding. Without them nothing is
 # filtered, and only Pods with hostNetwork can be reached at their ports.
 agent:

@@ -22,6 +22,8 @@ type Facts struct {
 	Grants  []api.Grant
 	Bans    []api.Ban
 	Sources api.NamedSources
+	// Clouds are the firewalls that the node is behind.
+	Clouds []Cloud
 	// Enforcement says whether the node enforces the named ranges, or with none, all.
 	Enforcement func(ranges ...string) api.Enforcement
 }
@@ -180,6 +182,11 @@ func (f Facts) Explain(q api.Question) api.Explanation {
 		e.Allowed, e.Why = true, fmt.Sprintf("not filtered: %s. If the rules were enforced: %s", e.Status.Reason, e.Why)
 		if e.Outcome = api.OutcomeGetsIn; len(e.Holders) > 0 && !answers {
 			e.Outcome = api.OutcomeNoAnswer
+		}
+	}
+	for _, c := range f.Clouds {
+		if e.Range != nil && !p.Local && !atTarget && q.Interface == "" {
+			f.addCloud(&e, c, q)
 		}
 	}
 	return e

@@ -18,6 +18,8 @@ type access struct {
 	index                      banIndex
 	// bansChanged is the revision of the latest change to any ban, or to who a named source has.
 	bansChanged int64
+	// openingsChanged is that of the latest change to any grant, or to the networks of a named source.
+	openingsChanged int64
 }
 
 type grant struct {
@@ -45,6 +47,7 @@ func (s *State) applyGrant(r Record) error {
 		return err
 	}
 	a := &s.access
+	a.openingsChanged = max(a.openingsChanged, r.Revision)
 	if old := a.grants[r.Name]; old != nil {
 		delete(a.grants, r.Name)
 		fileGrant(a.byClaim, old.Claim, r.Name, nil)

@@ -41,25 +41,31 @@ func (w worstOf) status() api.AccessStatus {
 	return api.AccessStatus{State: api.AccessState(w.Firewall), Reason: w.Reason}
 }
 
-// GrantStatus says whether the kernels have a grant, and names the ranges in which it opens ports.
-func (s *State) GrantStatus(g api.Grant, confirmed func(node string) Confirmation) (api.AccessStatus, []string) {
+// GrantStatus says whether the kernels and the clouds have a grant, and names the ranges in which it opens ports.
+// Bannable is false if it opens a port where no ban is enforced.
+func (s *State) GrantStatus(g api.Grant, confirmed func(node string) Confirmation) (status api.AccessStatus, in []string, bannable bool) {
+	bannable = true
 	var worst worstOf
-	var keptBans string
-	ranges := map[string]bool{}
+	var caveat string
+	ranges, question := map[string]bool{}, s.AskClouds(g.Name, nil)
 	for _, c := range sortedValues(s.GrantSamples(g)) {
+		question.Ranges = nil
 		for _, p := range c.Ports {
-			ranges[p.Range] = true
+			ranges[p.Range], question.Ranges = true, append(question.Ranges, p.Range)
 		}
-		e := s.ClaimEnforcement(c, confirmed(c.Node))
+		heard := confirmed(c.Node)
+		e := s.ClaimEnforcement(c, heard)
+		bannable = bannable && e.Firewall != api.Unguarded
+		e = s.WithClouds(e, c.Node, question, heard.Now)
 		worst.add(e)
-		keptBans = cmp.Or(keptBans, e.KeptBans())
+		caveat = cmp.Or(caveat, e.Caveat())
 	}
 	if worst.nodes == 0 {
-		return api.AccessStatus{State: api.AccessIdle, Reason: s.whyIdle(g)}, nil
+		return api.AccessStatus{State: api.AccessIdle, Reason: s.whyIdle(g)}, nil, bannable
 	}
-	status := worst.status()
-	status.Reason = cmp.Or(status.Reason, keptBans)
-	return status, slices.Sorted(maps.Keys(ranges))
+	status = worst.status()
+	status.Reason = cmp.Or(status.Reason, caveat)
+	return status, slices.Sorted(maps.Keys(ranges)), bannable
 }
 
 // whyIdle says why a grant opens nothing.

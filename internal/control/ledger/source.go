@@ -95,6 +95,7 @@ func (s *State) applyNetworks(r Record) error {
 		return errDamaged
 	}
 	s.access.bansChanged = max(s.access.bansChanged, r.Revision)
+	s.access.openingsChanged = max(s.access.openingsChanged, r.Revision)
 	if s.sources.values[name] = s.sources.values[name].WithShard(shard, networks); s.sources.values[name].IsZero() {
 		delete(s.sources.values, name)
 	}

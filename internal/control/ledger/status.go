@@ -16,6 +16,8 @@ import (
 
 // Confirmation is what a server has heard from a node's agent.
 type Confirmation struct {
+	// Now is when the server looked.
+	Now time.Time
 	// Heard is set if a heartbeat has come since the server loaded the data.
 	Heard bool
 	// Silent is set if several heartbeats in a row are missing, and Quiet is for how long.
@@ -88,7 +90,7 @@ func (s *State) enforcement(n *node, sc scope, c Confirmation) api.Enforcement {
 		add(api.Unguarded, api.CauseFailing, false, "the agent of node %s cannot apply its rules: %s", n.Name, status.Problem)
 	}
 	if status.Bypass != "" {
-		add(api.Unguarded, api.CauseBypass, true, "on node %s, %s", n.Name, status.Bypass)
+		add(api.Unguarded, api.CauseBypass, true, "on node %s, %s%s", n.Name, status.Bypass, s.cloudGuard(n.Node, ports.Ranges(sc.ranges).Names(), c.Now))
 	}
 	notices := func(state api.FirewallState) {
 		for _, notice := range status.Notices {

@@ -16,8 +16,9 @@ import (
 func (r *Registry) Confirmation(node string) ledger.Confirmation {
 	r.agents.mu.Lock()
 	defer r.agents.mu.Unlock()
-	p, quiet := r.agents.quiet(node, time.Time{}, time.Now())
-	c := ledger.Confirmation{Heard: p != nil, Quiet: quiet, Silent: quiet > r.takeoverAfter()}
+	now := time.Now()
+	p, quiet := r.agents.quiet(node, time.Time{}, now)
+	c := ledger.Confirmation{Now: now, Heard: p != nil, Quiet: quiet, Silent: quiet > r.takeoverAfter()}
 	if p != nil {
 		c.Agent, c.Revision, c.Queued = p.agent, p.confirmed, p.queued
 	}
@@ -97,7 +98,7 @@ func (r *Registry) Wait(ctx context.Context, caller api.Token, w api.Wait) (api.
 		r.askToConfirm(slices.DeleteFunc(slices.Clone(rest), func(node string) bool { return look(node).Settled }))
 		// An agent that was between two watches has missed the question, so it is repeated.
 		again, cancel := context.WithTimeout(ctx, min(time.Second, time.Until(deadline)))
-		for len(rest) > 0 && r.awaitBeat(again, rest[0], func() bool { return done(look(rest[0])) }) {
+		for len(rest) > 0 && r.awaitBeat(again, rest[0], forClouds(w), func() bool { return done(look(rest[0])) }) {
 			rest = rest[1:]
 		}
 		cancel()
@@ -105,8 +106,8 @@ func (r *Registry) Wait(ctx context.Context, caller api.Token, w api.Wait) (api.
 	waited := api.Waited{Nodes: len(nodes), Lagging: []api.NodeEnforcement{}}
 	for _, node := range nodes {
 		e := look(node)
-		if kept := e.KeptBans(); kept != "" && len(waited.Caveats) < api.MaxCaveats {
-			waited.Caveats = append(waited.Caveats, kept)
+		if caveat := e.Caveat(); caveat != "" && len(waited.Caveats) < api.MaxCaveats {
+			waited.Caveats = append(waited.Caveats, caveat)
 		}
 		if e.Firewall != api.Enforced {
 			waited.Lagging = append(waited.Lagging, api.NodeEnforcement{Node: node, Enforcement: e})
@@ -115,6 +116,8 @@ func (r *Registry) Wait(ctx context.Context, caller api.Token, w api.Wait) (api.
 	return waited, r.Ready()
 }
 
+func forClouds(w api.Wait) bool { return w.Cloud || w.Grant != "" }
+
 // concerned returns the nodes that a wait is for, and how to look at one.
 func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) (nodes []string, look func(string) api.Enforcement, err error) {
 	var claim api.Claim
@@ -122,9 +125,11 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 	var upTo int64
 	var ranges []api.Range
 	var unknown error
+	var question ledger.CloudQuestion
 	byName := map[string]api.Node{}
 	err = r.Read(ctx, func(s *ledger.State) {
 		upTo, ranges, unknown = r.revision, s.Ranges(), s.CheckRanges(w.Ranges)
+		question = s.AskClouds(w.Grant, nil)
 		switch {
 		case w.Claim != "":
 			claim, _ = s.Claim(w.Claim)
@@ -151,12 +156,22 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 	look = func(node string) (e api.Enforcement) {
 		confirmed := r.Confirmation(node)
 		r.View(func(s *ledger.State) {
+			subject, found := samples[node]
 			if w.Claim != "" {
-				e = s.ClaimEnforcement(claim, confirmed)
-			} else if sample, found := samples[node]; found && s.Owner(sample.Name) != "" {
-				e = s.ClaimEnforcement(sample, confirmed)
+				subject = claim
+			}
+			q := question
+			if w.Claim != "" || found && s.Owner(subject.Name) != "" {
+				e = s.ClaimEnforcement(subject, confirmed)
+				for _, p := range subject.Ports {
+					q.Ranges = append(q.Ranges, p.Range)
+				}
 			} else {
-				e = s.NodeEnforcement(node, rangesOn(byName[node], ranges, w.Ranges), upTo, confirmed)
+				own := rangesOn(byName[node], ranges, w.Ranges)
+				e, q.Ranges = s.NodeEnforcement(node, own, upTo, confirmed), ports.Ranges(own).Names()
+			}
+			if forClouds(w) {
+				e = s.WithClouds(e, node, q, confirmed.Now)
 			}
 		})
 		return e
@@ -168,15 +183,21 @@ func (r *Registry) concerned(ctx context.Context, caller api.Token, w api.Wait) 
 }
 
 // awaitBeat looks at a condition after each heartbeat of a node, and reports
-// whether it came to hold before ctx ended.
-func (r *Registry) awaitBeat(ctx context.Context, node string, holds func() bool) bool {
+// whether it came to hold before ctx ended. With clouds it also looks after
+// each commit, since that is how their adapters report.
+func (r *Registry) awaitBeat(ctx context.Context, node string, clouds bool, holds func() bool) bool {
 	for {
 		next := r.agents.nextBeat(node)
+		var commit <-chan struct{}
+		if clouds {
+			_, commit = r.progress.get()
+		}
 		if holds() {
 			return true
 		}
 		select {
 		case <-next:
+		case <-commit:
 		case <-ctx.Done():
 			return false
 		}

@@ -78,11 +78,11 @@ func (s *Server) listGrants(c *call) (list api.List[api.Grant], err error) {
 
 func (s *Server) grantStatus(state *ledger.State, gates explain.Gates, g api.Grant) api.AccessStatus {
 	const probes = 4
-	status, ranges := state.GrantStatus(g, s.registry.Confirmation)
+	status, ranges, bannable := state.GrantStatus(g, s.registry.Confirmation)
 	why, wholly := gates.Beaten(g, ranges, func(network netip.Prefix) []netip.Addr { return state.BannedWithin(network, probes) })
 	switch {
 	case why == "":
-	case wholly && status.State != api.AccessState(api.Unguarded): // where nothing is enforced, a ban wins nothing
+	case wholly && bannable: // where nothing is enforced, a ban wins nothing
 		status = api.AccessStatus{State: api.AccessBanned, Reason: why}
 	default:
 		status.Reason = strings.TrimPrefix(status.Reason+"; a ban comes first: "+why, "; ")

@@ -102,7 +102,7 @@ func (s *Server) address(c *call) (a web.Address, err error) {
 			if !g.Expires.After(time.Now()) {
 				continue // it only keeps connections open
 			}
-			_, ranges := state.GrantStatus(g, s.registry.Confirmation)
+			_, ranges, _ := state.GrantStatus(g, s.registry.Confirmation)
 			for _, name := range ranges {
 				granted[name] = append(granted[name], g.Name)
 			}

@@ -17,6 +17,7 @@ func (s *Server) statusRoutes() []route {
 	waitQuery := []param{
 		{"claim", "Until this claim is enforced."}, {"service", "For the nodes that have a claim of this service."}, {"port", "Until this one of its ports is, by name."}, {"node", "For this node only."}, {"ranges", "For these ranges, separated by commas, on the nodes that have them."},
 		{"for", "The longest to wait, up to 10s. Without it the answer comes at once."}, {"untilSettled", "With true, do not wait for a node on which somebody has to act."},
+		{"cloud", "With true, also until the clouds' firewalls have the ranges."}, {"grant", "Also until the clouds' firewalls have this grant, or have lost it if it is gone."},
 	}
 	explainQuery := []param{
 		{"node", "A node's name or address."}, {"port", "The number that is called."}, {"protocol", "tcp, the default, or udp."},
@@ -31,14 +32,16 @@ func (s *Server) statusRoutes() []route {
 }
 
 func (s *Server) wait(c *call) (waited api.Waited, err error) {
-	w := api.Wait{Claim: c.param("claim"), Service: c.param("service"), Port: c.param("port"), Node: c.param("node")}
+	w := api.Wait{Claim: c.param("claim"), Service: c.param("service"), Port: c.param("port"), Node: c.param("node"), Grant: c.param("grant")}
 	if ranges := c.param("ranges"); ranges != "" {
 		w.Ranges = strings.Split(ranges, ",")
 	}
 	if err := w.For.UnmarshalText([]byte(cmp.Or(c.param("for"), "0s"))); err != nil || w.For < 0 || w.For > api.MaxWaitStep {
 		return waited, api.Errorf(api.CodeInvalid, "for=%.40s is not a duration such as 5s, of at most %s; ask again for longer", c.param("for"), api.MaxWaitStep).At("for")
 	}
-	w.UntilSettled, err = c.flag("untilSettled", false)
+	if w.UntilSettled, err = c.flag("untilSettled", false); err == nil {
+		w.Cloud, err = c.flag("cloud", false)
+	}
 	switch {
 	case err != nil:
 	case w.Service != "" && (w.Claim != "" || w.Node != "" || len(w.Ranges) > 0):
@@ -123,6 +126,9 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 		}
 		if unknown == nil {
 			facts.Grants, facts.Bans = state.Grants("", facts.Node.Name, time.Now()), state.BansAround(q.From, time.Now())
+			for _, a := range state.Clouds(facts.Node, time.Now()) {
+				facts.Clouds = append(facts.Clouds, s.cloudOf(a))
+			}
 		}
 	})
 	if err = cmp.Or(err, unknown, c.mayUseNode(facts.Node.Name)); err != nil {
@@ -139,4 +145,11 @@ func (s *Server) explain(c *call) (api.Explanation, error) {
 		return api.Explanation{}, api.Errorf(api.CodeForbidden, "token %q may ask only about the ports of the claims that it sees; list them with: berth claims", c.caller.Name)
 	}
 	return e, err
+}
+
+func (s *Server) cloudOf(a api.Adapter) explain.Cloud {
+	return explain.Cloud{Adapter: a, Lag: func(grant, rangeName string) (why string) {
+		s.registry.View(func(state *ledger.State) { why, _ = state.CloudLag(a, state.AskClouds(grant, []string{rangeName})) })
+		return why
+	}}
 }

@@ -151,8 +151,8 @@ func build(root, pkg string) (string, error) {
 		return "", err
 	}
 	file := filepath.Join(dir, path.Base(pkg))
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", file, pkg)
-	cmd.Dir = root
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", file, ".")
+	cmd.Dir = filepath.Join(root, pkg) // which may be a module of its own
 	// On one file system the program is renamed into place, so that another
 	// test binary never runs half of it.
 	cmd.Env = append(os.Environ(), "GOTMPDIR="+dir)

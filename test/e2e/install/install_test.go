@@ -123,6 +123,7 @@ func TestTheDebianPackage(t *testing.T) {
 	sh(t, lab.Root(t), fmt.Sprintf("VERSION=v1.2.3 PLATFORMS=linux/%s GO_BUILD_FLAGS= DIST=%s make dist", runtime.GOARCH, dist))
 	sh(t, dist, "sha256sum --check SHA256SUMS; tar xf berth_*.tar.gz; berth_*/berth version | grep v1.2.3")
 	sh(t, root, "mkdir -p var/lib/dpkg/{info,updates}; touch var/lib/dpkg/status; dpkg --root=$PWD --log=dpkg.log --force-script-chrootless --install "+dist+"/*.deb")
+	sh(t, root, "usr/bin/berth-cloud --version | grep v1.2.3; ls etc/berth/cloud.env lib/systemd/system/berth-cloud.service")
 	berth := filepath.Join(root, "usr/bin/berth")
 	program, err := elf.Open(berth)
 	must(t, err)

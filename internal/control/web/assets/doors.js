@@ -59,15 +59,15 @@ export const doors = {
   ],
 };
 
-// confirmed resolves to why the node has not confirmed a change, or to nothing once it has.
-const confirmed = (claim, port) => get("wait", { claim, port, for: "5s", untilSettled: "true" }).then(({ lagging }) => lagging[0]?.reason, (error) => error.message);
+// confirmed resolves to why the node, or a cloud in front of it, has not confirmed a change, or to nothing once it has.
+const confirmed = (claim, port, grant) => get("wait", { claim, port, grant, for: "5s", untilSettled: "true" }).then(({ lagging }) => lagging[0]?.reason, (error) => error.message);
 
 // whileDoor makes an outcome's test from one of the door that it is about.
 const whileDoor = (claim, port, test) => (data) => test(data?.items?.find((c) => c.name === claim)?.ports.find((door) => door.name === port) ?? {});
 
 onAction("let-in", async ({ claim, uid, port, grant, for: lasts }) => {
   const { from } = await send("PUT", one("grants", grant), {}, { claim, uid, port, from: ["me"], for: lasts });
-  const doubt = await confirmed(claim, port);
+  const doubt = await confirmed(claim, port, grant);
   if (!doubt) return { sentence: `Port ${port} of ${claim} has a grant for ${from[0]}.`, holds: whileDoor(claim, port, (door) => Boolean(door.grant)) };
   const unconfirmed = (door) => Boolean(door.grant) && door.grant.status.state !== "enforced";
   return { sentence: `The grant is made, but its node has not confirmed it: ${doubt}.`, tone: "warn", holds: whileDoor(claim, port, unconfirmed) };
@@ -75,7 +75,7 @@ onAction("let-in", async ({ claim, uid, port, grant, for: lasts }) => {
 
 onAction("end-grant", async ({ claim, port, grant, other }) => {
   await send("DELETE", one("grants", grant));
-  const doubt = await confirmed(claim, port);
+  const doubt = await confirmed(claim, port, grant);
   const without = (door) => ![door.grant, ...(door.others ?? [])].some((g) => g?.name === grant);
   if (doubt) return { sentence: `The grant is removed, but its node has not confirmed that: ${doubt}.`, tone: "warn", holds: whileDoor(claim, port, without) };
   if (other) return { sentence: `Your grant for ${other} has ended.`, holds: whileDoor(claim, port, without) };

@@ -3,13 +3,15 @@ package export
 import (
 	"fmt"
 	"io"
-	"strings"
 
 	"github.com/berth/berth/api"
 )
 
-// awsDefaultQuota is how many inbound rules of each family a security group takes by default.
-const awsDefaultQuota = 60
+// A security group takes this many inbound rules of each family by default, and with the highest quota.
+const (
+	awsDefaultQuota = 60
+	awsMostRules    = 1000
+)
 
 // awsRule is an aws_vpc_security_group_ingress_rule.
 type awsRule struct {
@@ -26,17 +28,16 @@ type awsRule struct {
 // is named after what it allows, so that a change leaves the others in place.
 func AWS(w io.Writer, guards []Range) (warnings []string, err error) {
 	rules := map[string]awsRule{}
-	for _, f := range families() {
-		before := len(rules)
-		for _, g := range guards {
-			for _, source := range f.sources(g) {
-				addAWSRules(rules, g, f, source)
-			}
+	all := CloudRules(api.AWS, guards)
+	for _, r := range all {
+		source := r.Sources[0]
+		rule := awsRule{Group: "${var.berth_security_group_id}", Description: "Berth " + r.For.String(), Protocol: r.Protocol, From: r.Ports[0].First, To: r.Ports[0].Last, IPv6: source.String()}
+		if source.Addr().Is4() {
+			rule.IPv4, rule.IPv6 = rule.IPv6, ""
 		}
-		if n := len(rules) - before; n > awsDefaultQuota {
-			warnings = append(warnings, fmt.Sprintf("there are %d %s rules, and a security group takes %d unless that quota has been raised", n, f.name, awsDefaultQuota))
-		}
+		rules[fmt.Sprintf("berth_%s_%s", slug(r.For.Range), r.Name)] = rule
 	}
+	warnings = AWSQuota(all)
 	for _, g := range guards {
 		if g.Network.IsValid() && len(g.Sources) > 0 {
 			warnings = append(warnings, fmt.Sprintf("range %q is guarded only in %s, but a security group opens its ports at every address of an interface", g.Name, g.Network))
@@ -46,14 +47,16 @@ func AWS(w io.Writer, guards []Range) (warnings []string, err error) {
 	return warnings, writeModule(w, variables, "aws_vpc_security_group_ingress_rule", rules)
 }
 
-func addAWSRules(rules map[string]awsRule, g Range, f family, source string) {
-	for _, span := range g.Ports {
-		for _, protocol := range g.protocols() {
-			rule := awsRule{Group: "${var.berth_security_group_id}", Description: "Berth range " + g.Name, Protocol: protocol, From: span.First, To: span.Last, IPv6: source}
-			if f.is4 {
-				rule.IPv4, rule.IPv6 = source, ""
-			}
-			rules[fmt.Sprintf("berth_%s_%s_%s_%s", slug(g.Name), protocol, span, strings.NewReplacer(".", "-", ":", "_", "/", "_").Replace(source))] = rule
+// AWSQuota warns of each family that has more rules than a security group takes by default.
+func AWSQuota(rules []CloudRule) (warnings []string) {
+	count := map[bool]int{}
+	for _, r := range rules {
+		count[r.Sources[0].Addr().Is4()]++
+	}
+	for _, f := range families() {
+		if n := count[f.is4]; n > awsDefaultQuota {
+			warnings = append(warnings, fmt.Sprintf("there are %d %s rules, and a security group takes %d unless that quota has been raised", n, f.name, awsDefaultQuota))
 		}
 	}
+	return warnings
 }

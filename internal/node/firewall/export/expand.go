@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 	"sort"
+	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
@@ -15,6 +16,9 @@ import (
 type Range struct {
 	firewall.Guard
 	Interfaces []string
+	// Grant, if set, makes it the part of the range that this grant opens, Until its end.
+	Grant string
+	Until time.Time
 }
 
 // Capacity is what a format can hold.
@@ -27,7 +31,7 @@ type Capacity struct {
 // CapacityOf returns that of nft, ufw, firewalld, aws or gcp.
 func CapacityOf(format string) Capacity {
 	// This is Google's limit for one rule. The others need a rule for each network.
-	c := Capacity{Networks: 5000, Interfaces: format == "nft" || format == "ufw"}
+	c := Capacity{Networks: gcpMostSources, Interfaces: format == "nft" || format == "ufw"}
 	if format == "nft" {
 		c.Networks = 0
 	}
@@ -57,8 +61,10 @@ func Expand(ranges []Range, sources api.NamedSources, capacity Capacity) (expand
 
 // expansion is that of one range.
 type expansion struct {
-	name     string
-	sources  api.NamedSources
+	name    string
+	sources api.NamedSources
+	// follows is set for rules that are written again when a source changes.
+	follows  bool
 	warnings []string
 }
 
@@ -71,7 +77,7 @@ func (x *expansion) warn(format string, args ...any) {
 func (x *expansion) expand(r Range, capacity Capacity) (Range, error) {
 	denied, unknown := x.networks(r.Deny)
 	if len(unknown) > 0 {
-		return r, fmt.Errorf("range %q denies source %q, %s, so these rules would let it in; export from a server that has its networks, or take it out of deny", r.Name, unknown[0], x.whyUnknown(unknown[0]))
+		return r, fmt.Errorf("range %q denies source %q, %s, so these rules would let it in; use a server that has its networks, or take it out of deny", r.Name, unknown[0], x.whyUnknown(unknown[0]))
 	}
 	if !r.Deny.IsZero() {
 		exempt, unknown := x.networks(r.Exempt)
@@ -109,7 +115,7 @@ func (x *expansion) networks(list firewall.Callers) (all []netip.Prefix, unknown
 			unknown = append(unknown, name)
 			continue
 		}
-		if s.Refreshes() {
+		if s.Refreshes() && !x.follows {
 			x.warn("has source %q (%s) as it is now; export again when that changes", name, s.Origin())
 		}
 		all = slices.AppendSeq(all, s.Networks.All())

@@ -50,14 +50,25 @@ type family struct {
 
 func families() []family { return []family{{"ipv4", "ip", true}, {"ipv6", "ip6", false}} }
 
-// sources returns the guard's sources of this family, or none if it is
+// networks returns the guard's sources of this family, or none if it is
 // guarded at addresses of the other only.
-func (f family) sources(g Range) (texts []string) {
+func (f family) networks(g Range) (networks []netip.Prefix) {
 	has := func(p netip.Prefix) bool { return p.Addr().Is4() == f.is4 }
 	for _, p := range g.Sources {
 		if has(p) && (!g.Network.IsValid() || has(g.Network)) {
-			texts = append(texts, p.String())
+			networks = append(networks, p)
 		}
+	}
+	return networks
+}
+
+// sources is networks as text.
+func (f family) sources(g Range) []string { return Texts(f.networks(g)) }
+
+// Texts returns networks as CIDRs.
+func Texts(networks []netip.Prefix) (texts []string) {
+	for _, p := range networks {
+		texts = append(texts, p.String())
 	}
 	return texts
 }

@@ -1,12 +1,14 @@
 package export
 
 import (
-	"fmt"
 	"io"
 	"strings"
 
 	"github.com/berth/berth/api"
 )
+
+// gcpMostSources is how many networks one rule takes.
+const gcpMostSources = 5000
 
 // gcpRule is a google_compute_firewall.
 type gcpRule struct {
@@ -25,28 +27,21 @@ type gcpAllow struct {
 	Ports    []string     `json:"ports"`
 }
 
-// GCP writes Terraform JSON with a firewall rule for each range and family,
-// since one rule cannot mix IPv4 and IPv6. A range without sources gets none:
-// Google reads an empty list as everybody.
+// GCP writes Terraform JSON with Google's firewall rules.
 func GCP(w io.Writer, guards []Range) (warnings []string, err error) {
 	rules := map[string]gcpRule{}
-	for _, g := range guards {
-		ports := strings.Split(g.Ports.String(), ",")
-		for _, f := range families() {
-			rule := gcpRule{
-				Name: fmt.Sprintf("berth-%s-%s", slug(g.Name), f.name), Network: "${var.berth_network}", Description: "Berth range " + g.Name,
-				Direction: "INGRESS", Sources: f.sources(g), TargetTags: "${var.berth_target_tags}",
-			}
-			for _, protocol := range g.protocols() {
-				rule.Allow = append(rule.Allow, gcpAllow{protocol, ports})
-			}
-			if g.Network.IsValid() {
-				rule.Destinations = []string{g.Network.String()}
-			}
-			if len(rule.Sources) > 0 {
-				rules[rule.Name] = rule
-			}
+	for _, r := range CloudRules(api.GCP, guards) {
+		rule := gcpRule{
+			Name: "berth-" + r.Name, Network: "${var.berth_network}", Description: "Berth " + r.For.String(),
+			Direction: "INGRESS", Sources: Texts(r.Sources), TargetTags: "${var.berth_target_tags}",
 		}
+		for _, protocol := range r.Protocol.Each() {
+			rule.Allow = append(rule.Allow, gcpAllow{protocol, strings.Split(r.Ports.String(), ",")})
+		}
+		if r.To.IsValid() {
+			rule.Destinations = []string{r.To.String()}
+		}
+		rules[rule.Name] = rule
 	}
 	variables := map[string]variable{
 		"berth_network":     {Type: "string", Description: "The name or self_link of the network."},
