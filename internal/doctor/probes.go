@@ -7,8 +7,8 @@ import (
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/doctor/foreign"
 	"github.com/berth/berth/internal/node/firewall"
-	"github.com/berth/berth/internal/ports"
 	"github.com/berth/berth/internal/node/sockets"
+	"github.com/berth/berth/internal/ports"
 )
 
 // heldPort is a port that Berth opens. One without a claim stands in for a range that has no claims.
