@@ -28,8 +28,8 @@ func (n *network) render(r export.CloudRule) *compute.Firewall {
 	for _, protocol := range r.Protocol.Each() {
 		f.Allowed = append(f.Allowed, &compute.FirewallAllowed{IPProtocol: string(protocol), Ports: strings.Split(r.Ports.String(), ",")})
 	}
-	if r.To.IsValid() {
-		f.DestinationRanges = []string{r.To.String()}
+	if len(r.To) > 0 {
+		f.DestinationRanges = export.Texts(r.To)
 	}
 	return f
 }
@@ -98,14 +98,11 @@ func (n *network) others(f *compute.Firewall) (others []adapter.Other) {
 	return others
 }
 
-// flowsOf has no ports for another protocol than TCP and UDP. Several destinations are taken for all.
+// flowsOf has no ports for another protocol than TCP and UDP.
 func flowsOf(f *compute.Firewall, protocol string, ports []string) export.Flows {
-	flows := export.Flows{Protocol: protocolOf(protocol), Sources: networksOf(f.SourceRanges)}
+	flows := export.Flows{Protocol: protocolOf(protocol), Sources: networksOf(f.SourceRanges), To: networksOf(f.DestinationRanges)}
 	if len(f.SourceRanges)+len(f.SourceTags)+len(f.SourceServiceAccounts) == 0 {
 		flows.Sources = networksOf([]string{"0.0.0.0/0"})
-	}
-	if to := networksOf(f.DestinationRanges); len(to) == 1 {
-		flows.To = to[0]
 	}
 	if slices.Contains([]api.Protocol{api.TCP, api.UDP, api.TCPUDP}, flows.Protocol) {
 		flows.Ports = spansOf(ports)

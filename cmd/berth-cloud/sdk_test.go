@@ -58,7 +58,7 @@ func TestTheStandInFollowsGooglesDiscoveryDocument(t *testing.T) {
 func TestAnyChangeToOneOfGooglesRulesShows(t *testing.T) {
 	n := &network{project: "p", name: "net", tags: []string{"node"}, mark: "prod"}
 	rule := export.CloudRule{Name: "tools-ipv4", For: api.CloudSubject{Range: "tools"}, Flows: export.Flows{
-		Protocol: api.TCPUDP, Ports: api.Spans{{First: 1, Last: 2}, {First: 5, Last: 5}}, Sources: api.Networks([]api.Source{"10.1.0.0/24"}), To: netip.MustParsePrefix("10.9.0.0/24"),
+		Protocol: api.TCPUDP, Ports: api.Spans{{First: 1, Last: 2}, {First: 5, Last: 5}}, Sources: api.Networks([]api.Source{"10.1.0.0/24"}), To: []netip.Prefix{netip.MustParsePrefix("10.9.0.0/24")},
 	}}
 	for name, change := range map[string]func(*compute.Firewall){
 		"":                     func(*compute.Firewall) {},

@@ -20,7 +20,7 @@ type Cloud struct {
 // addCloud says what a cloud does with a packet for a range, before the node sees it.
 func (f Facts) addCloud(e *api.Explanation, c Cloud, q api.Question) {
 	name, from := c.Cloud.Firewall, q.From.Unmap()
-	policy := export.Policy{Ranges: []api.Range{*e.Range}, Sources: f.Sources, Labels: c.Cloud.Labels, All: c.Cloud.AllRanges}
+	policy := export.Policy{Ranges: []api.Range{*e.Range}, Sources: f.Sources, Nodes: map[string]api.Node{f.Node.Name: f.Node}, Labels: c.Cloud.Labels, All: c.Cloud.AllRanges}
 	for _, g := range f.Grants {
 		policy.Grants = append(policy.Grants, firewall.Hold(g, slices.Values(f.Claims))...)
 	}

@@ -125,7 +125,11 @@ func widerIn(a api.Adapter, ranges []string) []api.WiderRule {
 func (s *State) cloudGuard(n api.Node, ranges []string, now time.Time) string {
 	var text strings.Builder
 	for _, a := range s.Clouds(n, now) {
-		fmt.Fprintf(&text, ". %s still filters new connections from outside: it opens each whole range to its sources, claimed or not, and a grant's numbers on every node behind it. It has no bans, no limits and no port's own sources", a.Cloud.Firewall)
+		where := "the nodes of its claims"
+		if a.Cloud.Cloud == api.AWS {
+			where = "every node behind it"
+		}
+		fmt.Fprintf(&text, ". %s still filters new connections from outside: it opens each whole range to its sources, claimed or not, and a grant's numbers on %s. It has no bans, no limits and no port's own sources", a.Cloud.Firewall, where)
 		if trouble := a.Trouble(); trouble != "" {
 			fmt.Fprintf(&text, ". Its rules may be stale, since adapter %s %s", a.Name, trouble)
 		}

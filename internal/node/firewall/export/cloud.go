@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -28,8 +29,9 @@ func CloudRules(cloud api.Cloud, ranges []Range) []CloudRule { return Split(clou
 func wholeRules(ranges []Range) (rules []CloudRule) {
 	for _, r := range ranges {
 		for _, f := range families() {
-			if sources := f.networks(r); len(sources) > 0 {
-				rules = append(rules, CloudRule{r.label() + "-" + f.name, r.subject(), r.Until, Flows{r.Range().Protocols(), r.Ports, sources, r.Network}})
+			to := slices.DeleteFunc(slices.Clone(r.Destinations()), func(p netip.Prefix) bool { return p.Addr().Is4() != f.is4 })
+			if sources := f.networks(r); len(sources) > 0 && (len(r.At) == 0 || len(to) > 0) {
+				rules = append(rules, CloudRule{r.label() + "-" + f.name, r.subject(), r.Until, Flows{r.Range().Protocols(), r.Ports, sources, to}})
 			}
 		}
 	}
@@ -69,6 +71,8 @@ func CheckFit(cloud api.Cloud, rules []CloudRule) error {
 		switch {
 		case cloud == api.AWS && split[is4] > awsMostRules:
 			return fmt.Errorf("it comes to %d rules of one IP family, and no security group takes over %d; give it fewer networks", split[is4], awsMostRules)
+		case len(r.To) > gcpMostSources:
+			return fmt.Errorf("its claims are at %d addresses, and a rule takes %d; grant single claims", len(r.To), gcpMostSources)
 		case len(r.Sources) > gcpMostSources:
 			return fmt.Errorf("it comes to %d networks of one IP family, and a rule takes %d; give it fewer", len(r.Sources), gcpMostSources)
 		}

@@ -19,6 +19,16 @@ type Range struct {
 	// Grant, if set, makes it the part of the range that this grant opens, Until its end.
 	Grant string
 	Until time.Time
+	// At, unless it is empty, has the only addresses at which the grant opens it.
+	At []netip.Prefix
+}
+
+// Destinations returns the addresses that a range is for, as [Flows.To] has them.
+func (r Range) Destinations() []netip.Prefix {
+	if len(r.At) == 0 && r.Network.IsValid() {
+		return []netip.Prefix{r.Network}
+	}
+	return r.At
 }
 
 // Capacity is what a format can hold.

@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/ports"
 )
 
 // Flows are what a rule lets in: each of its sources, at each of its ports.
@@ -15,8 +15,13 @@ type Flows struct {
 	Ports    api.Spans
 	// Sources are ascending and disjoint.
 	Sources []netip.Prefix
-	// To, if set, has the only addresses that may be called.
-	To netip.Prefix
+	// To, unless it is empty, has the only addresses that may be called. It is like Sources.
+	To []netip.Prefix
+}
+
+// encloses reports whether one To has all of another.
+func encloses(outer, inner []netip.Prefix) bool {
+	return len(outer) == 0 || len(inner) > 0 && len(without(inner, outer)) == 0
 }
 
 func (f Flows) String() string {
@@ -25,27 +30,31 @@ func (f Flows) String() string {
 		sources = append(sources, api.Source(p.String()))
 	}
 	text := fmt.Sprintf("%s/%s from %s", f.Ports, f.Protocol, api.Audience(sources))
-	if f.To.IsValid() {
-		text += " to " + f.To.String()
+	if len(f.To) > 0 {
+		text += " to " + strings.Join(Texts(f.To), ", ")
 	}
 	return text
 }
 
 // Equal reports whether two are written alike.
 func (f Flows) Equal(o Flows) bool {
-	return f.Protocol == o.Protocol && f.To == o.To && slices.Equal(f.Ports, o.Ports) && slices.Equal(f.Sources, o.Sources)
+	return f.Protocol == o.Protocol && slices.Equal(f.To, o.To) && slices.Equal(f.Ports, o.Ports) && slices.Equal(f.Sources, o.Sources)
 }
 
 // Intersect returns the flows that are in both, and whether there are any.
 func (f Flows) Intersect(o Flows) (Flows, bool) {
-	if !f.Protocol.Overlaps(o.Protocol) || !slices.ContainsFunc(f.Ports, o.Ports.Overlaps) || f.To.IsValid() && o.To.IsValid() && !f.To.Overlaps(o.To) {
+	if !f.Protocol.Overlaps(o.Protocol) || !slices.ContainsFunc(f.Ports, o.Ports.Overlaps) {
 		return Flows{}, false
 	}
 	if f.Protocol == api.TCPUDP {
 		f.Protocol = o.Protocol
 	}
-	if ports.Encloses(f.To, o.To) {
+	if encloses(f.To, o.To) {
 		f.To = o.To
+	} else if len(o.To) > 0 {
+		if f.To = without(f.To, without(f.To, o.To)); len(f.To) == 0 {
+			return Flows{}, false
+		}
 	}
 	f.Ports, f.Sources = f.Ports.Intersect(o.Ports), without(f.Sources, without(f.Sources, o.Sources))
 	return f, len(f.Sources) > 0
@@ -55,7 +64,7 @@ func (f Flows) Intersect(o Flows) (Flows, bool) {
 func (f Flows) Without(others ...Flows) []Flows {
 	left := []Flows{f}
 	for _, o := range others {
-		if _, meets := f.Intersect(o); meets && ports.Encloses(o.To, f.To) {
+		if _, meets := f.Intersect(o); meets && encloses(o.To, f.To) {
 			var next []Flows
 			for _, part := range left {
 				next = append(next, part.cut(o)...)

@@ -38,8 +38,8 @@ func GCP(w io.Writer, guards []Range) (warnings []string, err error) {
 		for _, protocol := range r.Protocol.Each() {
 			rule.Allow = append(rule.Allow, gcpAllow{protocol, strings.Split(r.Ports.String(), ",")})
 		}
-		if r.To.IsValid() {
-			rule.Destinations = []string{r.To.String()}
+		if len(r.To) > 0 {
+			rule.Destinations = Texts(r.To)
 		}
 		rules[rule.Name] = rule
 	}

@@ -1,8 +1,10 @@
 package export
 
 import (
+	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 
 	"github.com/berth/berth/api"
@@ -16,6 +18,8 @@ type Policy struct {
 	Sources api.NamedSources
 	// Grants are those in force, with each of their claims behind that firewall.
 	Grants []firewall.HeldGrant
+	// Nodes has those of the grants' claims, by name.
+	Nodes map[string]api.Node
 	// Labels and All choose among the ranges, as in [Guards].
 	Labels api.Labels
 	All    bool
@@ -108,13 +112,40 @@ func (p Policy) granted(cloud api.Cloud, held []firewall.HeldGrant, guards []Ran
 			if len(part.Ports) == 0 || !g.HoldsIn(r.Name) {
 				continue
 			}
+			if cloud != api.AWS { // whose rules have no destination
+				part.At = p.addressesOf(held, part.Range())
+			}
 			part, err := p.expand(&expansion{name: r.Name, sources: p.Sources, follows: true}, cloud, part)
+			if err == nil && len(part.Sources) > 0 && len(wholeRules([]Range{part})) == 0 {
+				err = errors.New("its node has no address in its sources' IP family, as far as Berth knows; give the agent --second-address")
+			}
 			if parts = append(parts, part); err != nil {
 				unfit = err
 			}
 		}
 	}
 	return parts, unfit
+}
+
+// addressesOf returns the addresses at which a grant's claims have ports in a range. A node's
+// public address is among them, since the cloud may judge a packet before it translates that.
+func (p Policy) addressesOf(held []firewall.HeldGrant, r api.Range) []netip.Prefix {
+	var all []netip.Prefix
+	for _, h := range held {
+		node := p.Nodes[h.Holder.Node]
+		for _, port := range h.Ports(h.Holder) {
+			addresses := []netip.Addr{node.Address, node.SecondAddress, node.PublicAddress}
+			if port.HostAddress.IsValid() && port.HostAddress != node.Address {
+				addresses = []netip.Addr{port.HostAddress}
+			}
+			for _, a := range addresses {
+				if a.IsValid() && len(numbersIn(r, r.Protocols(), []api.Port{port})) > 0 {
+					all = append(all, netip.PrefixFrom(a, a.BitLen()))
+				}
+			}
+		}
+	}
+	return firewall.Disjoint(all)
 }
 
 // numbersIn returns the numbers that ports have in a range and a protocol, where other hosts reach them.

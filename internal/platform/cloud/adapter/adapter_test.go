@@ -49,9 +49,20 @@ func TestAServicesGrantFollowsItsClaimsBehindTheFirewall(t *testing.T) {
 	_, err := s.Client.PutGrant(t.Context(), api.Grant{Name: "fleet", Service: "arena", From: []api.Source{"203.0.113.7"}, For: api.Duration(time.Hour)})
 	must(t, err)
 	s.claim("second", "n2", 7105)
-	s.awaitRules(office, "7105/tcp from 203.0.113.7/32")
+	s.awaitRules(office, "7105/tcp from 203.0.113.7/32 to 10.0.0.2/32")
 	label("n1", "10.0.0.1")
-	s.awaitRules(office, "7100,7105/tcp from 203.0.113.7/32")
+	s.awaitRules(office, "7100,7105/tcp from 203.0.113.7/32 to 10.0.0.1/32, 10.0.0.2/32")
+	label("n2", "10.0.0.9")
+	s.awaitRules(office, "7100,7105/tcp from 203.0.113.7/32 to 10.0.0.1/32, 10.0.0.9/32")
+}
+
+func TestAGrantInAFamilyThatItsNodeLacksIsRefused(t *testing.T) {
+	s := newSite(t)
+	s.start(often, nil)
+	_, err := s.Client.PutGrant(t.Context(), api.Grant{Name: "visit", Claim: "arena", From: []api.Source{"2001:db8::7"}, For: api.Duration(time.Hour)})
+	must(t, err)
+	s.awaitTrouble("--second-address")
+	s.awaitRules(office)
 }
 
 func TestClaimsCauseNoCall(t *testing.T) {

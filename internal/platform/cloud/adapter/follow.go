@@ -105,8 +105,11 @@ func (f *follower) matters(e api.Event) bool {
 		}
 		return false
 	}
-	relabelled := func(n api.Node) bool { return f.behind(n) != f.behind(f.view.Nodes[n.Name]) }
-	return len(e.History) > 0 || slices.ContainsFunc(e.Nodes, relabelled) || slices.ContainsFunc([]api.Objects{e.Objects, e.Removed}, func(o api.Objects) bool {
+	moved := func(n api.Node) bool {
+		was := f.view.Nodes[n.Name]
+		return f.behind(n) != f.behind(was) || n.Address != was.Address || n.SecondAddress != was.SecondAddress || n.PublicAddress != was.PublicAddress
+	}
+	return len(e.History) > 0 || slices.ContainsFunc(e.Nodes, moved) || slices.ContainsFunc([]api.Objects{e.Objects, e.Removed}, func(o api.Objects) bool {
 		return len(o.Ranges)+len(o.Grants)+len(o.Sources)+len(o.Entries) > 0 || slices.ContainsFunc(o.Claims, granted)
 	})
 }
@@ -120,7 +123,7 @@ func (f *follower) desire() desire {
 	asked := time.Now()
 	now := asked.Add(f.ahead)
 	if f.wanted == nil || !f.nextEnd.IsZero() && !now.Before(f.nextEnd) {
-		policy := export.Policy{Ranges: slices.Collect(maps.Values(f.view.Ranges)), Sources: f.view.Sources, Labels: f.cfg.Labels, All: f.cfg.AllRanges}
+		policy := export.Policy{Ranges: slices.Collect(maps.Values(f.view.Ranges)), Sources: f.view.Sources, Nodes: f.view.Nodes, Labels: f.cfg.Labels, All: f.cfg.AllRanges}
 		policy.Grants, f.nextEnd = f.grants(now)
 		f.wanted = new(policy.For(f.cfg.Cloud))
 	}

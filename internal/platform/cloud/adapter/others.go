@@ -14,7 +14,7 @@ import (
 func widerRules(wanted export.Wanted, others []Other) (wider []api.WiderRule) {
 	everybody := api.Networks([]api.Source{api.AnySource})
 	for _, r := range wanted.Ranges {
-		allowed := export.Flows{Protocol: r.Range().Protocols(), Ports: r.Ports, Sources: r.Sources, To: r.Network}
+		allowed := export.Flows{Protocol: r.Range().Protocols(), Ports: r.Ports, Sources: r.Sources, To: r.Destinations()}
 		whole := allowed
 		whole.Sources = everybody
 		for _, o := range others {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -226,6 +227,11 @@ func (p *plan) gaps() (gaps []api.CloudGap) {
 	for _, r := range p.wanted.Rules {
 		if shared := p.want[r.Name]; !p.has(shared) || !r.Equal(shared.Flows) {
 			note(r.For, false)
+		}
+	}
+	for _, subject := range slices.SortedFunc(maps.Keys(p.wanted.Refused), func(a, b api.CloudSubject) int { return cmp.Compare(a.Grant, b.Grant) }) {
+		if subject.Grant != "" && !slices.ContainsFunc(p.wanted.Rules, func(r export.CloudRule) bool { return r.For == subject }) {
+			note(subject, false)
 		}
 	}
 	stuck := len(gaps) > 0 && p.next().empty()

@@ -87,7 +87,7 @@ func (m *memory) rules() string {
 
 const (
 	office  = "7100-7199/tcp+udp from 10.1.0.0/24"
-	visitor = "7100/tcp from 203.0.113.7/32"
+	visitor = "7100/tcp from 203.0.113.7/32 to 10.0.0.1/32"
 )
 
 // site is a server with the range tools, a node n1 and its claim arena, and a cloud.
