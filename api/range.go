@@ -141,11 +141,20 @@ func (r Range) Audience() string { return Audience(r.Allow) }
 
 // Permitted returns the most that a port's own sources may let in.
 func (r Range) Permitted() []Source {
-	if len(r.Permit) == 0 {
+	switch {
+	case len(r.Permit) == 0:
 		return r.Allow
+	case r.OpensSidecars():
+		return slices.Concat(r.Allow, r.Permit) // or its sidecars would lose the callers of Allow
 	}
 	return r.Permit
 }
+
+// SidecarCallers is the named source that reaches the sidecars of each range whose Permit names it.
+const SidecarCallers Source = "sidecar-callers"
+
+// OpensSidecars reports whether [SidecarCallers] reach the range's sidecars, besides those in Allow.
+func (r Range) OpensSidecars() bool { return slices.Contains(r.Permit, SidecarCallers) }
 
 // SourceNames returns the named sources that the range refers to.
 func (r Range) SourceNames() []string {

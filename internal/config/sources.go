@@ -38,6 +38,9 @@ func readNamedSource(n yamldoc.Node, dir string) (source api.NamedSource, inRang
 	if n.IsList() {
 		inRange = each(n, func(item yamldoc.Node) api.Source { return readListItem(item, n.Key()) })
 		source.Networks = api.NewNetworkSet(api.Networks(inRange)...)
+		if strings.EqualFold(n.Key(), string(api.SidecarCallers)) {
+			inRange = []api.Source{api.SidecarCallers} // it is the name that opens sidecars
+		}
 		return source, inRange
 	}
 	if !n.IsMap() {

@@ -165,6 +165,9 @@ func (e *effects) guard(numbers string, r api.Range) {
 		open = "all"
 	}
 	e.add(api.EffectCloses, "guards %s, in no range until now: %s ports are open to %s", numbers, open, r.Audience())
+	if r.OpensSidecars() {
+		e.add(api.EffectNote, "its sidecars are also open to %s", api.SidecarCallers)
+	}
 	if r.Network.IsValid() {
 		e.add(api.EffectNote, "only at %s", addressesOf(r))
 	}
@@ -230,6 +233,12 @@ func (e *effects) compareExceptions(numbers string, before, after api.Range) {
 	note(api.EffectCloses, "denies %s to %s", after.Deny, before.Deny)
 	note(api.EffectOpens, "lifts the bans and limits of %s for %s", after.Exempt, before.Exempt)
 	note(api.EffectCloses, "applies the bans and limits of %s to %s", before.Exempt, after.Exempt)
+	switch was, is := before.OpensSidecars(), after.OpensSidecars(); {
+	case is && !was:
+		e.add(api.EffectOpens, "opens the sidecars of %s to %s", numbers, api.SidecarCallers)
+	case was && !is:
+		e.add(api.EffectCloses, "closes the sidecars of %s to %s", numbers, api.SidecarCallers)
+	}
 	if len(before.Permit)+len(after.Permit) > 0 {
 		note(api.EffectOpens, "lets workloads open their ports of %s to %s", after.Permitted(), before.Permitted())
 		note(api.EffectCloses, "no longer lets workloads open their ports of %s to %s", before.Permitted(), after.Permitted())

@@ -164,8 +164,11 @@ func IsFixed(s api.NamedSource) bool { return !s.Refreshes() && s.Interface == "
 
 // Admitted returns the sources that a port of the range lets in, if the range permits them.
 func Admitted(p api.Port, r api.Range) []api.Source {
-	if len(p.Allow) > 0 {
+	switch {
+	case len(p.Allow) > 0:
 		return p.Allow
+	case p.Sidecar && r.OpensSidecars():
+		return append(slices.Clip(r.Allow), api.SidecarCallers)
 	}
 	return r.Allow
 }

@@ -51,7 +51,11 @@ func (r *Rules) holdings(d demand) (all []holding) {
 			if guard == r.other && len(guards) > 1 && d.part == partTarget {
 				continue // the target goes by the range that has its number
 			}
-			add(guard, r.entries(part, r.withOwn(guard, d.own)))
+			own := d.own
+			if own == "" && d.sidecar && len(guards) == 1 {
+				own = guard.ofSidecars
+			}
+			add(guard, r.entries(part, r.withOwn(guard, own)))
 		}
 	}
 	return all

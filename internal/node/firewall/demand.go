@@ -26,6 +26,8 @@ type demand struct {
 	part   part
 	// own has the port's own sources, separated by spaces.
 	own string
+	// sidecar marks the port of a sidecar, which its range may open to more callers.
+	sidecar bool
 	// container says that Docker publishes the port.
 	container bool
 	// notOnHost says that the span only chooses the range that guards the target.
@@ -59,7 +61,7 @@ func demandsAfter(removed, put []api.Claim) demandsByClaim {
 func demandsOf(c api.Claim) []demand {
 	var all []demand
 	for _, p := range c.Ports {
-		d := demand{claim: c.Name, port: p.Name, twin: p.TwinPort}
+		d := demand{claim: c.Name, port: p.Name, twin: p.TwinPort, sidecar: p.Sidecar}
 		if p.HostPort == 0 {
 			if p.TwinPort != 0 {
 				all = append(all, d)
@@ -69,9 +71,7 @@ func demandsOf(c api.Claim) []demand {
 		d.span, d.hostAddress, d.family, d.shut = p.Span(), p.HostAddress, p.Family, c.Shut(p)
 		d.container = c.DockerPublishes() || c.ManagedBy == containerManager
 		d.notOnHost = isRoutedTarget(c)
-		for _, source := range p.Allow {
-			d.own += string(source) + " "
-		}
+		d.own = ownText(p.Allow)
 		for _, d.protocol = range p.Protocol.Each() {
 			if !c.Forwarded() && c.ManagedBy != containerManager {
 				all = append(all, d)
@@ -82,6 +82,13 @@ func demandsOf(c api.Claim) []demand {
 		}
 	}
 	return all
+}
+
+func ownText(sources []api.Source) (text string) {
+	for _, source := range sources {
+		text += string(source) + " "
+	}
+	return text
 }
 
 // leadingTo returns the demand of a port that leads to one of its claim's targets.

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/ports"
 )
 
 // Mode says what becomes of the numbers of a range that no claim holds.
@@ -45,6 +46,8 @@ type Guard struct {
 
 	// heldBack are the numbers that have ModeHeldBack whatever Mode says.
 	heldBack api.Spans
+	// ofSidecars are the sources of a sidecar that has none of its own, if they are not the range's.
+	ofSidecars string
 	// ownKey tells such a copy from others, and uses counts the entries that refer to it.
 	ownKey string
 	uses   int
@@ -58,6 +61,9 @@ func guardOf(r api.Range, heldBack api.Spans) Guard {
 	}
 	if r.Open == api.OpenAlways {
 		g.Mode = ModeAlways
+	}
+	if r.OpensSidecars() {
+		g.Permit, g.ofSidecars = CallersOf(r.Permitted()), ownText(ports.Admitted(api.Port{Sidecar: true}, r))
 	}
 	if len(heldBack) > 0 && len(r.Ports.Without(heldBack)) == 0 {
 		g.Mode = ModeHeldBack

@@ -275,3 +275,37 @@ func TestAShutPortDoesNotSendFromItsHostPort(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlySidecarsAreOpenToSidecarCallers(t *testing.T) {
+	const lan, dmz, outside = "10.1.0.2", "10.9.0.2", "8.8.8.8"
+	claim := api.Claim{Name: "job", ManagedBy: api.ManagedByNomad, Ports: []api.Port{
+		{Name: "proxy", HostPort: 20001, Sidecar: true},
+		{Name: "http", HostPort: 20002},
+		{Name: "private", HostPort: 20003, Sidecar: true, Allow: []api.Source{lan}},
+	}}
+	for _, c := range []struct {
+		permit []api.Source
+		// want has who reaches the sidecar, the plain port, the sidecar with its own sources, and a number without a claim.
+		want string
+	}{
+		{[]api.Source{"10.1.0.0/24", "sidecar-callers"}, "[[10.1.0.2 10.9.0.2] [10.1.0.2] [10.1.0.2] [10.1.0.2]]"},
+		{[]api.Source{"any", "sidecar-callers"}, "[[10.1.0.2 10.9.0.2] [10.1.0.2] [10.1.0.2] [10.1.0.2]]"},
+		{[]api.Source{"sidecar-callers"}, "[[10.1.0.2 10.9.0.2] [10.1.0.2] [10.1.0.2] [10.1.0.2]]"},
+		{[]api.Source{"any"}, "[[10.1.0.2] [10.1.0.2] [10.1.0.2] [10.1.0.2]]"},
+	} {
+		r := NewRules(api.Node{Address: ip("10.1.0.1")}, []api.Range{
+			{Name: "nomad", Ports: api.Spans{{First: 20000, Last: 32000}}, Open: api.OpenAlways, Allow: []api.Source{"10.1.0.0/24"}, Permit: c.permit},
+		}, nil)
+		r.Sources = api.SourcesByName([]api.NamedSource{{Name: "sidecar-callers", Networks: api.NewNetworkSet(netip.MustParsePrefix("10.9.0.0/24"))}})
+		r.Update(nil, []api.Claim{claim})
+		var got [][]string
+		for port := api.HostPort(20001); port <= 20004; port++ {
+			got = append(got, slices.DeleteFunc([]string{lan, dmz, outside}, func(from string) bool {
+				return !r.Verdict(Packet{Source: ip(from), Protocol: api.TCP, Port: port}).Allowed
+			}))
+		}
+		if fmt.Sprint(got) != c.want {
+			t.Errorf("with permit %v: got %v, want %s", c.permit, got, c.want)
+		}
+	}
+}
