@@ -132,12 +132,15 @@ func narrowedTo(r api.Range, p api.Port) api.Range {
 }
 
 // Drops reports whether a port loses any of what it has in a range, if that becomes next.
-func Drops(r, next api.Range, p api.Port) bool {
+func Drops(r, next api.Range, p api.Port) bool { return Ranges{next}.Drop(r, p) }
+
+// Drop reports whether a port loses any of what it has in a range, if these take that range's place.
+func (rs Ranges) Drop(r api.Range, p api.Port) bool {
 	if !Has(r, p) {
 		return false
 	}
 	r.Ports = r.Ports.Intersect(api.Spans{p.Span()})
-	return len(Ranges{next}.Unguarded(narrowedTo(r, p))) > 0
+	return len(rs.Unguarded(narrowedTo(r, p))) > 0
 }
 
 // Encloses reports whether one range's network has all of another's. No network stands for every address.

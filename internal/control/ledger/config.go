@@ -226,7 +226,8 @@ func (s *State) nextPolicies(req api.Apply) (map[string]api.ServicePolicy, error
 }
 
 // unused refuses to cut a range down to an extent while anything holds a
-// number that it would lose. Next are the ranges that the request sets.
+// number that it would lose. Next are the ranges that the request sets. They may
+// take over the numbers of reservations and observed claims, which ask for no range by name.
 func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 	verb := "shrink"
 	if len(left.Ports) == 0 {
@@ -237,8 +238,7 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 		verb = "narrow the nodes of"
 	}
 	for _, res := range sortedValues(s.reservations) {
-		ofAnother := res.Range != r.Name && s.ranges[res.Range].Ports.Contains(res.HostPort)
-		if !ofAnother && r.Ports.Contains(res.HostPort) && (!left.Ports.Contains(res.HostPort) || left.narrows(r)) {
+		if s.describeReservation(res).Range == r.Name && next.Drop(r, res.port()) {
 			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q: reservation %q holds %d; free it first: berth reservations remove %s", verb, r.Name, res.Name, res.HostPort, res.Name)
 		}
 	}
@@ -252,7 +252,10 @@ func (s *State) unused(r api.Range, left extent, next ports.Ranges) error {
 			dropped.Ports = lost
 			lost = api.MergeSpans(slices.Concat(kept.Outside(lost), next.On(n.Labels).Unguarded(dropped))...)
 		}
-		if claim, port, held := n.firstHolder(lost, func(p api.Port) bool { return left.drops(r, n.Labels, p) }); held {
+		loses := func(c api.Claim, p api.Port) bool {
+			return left.drops(r, n.Labels, p) && (!c.Observed() || next.On(n.Labels).Drop(r, p))
+		}
+		if claim, port, held := n.firstHolder(lost, loses); held {
 			return api.Errorf(api.CodeRangeInUse, "cannot %s range %q (%s): claim %q holds %d on node %s; release what holds those numbers first: berth claims --range %s",
 				verb, r.Name, r.Ports, claim, port, n.Name, r.Name)
 		}

@@ -106,3 +106,29 @@ func TestPoliciesArePrunedWithoutTouchingARange(t *testing.T) {
 		t.Errorf("got %+v, %v", applied, step.Err)
 	}
 }
+
+func TestNumbersThatAnotherSystemChoseMayPassToAnotherRange(t *testing.T) {
+	w := newWorld(t, "old=100-109")
+	w.claim("105", "job", "x,host=105,protocol=tcp+udp", `{"managedBy":"nomad"}`)
+	_, err := w.reserve(api.Reservation{Name: "r", HostPort: 101})
+	w.must(err)
+	become := func(ranges []api.Range, ofClaim, ofReservation string) {
+		t.Helper()
+		w.must(w.apply(api.Apply{Ranges: ranges, Prune: true}))
+		if c, _ := w.state.Claim("job"); c.Ports[0].Range != ofClaim || w.state.Reservations()[0].Range != ofReservation {
+			t.Errorf("got %+v and %+v, want them in %s and %s", c, w.state.Reservations(), ofClaim, ofReservation)
+		}
+	}
+	become(w.ranges("new=100-109"), "new", "new")
+	become(w.ranges("low=100-104", "high=105-109"), "high", "low")
+	become(w.ranges("all=90-120"), "all", "all")
+
+	// Nothing that is held may end up in no range.
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("next=100-104"), Prune: true}), api.CodeRangeInUse, `claim "job"`)
+	w.refused(w.apply(api.Apply{Ranges: w.ranges("next=105-109"), Prune: true}), api.CodeRangeInUse, `reservation "r"`)
+	elsewhere, tcp := w.ranges("next=90-120"), w.ranges("low=90-104", "next=105-120")
+	elsewhere[0].Nodes, tcp[1].Protocol = api.Labels{"pool": "edge"}, api.TCP
+	for _, partly := range [][]api.Range{elsewhere, tcp} {
+		w.refused(w.apply(api.Apply{Ranges: partly, Prune: true}), api.CodeRangeInUse, `claim "job"`)
+	}
+}

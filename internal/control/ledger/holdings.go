@@ -135,10 +135,10 @@ func (n *node) holders(protocol api.Protocol, span api.Span) iter.Seq2[api.Claim
 }
 
 // firstHolder returns a claim with a port that has any number of the spans, and that counts.
-func (n *node) firstHolder(spans api.Spans, counts func(api.Port) bool) (string, api.HostPort, bool) {
+func (n *node) firstHolder(spans api.Spans, counts func(api.Claim, api.Port) bool) (string, api.HostPort, bool) {
 	for _, span := range spans {
 		for c, p := range n.holders(api.TCPUDP, span) {
-			if counts(p) {
+			if counts(c, p) {
 				return c.Name, max(span.First, p.HostPort), true
 			}
 		}

@@ -78,7 +78,7 @@ func (s *State) keepsRanges(n *node, labels api.Labels) error {
 		if r.AppliesTo(labels) {
 			lost = s.leaving(r, labels).Without(s.leaving(r, n.Labels))
 		}
-		if claim, port, held := n.firstHolder(lost, func(p api.Port) bool { return ports.Has(r, p) }); held {
+		if claim, port, held := n.firstHolder(lost, func(_ api.Claim, p api.Port) bool { return ports.Has(r, p) }); held {
 			return api.Errorf(api.CodeRangeInUse, "with these labels node %s would lose range %q (for %s), in which claim %q holds %d; release its claims first: berth claims --range %s --node %s",
 				n.Name, r.Name, r.Nodes.Text(), claim, port, r.Name, n.Name).At("labels")
 		}

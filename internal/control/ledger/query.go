@@ -39,7 +39,7 @@ func (s *State) Policies() []api.ServicePolicy { return sortedValues(s.policies)
 func (s *State) Reservations() []api.Reservation {
 	list := []api.Reservation{}
 	for _, r := range sortedValues(s.reservations) {
-		list = append(list, r.Reservation)
+		list = append(list, s.describeReservation(r))
 	}
 	return list
 }
@@ -229,7 +229,7 @@ func (s *State) Collect(key Key, into *api.Objects) {
 		into.Bans = appendIf(into.Bans)(s.Ban(key.Name))
 	case KindReservation:
 		r, ok := s.reservations[key.Name]
-		into.Reservations = appendIf(into.Reservations)(r.Reservation, ok)
+		into.Reservations = appendIf(into.Reservations)(s.describeReservation(r), ok)
 	}
 }
 

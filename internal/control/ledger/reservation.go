@@ -17,6 +17,17 @@ type reservation struct {
 
 func (r reservation) span() api.Span { return api.Span{First: r.HostPort, Last: r.HostPort} }
 
+func (r reservation) port() api.Port { return api.Port{HostPort: r.HostPort, Protocol: api.TCPUDP} }
+
+// describeReservation adds what is derived: the number belongs to whichever range holds it now.
+func (s *State) describeReservation(r reservation) api.Reservation {
+	if !s.ranges[r.Range].Ports.Contains(r.HostPort) {
+		holder, _ := s.rangeAt(nil, r.port())
+		r.Range = holder.Name
+	}
+	return r.Reservation
+}
+
 func (s *State) applyReservation(r Record) error {
 	err := applyJSON(s.reservations, r)
 	s.reserved = alloc.Set{}
@@ -43,6 +54,7 @@ func (s *State) Reserve(caller api.Token, req api.Reservation, now time.Time) (S
 		txn.put(key, encode(reservation{Reservation: next}))
 		return Step{Txn: txn, Again: true}, next
 	}
+	have.Reservation = s.describeReservation(have)
 	if err := mayChange(caller, "reservation", have.Name, have.Owner); err != nil {
 		return Step{Err: err}, api.Reservation{}
 	}

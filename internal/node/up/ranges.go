@@ -40,15 +40,15 @@ type Kept struct {
 }
 
 // replaceRanges returns the change that replaces the stored ranges by a file's.
-// The server takes no number from a range while something holds it. So a range in
-// which one of the staying claims has such a number keeps it, and all others that
+// The server takes no number from a range while something needs it there. So a range
+// in which one of the staying claims has such a number keeps it, and all others that
 // the file has no use for. Meanwhile it is opened no wider.
 func (s stored) replaceRanges(file config.File, staying []api.Claim) (change api.Apply, differences []Kept) {
 	next := slices.Clone(file.Ranges)
 	for _, old := range s.ranges {
 		written, listed := ports.Ranges(file.Ranges).Named(old.Name)
 		lost := ports.Ranges{written}.Unguarded(old)
-		held, holder := s.heldAmong(lost, old, written, staying)
+		held, holder := s.heldAmong(lost, old, file.Ranges, staying)
 		if len(held) == 0 {
 			continue
 		}
@@ -95,19 +95,20 @@ func noWider(written, old api.Range) (r api.Range, heldBack bool) {
 
 func (k Kept) String() string { return k.Message + ". Then run berth reload" }
 
-// heldAmong returns those of the numbers that are held in a range which is to become next, and says how to free one.
-func (s stored) heldAmong(numbers api.Spans, old, next api.Range, claims []api.Claim) (held api.Spans, holder string) {
+// heldAmong returns those of the numbers that cannot leave a range for the file's ranges, and says how to free one.
+func (s stored) heldAmong(numbers api.Spans, old api.Range, file ports.Ranges, claims []api.Claim) (held api.Spans, holder string) {
+	next, _ := file.Named(old.Name)
+	heirs := file.On(old.Nodes) // they take over the numbers of reservations and observed claims
 	var spans []api.Span
 	for _, r := range s.reservations {
-		in, _ := ports.Ranges(s.ranges).Named(r.Range)
-		if numbers.Contains(r.HostPort) && (r.Range == old.Name || !in.Ports.Contains(r.HostPort)) {
+		if numbers.Contains(r.HostPort) && r.Range == old.Name && heirs.Drop(old, api.Port{HostPort: r.HostPort, Protocol: api.TCPUDP}) {
 			spans = append(spans, api.Span{First: r.HostPort, Last: r.HostPort})
 			holder = fmt.Sprintf("reservation %s holds %d; free it with berth reservations remove %[1]s", r.Name, r.HostPort)
 		}
 	}
 	for _, c := range claims {
 		for _, p := range c.Ports {
-			if !ports.Drops(old, next, p) {
+			if !ports.Drops(old, next, p) || c.Observed() && !heirs.Drop(old, p) {
 				continue
 			}
 			spans = append(spans, p.Span())

@@ -34,3 +34,17 @@ func TestARangeIsKeptOnlyForClaimsOfItsProtocol(t *testing.T) {
 		}
 	}
 }
+
+func TestARangeIsRenamedUnderAnotherSystemsPorts(t *testing.T) {
+	old := api.Range{Name: "old", Ports: api.Spans{{First: 7000, Last: 7009}}}
+	renamed, elsewhere := old, old
+	renamed.Name, elsewhere.Name, elsewhere.Nodes = "new", "new", api.Labels{"pool": "edge"}
+	s := stored{ranges: []api.Range{old}, reservations: []api.Reservation{{Name: "r", Range: "old", HostPort: 7002}}}
+	job := []api.Claim{{Name: "job", ManagedBy: api.ManagedByNomad, Ports: []api.Port{{HostPort: 7001}}}}
+	if change, kept := s.replaceRanges(config.File{Ranges: []api.Range{renamed}}, job); len(change.Ranges) != 1 || len(kept) > 0 {
+		t.Errorf("got %+v, and %v", change.Ranges, kept)
+	}
+	if _, kept := s.replaceRanges(config.File{Ranges: []api.Range{elsewhere}}, job); len(kept) != 1 {
+		t.Errorf("with a range for fewer nodes, it keeps %v", kept)
+	}
+}
