@@ -272,30 +272,3 @@ func checkAddress(field string, a netip.Addr) error {
 	}
 	return nil
 }
-
-// Reservation keeps one number of a range from Berth's claims on every node,
-// for a system that must know the number before it picks a node.
-type Reservation struct {
-	Name  string `json:"name,omitempty"`
-	Range string `json:"range,omitempty"`
-	// HostPort is the number, in both protocols. Zero in a request lets Berth choose.
-	HostPort HostPort `json:"hostPort,omitzero"`
-	Labels   Labels   `json:"labels,omitempty"`
-	// Owner and Created are set by the server.
-	Owner   string    `json:"owner,omitempty"`
-	Created time.Time `json:"created,omitzero"`
-}
-
-// Validate checks everything that needs no knowledge of the cluster.
-func (r Reservation) Validate() error {
-	if err := CheckName("reservation", r.Name); err != nil {
-		return within(err, "name", "")
-	}
-	if r.HostPort < 0 || r.HostPort > MaxPort {
-		return invalid("hostPort", "hostPort %d is out of bounds: ports go from 1 to %d", r.HostPort, MaxPort)
-	}
-	if r.HostPort == 0 && r.Range == "" {
-		return invalid("range", "a reservation needs a range or a hostPort")
-	}
-	return r.Labels.validate("labels")
-}

@@ -209,8 +209,20 @@ func (c *Client) Reservations(ctx context.Context) ([]api.Reservation, error) {
 	return list[api.Reservation](ctx, c, "/v1/reservations", params())
 }
 
+// SearchReservations lists those whose names contain the text.
+func (c *Client) SearchReservations(ctx context.Context, text string) ([]api.Reservation, error) {
+	return list[api.Reservation](ctx, c, "/v1/reservations", params("search", text))
+}
+
+// ReserveAll is [Client.Reserve] for up to [api.MaxReservations], all or none.
+// Among several, an error's Field starts with "items[i]".
+func (c *Client) ReserveAll(ctx context.Context, all []api.Reservation) ([]api.Reservation, error) {
+	out, err := call[api.Reservations](ctx, c, http.MethodPost, "/v1/reservations", api.Reservations{Items: all})
+	return out.Items, err
+}
+
 // Reserve keeps a number on every node. Repeated, it returns the same number
-// and replaces the labels.
+// and replaces the labels and the constraints.
 func (c *Client) Reserve(ctx context.Context, r api.Reservation) (api.Reservation, error) {
 	return named[api.Reservation](ctx, c, http.MethodPut, "reservation", r.Name, "", r)
 }

@@ -55,12 +55,7 @@ func (h holder) rivals(o holder) bool {
 	if a == b || copies || slices.Contains(a.Bases, b.Source) || slices.Contains(b.Bases, a.Source) {
 		return false
 	}
-	for about, condition := range a.Only {
-		if !condition.Meets(b.Only[about]) {
-			return false
-		}
-	}
-	return true
+	return a.Only.Meet(b.Only)
 }
 
 // nameBeside returns the workload's name, with its namespace if the other has that name too.

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -65,19 +66,60 @@ func TestAnAbandonedShrinkIsCleared(t *testing.T) {
 	w.claim("100", "a", "x")
 }
 
-func (w *world) reserve(req api.Reservation) (got api.Reservation, err error) {
+func (w *world) reserveAll(items ...api.Reservation) (got Reserved, err error) {
 	err = w.steps(func() (step Step) {
-		step, got = w.state.Reserve(admin(), req, w.now)
+		step, got = w.state.Reserve(Reserve{Caller: admin(), Items: items}, w.now)
 		return step
 	})
 	return got, err
+}
+
+func (w *world) reserve(req api.Reservation) (api.Reservation, error) {
+	got, err := w.reserveAll(req)
+	if err != nil {
+		return api.Reservation{}, err
+	}
+	return got.Items[0], nil
+}
+
+func TestSeveralReservationsAreAllOrNone(t *testing.T) {
+	w := newWorld(t, "default=100-103")
+	items := []api.Reservation{{Name: "a", Range: "default"}, {Name: "b", Range: "default"}, {Name: "fixed", HostPort: 100}}
+	if step, got := w.state.Reserve(Reserve{Caller: admin(), Items: items, AtOnce: true}, w.now); step.Again || !step.Alone || fmt.Sprint(got.Items[0].HostPort, got.Items[1].HostPort) != "101 102" {
+		t.Errorf("at once, the step is %+v, with %+v", step, got)
+	}
+
+	first, _ := w.state.Reserve(Reserve{Caller: admin(), Items: items}, w.now)
+	w.claim("100", "racer", "x")
+	w.commit(nil, first.Txn)
+	got, err := w.reserveAll(items...)
+	if w.refused(err, api.CodePortTaken, `claim "racer"`); got.Refused != 2 || len(w.state.Reservations()) > 0 {
+		t.Errorf("item %d is refused, and %+v are left", got.Refused, w.state.Reservations())
+	}
+	_, err = w.reserveAll(api.Reservation{Name: "a", HostPort: 103}, api.Reservation{Name: "b", HostPort: 103})
+	w.refused(err, api.CodePortTaken, `reservation "b"`)
+}
+
+func TestReservationsThatCannotMeetShareANumber(t *testing.T) {
+	w := newWorld(t, "default=100-103")
+	reserve := func(name string, pools ...string) error {
+		_, err := w.reserve(api.Reservation{Name: name, HostPort: 100, Only: api.Constraints{"pool": {In: pools}}})
+		return err
+	}
+	w.must(reserve("a", "edge"))
+	w.must(reserve("b", "core", "batch"))
+	w.refused(reserve("c", "batch"), api.CodePortTaken, `reservation "b"`)
+	w.refused(reserve("c"), api.CodePortTaken, `reservation "a"`)
+	w.refused(reserve("a", "edge", "core"), api.CodePortTaken, `reservation "b"`)
+	w.commit(nil, w.state.Unreserve(admin(), "a").Txn)
+	w.refused(w.try("c", "x,host=100"), api.CodePortTaken, `reservation "b"`)
 }
 
 func TestAReservationHoldsOnEveryNode(t *testing.T) {
 	w := newWorld(t, "default=100-103")
 	w.claim("100", "a", "x", `{"node":"n2"}`)
 	req := api.Reservation{Name: "r", Range: "default"}
-	first, _ := w.state.Reserve(admin(), req, w.now)
+	first, _ := w.state.Reserve(Reserve{Caller: admin(), Items: []api.Reservation{req}}, w.now)
 	w.claim("101", "racer", "x,host=101,protocol=udp")
 	w.commit(nil, first.Txn)
 	for range 2 {

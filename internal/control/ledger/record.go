@@ -108,6 +108,8 @@ type Step struct {
 	Txn
 	// Again says to decide once more after Txn has been applied.
 	Again bool
+	// Alone says that Txn stands only if nothing at all has been committed since the State.
+	Alone bool
 	// Err is the refusal to give, after Txn has been applied.
 	Err error
 	// Made and Ended are the claims that Txn brings back and drops, for the log.

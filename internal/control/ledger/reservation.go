@@ -2,14 +2,18 @@ package ledger
 
 import (
 	"bytes"
+	"cmp"
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/ports/alloc"
 )
 
-// reservation is made in two steps, like a shrink: storing it ends all grants
-// of its number, and it is confirmed if a state that has it shows no holder.
+// reservation is confirmed at once if nothing else is committed meanwhile. Otherwise
+// it takes two steps, like a shrink: storing it ends all grants of its number, and
+// it is confirmed if a state that has it shows no holder.
 type reservation struct {
 	api.Reservation
 	Confirmed bool `json:"confirmed,omitzero"`
@@ -29,55 +33,147 @@ func (s *State) describeReservation(r reservation) api.Reservation {
 }
 
 func (s *State) applyReservation(r Record) error {
-	err := applyJSON(s.reservations, r)
-	s.reserved = alloc.Set{}
-	for _, res := range s.reservations {
-		if res.HostPort < 1 || res.HostPort > api.MaxPort {
-			return api.Errorf(api.CodeInvalid, "host port %d is out of bounds", res.HostPort)
-		}
-		s.reserved.Add(res.span())
+	before, existed := s.reservations[r.Name]
+	if err := applyJSON(s.reservations, r); err != nil {
+		return err
 	}
-	return err
+	now, exists := s.reservations[r.Name]
+	if exists && (now.HostPort < 1 || now.HostPort > api.MaxPort) {
+		return api.Errorf(api.CodeInvalid, "host port %d is out of bounds", now.HostPort)
+	}
+	if existed && before.HostPort != now.HostPort {
+		s.reserved = alloc.Set{} // another reservation may have the number too
+		for _, res := range s.reservations {
+			s.reserved.Add(res.span())
+		}
+	} else if exists {
+		s.reserved.Add(now.span())
+	}
+	return nil
 }
 
-// Reserve decides the next step of a valid request for a reservation.
-func (s *State) Reserve(caller api.Token, req api.Reservation, now time.Time) (Step, api.Reservation) {
-	key := Key{KindReservation, req.Name}
-	txn := s.configTxn(s.config.value.Shrink)
+// Reserve is a valid request for reservations, all or none.
+type Reserve struct {
+	Caller api.Token
+	Items  []api.Reservation
+	// AtOnce makes new ones in one step, which must then be committed [Step.Alone].
+	AtOnce bool
+}
+
+// Reserved is the outcome of a [Reserve].
+type Reserved struct {
+	Items []api.Reservation
+	// New is set if the step makes any of them.
+	New bool
+	// Refused is the index of the item that a refusal is about.
+	Refused int
+}
+
+// Reserve decides the next step of a request.
+func (s *State) Reserve(req Reserve, now time.Time) (Step, Reserved) {
+	// Prepare has the writes after which the request is decided again. Finish has those that end it.
+	prepare, finish := s.configTxn(s.config.value.Shrink), s.configTxn(s.config.value.Shrink)
+	unchanged := len(finish.Writes)
+	var out Reserved
+	for i, item := range req.Items {
+		key := Key{KindReservation, item.Name}
+		have, exists := s.reservations[item.Name]
+		// The request's other items count as they are decided, or else as they are asked for.
+		next, err := s.nextReservation(req.Caller, item, slices.Concat(out.Items, req.Items[i+1:]), now)
+		switch data := encode(reservation{Reservation: next, Confirmed: true}); {
+		case errors.Is(err, errOvertaken):
+			prepare.delete(key)
+		case err != nil:
+			return Step{Txn: s.withoutUnconfirmed(req), Err: err}, Reserved{Refused: i}
+		case !exists && !req.AtOnce:
+			prepare.put(key, encode(reservation{Reservation: next}))
+		case !bytes.Equal(data, encode(have)):
+			finish.put(key, data)
+		}
+		out.Items, out.New = append(out.Items, next), out.New || !exists
+	}
+	switch {
+	case len(prepare.Writes) > unchanged:
+		return Step{Txn: prepare, Again: true}, out
+	case len(finish.Writes) > unchanged:
+		return Step{Txn: finish, Alone: req.AtOnce && out.New}, out
+	}
+	return Step{}, out
+}
+
+// errOvertaken says that a reservation which is not confirmed must be made anew.
+var errOvertaken = errors.New("the reservation cannot be confirmed")
+
+// nextReservation returns a reservation as a request would leave it. Beside are the request's others.
+func (s *State) nextReservation(caller api.Token, req api.Reservation, beside []api.Reservation, now time.Time) (api.Reservation, error) {
 	have, exists := s.reservations[req.Name]
 	if !exists {
-		next, err := s.PickReservation(req, nil)
-		if err != nil {
-			return Step{Err: err}, api.Reservation{}
+		var avoid []api.Span
+		for _, other := range beside {
+			avoid = append(avoid, reservation{Reservation: other}.span())
 		}
+		next, err := s.pickBeside(req, api.MergeSpans(avoid...), beside)
 		next.Owner, next.Created = caller.Name, now.UTC()
-		txn.put(key, encode(reservation{Reservation: next}))
-		return Step{Txn: txn, Again: true}, next
+		return next, err
 	}
-	have.Reservation = s.describeReservation(have)
 	if err := mayChange(caller, "reservation", have.Name, have.Owner); err != nil {
-		return Step{Err: err}, api.Reservation{}
+		return req, err
 	}
-	matches := (req.HostPort == 0 || req.HostPort == have.HostPort) && (req.Range == "" || req.Range == have.Range)
-	if !have.Confirmed && (!matches || s.grantedAnywhere(have.HostPort) != nil) {
-		txn.delete(key)
-		return Step{Txn: txn, Again: true}, api.Reservation{}
+	next := s.describeReservation(have)
+	matches := (req.HostPort == 0 || req.HostPort == next.HostPort) && (req.Range == "" || req.Range == next.Range)
+	switch {
+	case !have.Confirmed && (!matches || s.grantedAnywhere(have.HostPort) != nil):
+		return req, errOvertaken
+	case !matches:
+		return req, api.Errorf(api.CodeClaimConflict, "reservation %q exists with number %d in range %q; free it first: berth reservations remove %s", next.Name, next.HostPort, next.Range, next.Name)
 	}
-	if !matches {
-		return Step{Err: api.Errorf(api.CodeClaimConflict, "reservation %q exists with number %d in range %q; free it first: berth reservations remove %s", have.Name, have.HostPort, have.Range, have.Name)}, api.Reservation{}
+	next.Labels, next.Only = req.Labels, req.Only
+	return next, s.reservedByAnother(next, beside)
+}
+
+// withoutUnconfirmed removes what the first step of a request has stored, if anything.
+func (s *State) withoutUnconfirmed(req Reserve) (txn Txn) {
+	for _, item := range req.Items {
+		if have, exists := s.reservations[item.Name]; exists && !have.Confirmed && have.Owner == req.Caller.Name {
+			if len(txn.Writes) == 0 {
+				txn = s.configTxn(s.config.value.Shrink)
+			}
+			txn.delete(Key{KindReservation, item.Name})
+		}
 	}
-	next := have
-	next.Labels, next.Confirmed = req.Labels, true
-	if bytes.Equal(encode(next), encode(have)) {
-		return Step{}, have.Reservation
+	return txn
+}
+
+// reservedByAnother refuses a number that another reservation has for some of the
+// same nodes. Those in beside take the place of the stored ones of their names.
+func (s *State) reservedByAnother(r api.Reservation, beside []api.Reservation) error {
+	clashes := func(o api.Reservation) bool {
+		return o.HostPort == r.HostPort && o.Name != r.Name && r.Only.Meet(o.Only)
 	}
-	txn.put(key, encode(next))
-	return Step{Txn: txn}, next.Reservation
+	var rivals []string
+	for _, o := range beside {
+		if clashes(o) {
+			rivals = append(rivals, o.Name)
+		}
+	}
+	for _, o := range s.reservations {
+		if clashes(o.Reservation) && !slices.ContainsFunc(beside, func(b api.Reservation) bool { return b.Name == o.Name && b.HostPort == o.HostPort }) {
+			rivals = append(rivals, o.Name)
+		}
+	}
+	if len(rivals) > 0 {
+		return api.Errorf(api.CodePortTaken, "%d is held by reservation %q; choose another number, or constrain the two to different nodes", r.HostPort, slices.Min(rivals))
+	}
+	return nil
 }
 
 // PickReservation returns what a new reservation would get, if the numbers in
 // avoid were taken too. It changes nothing.
 func (s *State) PickReservation(req api.Reservation, avoid api.Spans) (api.Reservation, error) {
+	return s.pickBeside(req, avoid, nil)
+}
+
+func (s *State) pickBeside(req api.Reservation, avoid api.Spans, beside []api.Reservation) (api.Reservation, error) {
 	r, known := s.ranges[req.Range]
 	switch {
 	case req.Range != "" && !known:
@@ -87,16 +183,8 @@ func (s *State) PickReservation(req api.Reservation, avoid api.Spans) (api.Reser
 	case known && !r.Ports.Contains(req.HostPort):
 		return req, api.Errorf(api.CodeInvalid, "host port %d is outside range %q (%s)", req.HostPort, r.Name, r.Ports).At("hostPort")
 	}
-	for _, other := range s.reservations {
-		if other.HostPort == req.HostPort {
-			return req, api.Errorf(api.CodePortTaken, "%d is held by reservation %q; choose another number", req.HostPort, other.Name)
-		}
-	}
-	if !known {
-		r, _ = s.rangeAt(nil, api.Port{HostPort: req.HostPort, Protocol: api.TCPUDP})
-	}
-	req.Range = r.Name
-	return req, s.grantedAnywhere(req.HostPort)
+	req = s.describeReservation(reservation{Reservation: req})
+	return req, cmp.Or(s.reservedByAnother(req, beside), s.grantedAnywhere(req.HostPort))
 }
 
 // pickEverywhere chooses a number that is free on every node.

@@ -3,6 +3,9 @@ package registry
 import (
 	"context"
 	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -105,17 +108,36 @@ func (r *Registry) reconfigure(ctx context.Context, req ledger.Reconfigure) (api
 	return result, err
 }
 
-// Reserve keeps a number on every node, and reports whether the reservation is new.
-func (r *Registry) Reserve(ctx context.Context, caller api.Token, req api.Reservation) (res api.Reservation, created bool, err error) {
-	if err := req.Validate(); err != nil {
-		return res, false, err
+// Reserve keeps numbers on every node, all or none. It reports whether any reservation is new.
+func (r *Registry) Reserve(ctx context.Context, caller api.Token, items ...api.Reservation) ([]api.Reservation, bool, error) {
+	// Among several, an error says which it is about.
+	about := func(i int, err error) error {
+		if e, ok := errors.AsType[*api.Error](err); ok && len(items) > 1 {
+			return e.At(fmt.Sprintf("items[%d]", i))
+		}
+		return err
 	}
-	err = r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
-		step, res = s.Reserve(caller, req, time.Now())
-		created = created || step.Again
+	if len(items) > api.MaxReservations {
+		return nil, false, api.Errorf(api.CodeInvalid, "there are %d reservations; the limit for one request is %d", len(items), api.MaxReservations).At("items")
+	}
+	for i, item := range items {
+		err := item.Validate()
+		if slices.ContainsFunc(items[:i], func(o api.Reservation) bool { return o.Name == item.Name }) {
+			err = api.Errorf(api.CodeInvalid, "reservation %q is listed twice", item.Name).At("name")
+		}
+		if err != nil {
+			return nil, false, about(i, err)
+		}
+	}
+	req, created := ledger.Reserve{Caller: caller, Items: items, AtOnce: true}, false
+	var out ledger.Reserved
+	err := r.transact(ctx, func(s *ledger.State) (step ledger.Step) {
+		step, out = s.Reserve(req, time.Now())
+		// On a busy cluster, a second try at once could lose again and again.
+		req.AtOnce, created, step.Err = false, created || out.New, about(out.Refused, step.Err)
 		return step
 	})
-	return res, created, err
+	return out.Items, created, err
 }
 
 // Unreserve frees a reservation.

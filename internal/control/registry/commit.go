@@ -254,10 +254,13 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 	deadline := time.Now().Add(r.cfg.Patience)
 	for {
 		var step ledger.Step
-		var epoch ledger.Condition
+		var conditions []ledger.Condition
 		var effect ledger.Effect
 		err := r.Read(ctx, func(s *ledger.State) {
-			step, epoch = decide(s), s.EpochCondition()
+			step, conditions = decide(s), []ledger.Condition{s.EpochCondition()}
+			if step.Alone {
+				conditions = append(conditions, store.Unchanged(r.revision))
+			}
 			if r.keepsHistory() {
 				s.Chronicle(&step.Txn, visitOf(ctx).Name, time.Now())
 			}
@@ -283,7 +286,7 @@ func (r *Registry) transact(ctx context.Context, decide func(*ledger.State) ledg
 		var f fences
 		r.View(func(s *ledger.State) { f = fencesOf(s) })
 		out, err := r.commit(ctx, deadline, proposal{
-			conditions: append(f.conditions(), epoch), parts: []ledger.Txn{step.Txn}, effect: effect,
+			conditions: append(f.conditions(), conditions...), parts: []ledger.Txn{step.Txn}, effect: effect,
 			abandoned: func() error { return r.abandoned(ctx) },
 		})
 		if err != nil {

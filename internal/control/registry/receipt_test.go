@@ -23,9 +23,7 @@ type trapped struct {
 }
 
 type trap struct {
-	key ledger.Key
-	// skip is how many such commits pass first.
-	skip   atomic.Int64
+	key    ledger.Key
 	sprung func(send func())
 }
 
@@ -34,7 +32,7 @@ func (s *trapped) Commit(ctx context.Context, shared []ledger.Condition, parts .
 	writesKey := func(part ledger.Txn) bool {
 		return slices.ContainsFunc(part.Writes, func(r ledger.Record) bool { return r.Key == t.key })
 	}
-	if t == nil || !slices.ContainsFunc(parts, writesKey) || t.skip.Add(-1) != -1 {
+	if t == nil || !slices.ContainsFunc(parts, writesKey) || !s.trap.CompareAndSwap(t, nil) {
 		return s.Store.Commit(ctx, shared, parts...)
 	}
 	t.sprung(func() { _, _ = s.Store.Commit(context.WithoutCancel(ctx), shared, parts...) })
@@ -46,7 +44,6 @@ type change func(context.Context, *registry.Registry) error
 // racedWrite is a request, and what somebody else does to its object afterwards.
 type racedWrite struct {
 	key                  ledger.Key
-	skip                 int64
 	setUp, request, undo change
 }
 
@@ -123,29 +120,29 @@ func racedWrites() map[string]racedWrite {
 	removeAdapter := func(ctx context.Context, r *registry.Registry) error { return r.RemoveAdapter(ctx, "x") }
 	x := func(kind ledger.Kind) ledger.Key { return ledger.Key{Kind: kind, Name: "x"} }
 	return map[string]racedWrite{
-		"a claim is released":               {x(ledger.KindClaim), 0, all(), claim("a", nil), release},
-		"a claim's name passes to another":  {x(ledger.KindClaim), 0, all(), claim("a", nil), all(release, claim("b", nil))},
-		"an updated claim is released":      {x(ledger.KindClaim), 0, claim("a", nil), claim("a", api.Labels{"v": "1"}), release},
-		"an updated claim is updated":       {x(ledger.KindClaim), 0, claim("a", nil), claim("a", api.Labels{"v": "1"}), claim("a", nil)},
-		"a released name is claimed":        {x(ledger.KindClaim), 0, claim("a", nil), release, claim("a", nil)},
-		"a node is removed":                 {x(ledger.KindNode), 0, all(), node("10.0.0.8"), removeNode},
-		"a node is replaced":                {x(ledger.KindNode), 0, all(), node("10.0.0.8"), node("10.0.0.9")},
-		"a removed node is registered":      {x(ledger.KindNode), 0, node("10.0.0.8"), removeNode, node("10.0.0.8")},
-		"a drain is undone":                 {x(ledger.KindNode), 0, node("10.0.0.8"), drain(true), drain(false)},
-		"a range is removed":                {x(ledger.KindRange), 0, all(), putRange, removeRange},
-		"a removed range is defined":        {x(ledger.KindRange), 0, putRange, removeRange, putRange},
-		"a policy is replaced":              {x(ledger.KindService), 0, all(), policy("a"), policy("b")},
-		"a reservation is freed":            {x(ledger.KindReservation), 1, all(), reserve, unreserve},
-		"a freed reservation is made":       {x(ledger.KindReservation), 0, reserve, unreserve, reserve},
-		"a grant is removed":                {x(ledger.KindGrant), 0, claim("a", nil), grant, removeGrant},
-		"a grant's claim is released":       {x(ledger.KindGrant), 0, claim("a", nil), grant, all(removeGrant, release)},
-		"a removed grant is made":           {x(ledger.KindGrant), 0, all(claim("a", nil), grant), removeGrant, grant},
-		"a ban is removed":                  {x(ledger.KindBan), 0, all(), ban, removeBan},
-		"a removed ban is made":             {x(ledger.KindBan), 0, ban, removeBan, ban},
-		"a token is revoked":                {x(ledger.KindToken), 0, all(), token, revoke},
-		"a revoked token is made":           {x(ledger.KindToken), 0, token, revoke, token},
-		"an adapter is forgotten":           {x(ledger.KindAdapter), 0, all(), adapter, removeAdapter},
-		"a forgotten adapter reports again": {x(ledger.KindAdapter), 0, adapter, removeAdapter, adapter},
+		"a claim is released":               {x(ledger.KindClaim), all(), claim("a", nil), release},
+		"a claim's name passes to another":  {x(ledger.KindClaim), all(), claim("a", nil), all(release, claim("b", nil))},
+		"an updated claim is released":      {x(ledger.KindClaim), claim("a", nil), claim("a", api.Labels{"v": "1"}), release},
+		"an updated claim is updated":       {x(ledger.KindClaim), claim("a", nil), claim("a", api.Labels{"v": "1"}), claim("a", nil)},
+		"a released name is claimed":        {x(ledger.KindClaim), claim("a", nil), release, claim("a", nil)},
+		"a node is removed":                 {x(ledger.KindNode), all(), node("10.0.0.8"), removeNode},
+		"a node is replaced":                {x(ledger.KindNode), all(), node("10.0.0.8"), node("10.0.0.9")},
+		"a removed node is registered":      {x(ledger.KindNode), node("10.0.0.8"), removeNode, node("10.0.0.8")},
+		"a drain is undone":                 {x(ledger.KindNode), node("10.0.0.8"), drain(true), drain(false)},
+		"a range is removed":                {x(ledger.KindRange), all(), putRange, removeRange},
+		"a removed range is defined":        {x(ledger.KindRange), putRange, removeRange, putRange},
+		"a policy is replaced":              {x(ledger.KindService), all(), policy("a"), policy("b")},
+		"a reservation is freed":            {x(ledger.KindReservation), all(), reserve, unreserve},
+		"a freed reservation is made":       {x(ledger.KindReservation), reserve, unreserve, reserve},
+		"a grant is removed":                {x(ledger.KindGrant), claim("a", nil), grant, removeGrant},
+		"a grant's claim is released":       {x(ledger.KindGrant), claim("a", nil), grant, all(removeGrant, release)},
+		"a removed grant is made":           {x(ledger.KindGrant), all(claim("a", nil), grant), removeGrant, grant},
+		"a ban is removed":                  {x(ledger.KindBan), all(), ban, removeBan},
+		"a removed ban is made":             {x(ledger.KindBan), ban, removeBan, ban},
+		"a token is revoked":                {x(ledger.KindToken), all(), token, revoke},
+		"a revoked token is made":           {x(ledger.KindToken), token, revoke, token},
+		"an adapter is forgotten":           {x(ledger.KindAdapter), all(), adapter, removeAdapter},
+		"a forgotten adapter reports again": {x(ledger.KindAdapter), adapter, removeAdapter, adapter},
 	}
 }
 
@@ -178,9 +175,7 @@ func newRaceSite(t *testing.T, w racedWrite) *raceSite {
 }
 
 func (s *raceSite) arm(sprung func(send func())) {
-	next := &trap{key: s.key, sprung: sprung}
-	next.skip.Store(s.skip)
-	s.store.trap.Store(next)
+	s.store.trap.Store(&trap{key: s.key, sprung: sprung})
 }
 
 // revision says when the key was last written, and is zero while it is absent.

@@ -212,6 +212,43 @@ func TestReservationsRaceClaimsSafely(t *testing.T) {
 	}
 }
 
+func TestSeveralReservationsTakeOneCommitUnlessTheyLoseARace(t *testing.T) {
+	a, h := start(t, "7000-7059", registry.Config{})
+	b := servertest.StartWith(t, servertest.Options{Store: h.Store})
+	pair := func(name string) []api.Reservation {
+		return []api.Reservation{{Name: name + "1", Range: "default"}, {Name: name + "2", Range: "default"}}
+	}
+	// The servers' own commits may come in between, so it is enough that this happens at all.
+	round := 0
+	lab.Eventually(t, "one commit", func() error {
+		round++
+		before := a.Position(t).Revision
+		made, err := a.Client.ReserveAll(t.Context(), pair(fmt.Sprint("r", round, "-")))
+		must(t, err)
+		commits := a.Position(t).Revision - before
+		for _, r := range made {
+			must(t, a.Client.Unreserve(t.Context(), r.Name))
+		}
+		if commits != 1 {
+			return fmt.Errorf("they took %d", commits)
+		}
+		return nil
+	})
+
+	var once sync.Once
+	var racer api.Claim
+	var racerErr error
+	h.hook(func(commit func() (store.Outcome, error)) (store.Outcome, error) {
+		once.Do(func() { racer, racerErr = b.Client.PutClaim(t.Context(), claimOn("n1", "racer")) })
+		return commit()
+	})
+	made, err := a.Client.ReserveAll(t.Context(), pair("raced"))
+	must(t, errors.Join(err, racerErr))
+	if got := fmt.Sprint(racer.Ports[0].HostPort, made[0].HostPort, made[1].HostPort); got != "7000 7001 7002" {
+		t.Errorf("the claim and the reservations got %s", got)
+	}
+}
+
 func TestAFullQueueRefusesAtOnce(t *testing.T) {
 	s, h := start(t, "7000-7099", registry.Config{MaxQueue: 1})
 	entered, resume := make(chan struct{}), make(chan struct{})

@@ -25,6 +25,7 @@ func (s *Server) rangeRoutes() []route {
 		get(route{path: "/v1/reservations", summary: "List reservations", roles: append(observers(), api.RoleHost), query: paging()},
 			listing(s, (*ledger.State).Reservations, func(r api.Reservation) string { return r.Name })),
 		exchange(route{method: http.MethodPut, path: "/v1/reservations/{name}", summary: "Keep a number on every node", roles: adapters(), creates: true}, s.reserve),
+		exchange(route{method: http.MethodPost, path: "/v1/reservations", summary: "Make or repeat several reservations, all or none", roles: adapters()}, s.reserveAll),
 		exchange(route{method: http.MethodPost, path: "/v1/reservations/{name}/preview", summary: "Tell which number a new reservation would get", roles: observers(),
 			query: []param{{"avoid", "Numbers to count as taken, such as 21000-21002."}}}, s.previewReservation),
 		remove(route{path: "/v1/reservations/{name}", summary: "Free a reservation", roles: adapters()},
@@ -182,9 +183,17 @@ func (s *Server) reserve(c *call, r api.Reservation) (api.Reservation, error) {
 	if err := c.adoptName(&r.Name); err != nil {
 		return r, err
 	}
-	r, created, err := s.registry.Reserve(c.r.Context(), c.caller, r)
+	made, created, err := s.registry.Reserve(c.r.Context(), c.caller, r)
+	if err != nil {
+		return r, err
+	}
 	c.createdIf(created)
-	return r, err
+	return made[0], nil
+}
+
+func (s *Server) reserveAll(c *call, all api.Reservations) (_ api.Reservations, err error) {
+	all.Items, _, err = s.registry.Reserve(c.r.Context(), c.caller, all.Items...)
+	return all, err
 }
 
 func (s *Server) previewReservation(c *call, r api.Reservation) (api.Reservation, error) {

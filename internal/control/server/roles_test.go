@@ -74,6 +74,7 @@ func access() [][3]string {
 		{"GET /v1/usage", "", "adapter reader"},
 		{"GET /v1/reservations", "", "adapter reader"},
 		{"PUT /v1/reservations/{name}", `ROLE {"range":"default"}`, "adapter"},
+		{"POST /v1/reservations", ` {"items":[]}`, "adapter"},
 		{"POST /v1/reservations/{name}/preview", `ROLE {"range":"default"}`, "adapter reader"},
 		{"DELETE /v1/reservations/{name}", "admin", ""},
 		{"DELETE /v1/reservations/{name}", "ROLE", "adapter"},

@@ -52,7 +52,7 @@ type Workload struct {
 	Project, Build string
 	// Only has the conditions under which it runs on a node, by what they are about, such as
 	// a label of the node's. Two workloads whose conditions cannot both hold never meet.
-	Only map[string]Condition
+	Only api.Constraints
 	// Copies is how many run on one node, where the manifest decides that, and else zero.
 	Copies int
 	// Findings are those that do not depend on the ranges.
@@ -60,6 +60,9 @@ type Workload struct {
 	// Rules is nil if the ports are claimed as they are declared.
 	Rules Rules
 }
+
+// Condition is one of a workload's conditions for a node.
+type Condition = api.Constraint
 
 // Port is a port as a manifest declares it. Its Range is empty unless named.
 type Port struct {
