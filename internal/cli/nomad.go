@@ -141,7 +141,7 @@ reserved numbers when the job is purged. While Nomad is down, nothing is freed.`
 	}
 	logs := addLogging(cmd)
 	poll := new(time.Duration)
-	durationVar(cmd.Flags(), poll, "poll", nomad.DefaultPoll, "time between looks while there is no event stream")
+	durationVar(cmd.Flags(), poll, "poll", nomad.DefaultPoll, "longest time between two looks at Nomad")
 	consulAddress := cmd.Flags().String("consul", "", "`URL` of Consul, whose checks decide what is published, or off (default $CONSUL_HTTP_ADDR, else http://127.0.0.1:8500)")
 	cmd.RunE = f.connected(func(call nomadCall, _ []string) (err error) {
 		if *poll < 10*time.Millisecond {

@@ -65,12 +65,14 @@ func (f *nomadFlags) runCommand() *cobra.Command {
 		Short: "Rewrite a job and submit it",
 		Long: `Run rewrites a job as "berth nomad rewrite" does, submits it, and waits for the
 scheduler. It exits with 1 if a group could not be placed; Nomad keeps the job
-and goes on trying.`,
+and goes on trying. Like the proxy, it refuses a job whose ports could not be
+opened now.`,
 		Example: `  berth nomad run job.nomad.hcl
   berth nomad run --namespace games --var image=arena:2 --detach arena.nomad.hcl`,
 		Args: cobra.ExactArgs(1),
 	}
 	j := f.addJob(cmd)
+	j.rewriter.Submits = true
 	detach := cmd.Flags().Bool("detach", false, "do not wait for the scheduler")
 	index := cmd.Flags().Uint64("check-index", 0, "submit only if the job's modify index is `N`; 0 means only if it is new")
 	cmd.RunE = f.connected(func(call nomadCall, args []string) error {
@@ -118,6 +120,12 @@ func (j *nomadJob) rewrite(call nomadCall, path string) (err error) {
 	if j.rewriter.Ranges, err = j.ranges(call); err != nil {
 		return err
 	}
+	if j.rewriter.Submits {
+		warnings, err := nomad.Gate{Berth: call.berth, Cluster: j.cluster, Region: j.nomadConfig().Region}.Check(call.Context(), j.job, j.rewriter.Ranges)
+		if call.warn(warnings...); err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+	}
 	if j.report, err = j.rewriter.Rewrite(call.Context(), j.job); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
@@ -141,9 +149,6 @@ func (j *nomadJob) submit(call nomadCall, checkIndex *uint64) (nomad.Submission,
 	}
 	if s.Warnings != "" {
 		call.warn("Nomad says: " + strings.TrimSpace(s.Warnings))
-	}
-	if err := j.rewriter.Submitted(call.Context(), j.report); err != nil {
-		call.warn("Berth was not told that the job is submitted, and will learn it from `berth nomad sync`: " + err.Error())
 	}
 	line := fmt.Sprintf("job %q is submitted", j.job.ID())
 	if s.EvalID != "" {

@@ -21,6 +21,10 @@ type Job struct {
 	ID, Name, Namespace string
 	Meta                []Setting
 	Groups              []Group
+	// These keep the job's groups to some nodes.
+	NodePool    string
+	Datacenters []string
+	Constraints []Constraint
 }
 
 // Setting is one key of a meta.
@@ -38,9 +42,10 @@ type Group struct {
 	Meta []Setting
 	// TaskMeta holds the meta of each task, by the task's name.
 	TaskMeta map[string][]Setting
-	// Ports and Services are the group's own, and then its tasks'.
-	Ports    []Port
-	Services []Service
+	// Ports, Services and Constraints are the group's own, and then its tasks'.
+	Ports       []Port
+	Services    []Service
+	Constraints []Constraint
 }
 
 // Isolated reports whether the group's allocations have an address of their own.

@@ -2,6 +2,7 @@ package nomad
 
 import (
 	"cmp"
+	"strings"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/manifest/model"
@@ -55,7 +56,15 @@ func (p *PortPlan) place(pl *model.Placement, port model.Port, ranges ports.Rang
 // placeUnmoved adds a port that stays as Nomad has it.
 func (p *PortPlan) placeUnmoved(pl *model.Placement, port model.Port, ranges ports.Ranges) {
 	port.Range = ""
-	if port.Policy == api.PolicyDynamic {
+	switch in := DynamicRanges(ranges); {
+	case port.Policy != api.PolicyDynamic:
+	case len(in) == 1 && in[0].Ports.Covers(EnclosingSpan(ranges)):
+		pl.Add(port, in[0])
+		return
+	case len(in) > 1 && len(in.Outside(api.Spans{EnclosingSpan(ranges)})) == 0:
+		pl.Add(port, api.Range{}).Audience = "as the range of its number: " + strings.Join(in.Names(), " or ")
+		return
+	default:
 		pl.Add(port, api.Range{}).Audience = "anyone (left to Nomad)"
 		if warning := p.whyLeftToNomad(); warning != "" {
 			pl.Notef(model.Unguarded, port.Source, "port %q: %s", p.Have.Label, warning)

@@ -177,8 +177,11 @@ func (p *PortPlan) findRange(ranges ports.Ranges, number api.HostPort) (api.Rang
 		return r, nil // a Nomad port has no protocol unless its options give one
 	case ports.ReasonOf(err) != ports.UnknownRange:
 		return r, err
-	case asked.Range == "" && p.Sidecar == nil:
-		return api.Range{}, nil // without a default range, Nomad picks as it always has
+	case asked.Range != "":
+	case len(p.Options.Allow) > 0 && len(DynamicRanges(ranges)) == 1:
+		return DynamicRanges(ranges)[0], nil
+	case p.Sidecar == nil || len(DynamicRanges(ranges)) > 0:
+		return api.Range{}, nil // without a range of the default name, Nomad picks as it always has
 	}
 	return r, fmt.Errorf("%w; add it to berth.yaml and apply that, or name another in %s%s", err, MetaPrefix, p.Have.Label)
 }
@@ -218,6 +221,28 @@ func (p *PortPlan) checkForeign(ranges ports.Ranges) error {
 		return p.giveUp(model.RangeForbidden.Errorf("Nomad picks from all of %s, not only from range %q (%s); give that range a network, or let Berth manage it", EnclosingSpan(ranges), r.Name, r.Ports))
 	}
 	return nil
+}
+
+// DynamicRanges returns those that guard the numbers which Nomad picks at a node's main address.
+func DynamicRanges(ranges ports.Ranges) ports.Ranges {
+	return slices.DeleteFunc(slices.Clone(ranges), func(r api.Range) bool { return r.ManagedBy != api.ManagedByNomad || r.Network.IsValid() })
+}
+
+// NeedsClaim reports whether some of the port's callers get in only once it is claimed.
+func (p *PortPlan) NeedsClaim(ranges ports.Ranges) bool {
+	in := ports.Ranges{p.Range}
+	switch {
+	case p.isSpare():
+		return false
+	case p.Method == ByForwarding, len(p.Options.Allow) > 0:
+		return true
+	case p.Range.Name != "":
+	case p.Want.Static != 0:
+		in = ranges.Around(api.Port{HostPort: api.HostPort(p.Want.Static), Protocol: api.TCPUDP})
+	default:
+		in = DynamicRanges(ranges)
+	}
+	return slices.ContainsFunc(in, func(r api.Range) bool { return r.Open != api.OpenAlways || p.Sidecar != nil && r.OpensSidecars() })
 }
 
 // EnclosingSpan returns the least span that holds every range of Nomad's, or zero.

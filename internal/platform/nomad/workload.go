@@ -30,7 +30,7 @@ func (j Job) Workloads() ([]model.Workload, error) {
 		scope.Group, scope.Meta = g.Name, metaMap(g.Meta)
 		// `berth run` gives a sidecar its port in any network mode.
 		b := builder{group: g, scope: scope, plan: collect(g, scope, true)}
-		b.Workload = model.Workload{Name: j.ID + "/" + g.Name, Source: g.Source, Platform: model.Nomad, Namespace: j.Namespace, Rules: rules{g, scope}}
+		b.Workload = model.Workload{Name: j.ID + "/" + g.Name, Source: g.Source, Platform: model.Nomad, Namespace: j.Namespace, Only: j.Only(g), Rules: rules{g, scope}}
 		b.addPorts()
 		if len(b.Ports) > api.MaxClaimPorts || b.plan.tooMany {
 			return nil, g.Source.Errorf("%w", model.ErrTooManyPorts)

@@ -4,6 +4,7 @@ package reconcile
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"strings"
 	"sync"
@@ -28,6 +29,9 @@ type Loop struct {
 	Berth *client.Client
 	// Poll is the time between passes while there is no event stream.
 	Poll time.Duration
+	// Vouches says that others go by what the servers are told. Passes then come every
+	// Poll, events or not, so that silence shows soon, and the loop reports its own end.
+	Vouches bool
 	// Pass compares once. Unless it has settled, the next is due after Poll
 	// even without an event.
 	Pass func(ctx context.Context) (settled bool, err error)
@@ -54,10 +58,16 @@ func (l Loop) Run(ctx context.Context) error {
 	listening.Go(func() { l.listen(ctx, &attached, changed) })
 
 	pulse := Pulse{Berth: l.Berth, Name: l.Name, Within: 2 * quietPolls * l.Poll}
+	if l.Vouches {
+		defer pulse.Beat(context.WithoutCancel(ctx), errors.New("it has stopped"))
+	}
 	for failure, accepted := "starting", false; ; {
 		began := time.Now()
 		settled, err := l.Pass(ctx)
 		accepted = accepted || err == nil
+		if l.Vouches {
+			pulse.Within = 2 * (l.Poll + time.Since(began))
+		}
 		pulse.Beat(ctx, err)
 		switch code := api.CodeOf(err); {
 		case ctx.Err() != nil:
@@ -72,7 +82,7 @@ func (l Loop) Run(ctx context.Context) error {
 			l.Log.Info("in step with " + l.System)
 		}
 		next := l.Poll
-		if settled && err == nil && attached.Load() {
+		if settled && err == nil && attached.Load() && !l.Vouches {
 			next *= quietPolls
 		}
 		if l.Hurry != nil && l.Hurry() > 0 {

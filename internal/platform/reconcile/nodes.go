@@ -36,6 +36,19 @@ func ListNodes(ctx context.Context, berth *client.Client, mark api.Labels) (*Nod
 
 func (n *Nodes) ours(node api.Node) bool { return node.Labels.Matches(n.mark) && !node.Status.Agent }
 
+// WithAgent returns the node that Find would, if that has an agent, and else a zero one.
+func (n *Nodes) WithAgent(name string, addresses []netip.Addr) api.Node {
+	for _, a := range addresses {
+		if node := n.byAddress[a]; node.Status.Agent {
+			return node
+		}
+	}
+	if node := n.byName[name]; node.Status.Agent {
+		return node
+	}
+	return api.Node{}
+}
+
 // Find returns the node of the host with this name and these addresses, of
 // which there may be none. It never changes a node that somebody else registered.
 func (n *Nodes) Find(ctx context.Context, name string, addresses []netip.Addr) (node api.Node, err error) {

@@ -17,7 +17,7 @@ import (
 	"github.com/berth/berth/internal/platform/reconcile"
 )
 
-// DefaultPoll is the time between passes while there is no event stream.
+// DefaultPoll is the longest time between two passes.
 const DefaultPoll = 5 * time.Second
 
 // Config says what an Adapter follows.
@@ -40,6 +40,8 @@ type Adapter struct {
 	allocations map[string]*allocation
 	jobs        map[jobKey]*job
 	logged      *reconcile.Problems[jobKey]
+	// unreserved says, by job, which numbers the last pass could not reserve.
+	unreserved map[jobKey][]string
 	// followsChecks is set if the last pass met a check, whose result may change with no event.
 	followsChecks bool
 }
@@ -53,8 +55,8 @@ func New(cfg Config) *Adapter {
 // Run follows Nomad until ctx ends, and leaves the claims as they are. It fails
 // only if Berth refuses its token from the start.
 func (a *Adapter) Run(ctx context.Context) error {
-	name := strings.TrimSuffix("nomad."+a.Cluster+"."+a.Nomad.region, ".")
-	return reconcile.Loop{System: "Nomad", Name: name, Berth: a.Berth, Poll: a.Poll, Pass: a.Sync, Hurry: a.nextCheck, Events: a.Nomad.events, Log: a.Log}.Run(ctx)
+	name := adapterName(a.Cluster, a.Nomad.region)
+	return reconcile.Loop{System: "Nomad", Name: name, Berth: a.Berth, Poll: a.Poll, Vouches: true, Pass: a.Sync, Hurry: a.nextCheck, Events: a.Nomad.events, Log: a.Log}.Run(ctx)
 }
 
 func (a *Adapter) nextCheck() time.Duration {
@@ -76,7 +78,7 @@ func (a *Adapter) Sync(ctx context.Context) (settled bool, err error) {
 	for job, text := range p.problems.NewSince(a.logged) {
 		a.Log.Warn("a job needs attention", "job", job.id, "namespace", job.namespace, "problem", text)
 	}
-	a.logged, err = p.problems, cmp.Or(err, p.behind)
+	a.logged, err = p.problems, cmp.Or(err, p.behind, p.checkAgents())
 	return err == nil && p.problems.Settled(), err
 }
 

@@ -34,6 +34,9 @@ func agreedRanges() map[string]string {
 		"ranges of Berth's": base + `
   - {name: default, ports: 8000-8999}
   - {name: sidecar, ports: 21000-21255}`,
+		"Nomad's dynamic ports": `
+  - {name: game, ports: 7000-7099}
+  - {name: nomad, ports: 20000-50000, managedBy: nomad}`,
 		"ranges of Nomad's": base + `
   - {name: default, ports: 25100-25199, managedBy: nomad, network: 10.3.0.0/24}
   - {name: sidecar, ports: 25200-25299, managedBy: nomad}`,
@@ -93,7 +96,7 @@ func (c *comparison) compare(manifestText, jobJSON []byte) error {
 	j, err := ParseJob(jobJSON, "")
 	must(c.t, err)
 	rewritten, err := c.Rewrite(c.t.Context(), j)
-	for _, r := range rewritten.reserved {
+	for _, r := range rewritten.made {
 		must(c.t, c.Berth.Unreserve(c.t.Context(), r.Name))
 	}
 	if err != nil {
@@ -123,7 +126,7 @@ func (c *comparison) compare(manifestText, jobJSON []byte) error {
 func (c *comparison) compareGroup(w plan.Workload, a *allocation) error {
 	node := api.Node{Name: "n1", Address: netip.MustParseAddr("10.0.0.1"), Status: api.NodeStatus{AgentStatus: api.AgentStatus{Firewall: true}}}
 	claimer := newClaimer(a, node, api.Labels{})
-	claimer.addGroupPorts(c.Ranges)
+	claimer.addGroupPorts(c.Ranges, nil)
 	if len(claimer.ports) != len(a.AllocatedResources.Shared.Ports) {
 		return fmt.Errorf("only %d of the ports %v are claimed", len(claimer.ports), a.AllocatedResources.Shared.Ports)
 	}

@@ -122,8 +122,8 @@ func (c *Cluster) job(ctx context.Context, region string, key jobKey) (*job, err
 }
 
 type nodeStub struct {
-	ID, Name, Address, Status string
-	NodeResources             resources
+	ID, Name, Address, Status, SchedulingEligibility string
+	NodeResources                                    resources
 }
 
 func (c *Cluster) nodes(ctx context.Context) (all []nodeStub, err error) {

@@ -106,7 +106,7 @@ func (c *claimer) problemLabel() string {
 
 // claims returns the allocation's claims. Have are those that it has now.
 func (c *claimer) claims(ranges []api.Range, have map[string]api.Claim) []wantedClaim {
-	c.addGroupPorts(ranges)
+	c.addGroupPorts(ranges, have)
 	c.addTaskPorts()
 	services := c.groupServices()
 	offers, unpublished := c.assignPorts(services)
@@ -175,7 +175,7 @@ func (c *claimer) assignPorts(services []groupService) (offers []offer, unpublis
 	return offers, unpublished
 }
 
-func (c *claimer) addGroupPorts(ranges []api.Range) {
+func (c *claimer) addGroupPorts(ranges []api.Range, have map[string]api.Claim) {
 	plan := c.Job.planGroup(c.group, ranges)
 	for _, err := range plan.Errors() {
 		c.addProblem("%v", err)
@@ -191,12 +191,23 @@ func (c *claimer) addGroupPorts(ranges []api.Range) {
 		i := slices.IndexFunc(c.AllocatedResources.Shared.Ports, func(m nomadapi.PortMapping) bool { return m.Label == label })
 		switch {
 		case i < 0 || nomad.IsSpare(p.Have.Label):
-		case p.Err != nil && p.HasOptions:
+		case p.Err != nil && p.HasOptions && !isOpenIn(have, p.Have.Label, c.AllocatedResources.Shared.Ports[i].Value):
 			c.addRefusedPort(p.Have.Label, c.AllocatedResources.Shared.Ports[i], ranges)
 		default:
 			c.addPort(p, c.AllocatedResources.Shared.Ports[i])
 		}
 	}
+}
+
+// isOpenIn reports whether a port is claimed in a range already. It stays so when
+// that range gets another name than the one that its job asks for.
+func isOpenIn(claims map[string]api.Claim, label string, number int) bool {
+	for _, c := range claims {
+		if p, ok := c.Port(nomad.PortName(label)); ok && c.Observed() && int(p.HostPort) == number && p.Range != "" {
+			return true
+		}
+	}
+	return false
 }
 
 // addRefusedPort adds one that could not have the range that it asks for. It

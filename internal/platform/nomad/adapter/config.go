@@ -10,6 +10,7 @@ import (
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/platform/nomad"
+	"github.com/berth/berth/internal/ports"
 )
 
 // fewDynamicPorts is the least that is thought enough for a client.
@@ -24,6 +25,8 @@ type ClientConfig struct {
 	addressed []api.Range
 	// others are the ranges whose numbers Nomad does not pick.
 	others []api.Range
+	// guards are those that guard the dynamic ports on the main address.
+	guards ports.Ranges
 	// missingRange is the range that would guard the dynamic ports, as berth.yaml has it, if none does.
 	missingRange string
 }
@@ -50,17 +53,15 @@ func NewClientConfig(ranges []api.Range) (ClientConfig, error) {
 			plain = append(plain, r)
 		}
 	}
-	c.Dynamic = enclosing
+	c.Dynamic, c.guards = enclosing, plain
 	if len(plain) == 0 {
 		c.Dynamic = longestFreeRun(free, enclosing)
 	}
 	if c.Dynamic.First == 0 {
 		return c, fmt.Errorf("the ranges leave no number above 1023 for Nomad's dynamic ports; narrow one")
 	}
-	for _, r := range plain {
-		if !r.Ports.Covers(enclosing) {
-			c.warnf("range %q (%s) has no network, and Nomad picks from all of %s, so not every dynamic port will lie in it", r.Name, r.Ports, enclosing)
-		}
+	if open := c.guards.Outside(api.Spans{enclosing}); len(plain) > 0 && len(open) > 0 {
+		c.warnf("Nomad picks from all of %s, and on the nodes' main address %s are in no range, so such a port is open to anyone", enclosing, open)
 	}
 	if len(plain) == 0 && c.Dynamic.Size() < fewDynamicPorts {
 		c.warnf("the ranges leave Nomad only %d dynamic ports in a row", c.Dynamic.Size())
@@ -77,7 +78,7 @@ func (c *ClientConfig) suggestFailClosed() {
 		c.warnf("Nomad's dynamic ports (%s) are not guarded on the nodes' main address, so a job that goes round Berth is open to anyone there; close them in the host's or the cloud's firewall", c.Dynamic)
 		return
 	}
-	c.missingRange = fmt.Sprintf("{name: nomad, ports: %s, allow: [10.0.0.0/8], managedBy: nomad, open: claimed}", c.Dynamic)
+	c.missingRange = fmt.Sprintf("{name: nomad, ports: %s, allow: [10.0.0.0/8], managedBy: nomad}", c.Dynamic)
 	c.warnf("Nomad's dynamic ports are in no range, so a job that goes round Berth, or comes while sync is down, is open to anyone; to fail closed, add this range, with your nodes' network in allow: %s", c.missingRange)
 }
 
@@ -155,6 +156,9 @@ func (c *ClientConfig) checkAllocation(a allocationStub) {
 			if i := slices.IndexFunc(c.others, func(r api.Range) bool { return r.Ports.Contains(api.HostPort(p.Value)) }); i >= 0 {
 				c.warnf("allocation %.8s (%s) has dynamic port %d in range %q, so the firewall limits it to %s; restart the client with this configuration, then: nomad alloc stop %.8s",
 					a.ID, a.Name, p.Value, c.others[i].Name, c.others[i].Audience(), a.ID)
+			} else if _, guarded := c.guards.Holding(api.HostPort(p.Value)); !guarded && len(c.guards) > 0 && !c.Dynamic.Contains(api.HostPort(p.Value)) {
+				c.warnf("allocation %.8s (%s) has dynamic port %d in no range, so it is open to anyone; widen range %q, or restart the client with this configuration, then: nomad alloc stop %.8s",
+					a.ID, a.Name, p.Value, c.guards[0].Name, a.ID)
 			}
 		}
 	}

@@ -22,6 +22,10 @@ type job struct {
 	// ParentID is set on a launch of a periodic or parameterized job.
 	ParentID       string
 	JobModifyIndex uint64
+	Stop           bool
+	NodePool       string
+	Datacenters    []string
+	Constraints    []nomad.Constraint
 	Meta           map[string]string
 	Update         update
 	TaskGroups     []group
@@ -33,19 +37,22 @@ type update struct {
 }
 
 type group struct {
-	Name     string
-	Count    *int
-	Meta     map[string]string
-	Update   update
-	Networks []network
-	Services []service
-	Tasks    []task
+	Name        string
+	Count       *int
+	Meta        map[string]string
+	Update      update
+	Networks    []network
+	Services    []service
+	Tasks       []task
+	Constraints []nomad.Constraint
 }
 
 type task struct {
-	Name     string
-	Meta     map[string]string
-	Services []service
+	Name        string
+	Meta        map[string]string
+	Services    []service
+	Resources   resources
+	Constraints []nomad.Constraint
 }
 
 type resources struct{ Networks []network }
@@ -62,7 +69,10 @@ type service struct {
 	Address, AddressMode      string
 	Checks                    []struct{}
 	Tags, CanaryTags          []string
-	Connect                   struct{ SidecarService *struct{ Port string } }
+	Connect                   struct {
+		SidecarService *struct{ Port string }
+		Gateway        *struct{}
+	}
 }
 
 // jobKey identifies a job as its author submits it.
@@ -86,22 +96,15 @@ func (j *job) scope(g group) nomad.Scope { return j.rulesInput().Scope(g.rulesIn
 
 // rulesInput returns the job, without its groups, as the rules take it.
 func (j *job) rulesInput() nomad.Job {
-	return nomad.Job{ID: j.ID, Name: j.Name, Namespace: j.Namespace, Meta: settings(j.Meta)}
+	return nomad.Job{ID: j.ID, Name: j.Name, Namespace: j.Namespace, Meta: settings(j.Meta), NodePool: j.NodePool, Datacenters: j.Datacenters, Constraints: j.Constraints}
 }
 
 // rulesInput returns the part of the group that a rewrite can change, as the
 // rules take it. Nomad allows a group one network.
 func (g group) rulesInput() nomad.Group {
-	in := nomad.Group{Name: g.Name, Meta: settings(g.Meta), TaskMeta: map[string][]nomad.Setting{}}
+	in := nomad.Group{Name: g.Name, Meta: settings(g.Meta), TaskMeta: map[string][]nomad.Setting{}, Constraints: slices.Clone(g.Constraints)}
 	if len(g.Networks) > 0 {
-		n := g.Networks[0]
-		in.Mode = n.Mode
-		for i, p := range n.ports() {
-			if i >= len(n.ReservedPorts) {
-				p.Value = 0
-			}
-			in.Ports = append(in.Ports, nomad.Port{Label: p.Label, Static: p.Value, To: p.To, HostNetwork: p.HostNetwork, IgnoreCollision: p.IgnoreCollision})
-		}
+		in.Mode, in.Ports = g.Networks[0].Mode, g.Networks[0].rulesInput()
 	}
 	for _, s := range g.Services {
 		service := nomad.Service{Name: s.Name}
@@ -111,9 +114,19 @@ func (g group) rulesInput() nomad.Group {
 		in.Services = append(in.Services, service)
 	}
 	for _, t := range g.Tasks {
-		in.TaskMeta[t.Name] = settings(t.Meta)
+		in.TaskMeta[t.Name], in.Constraints = settings(t.Meta), append(in.Constraints, t.Constraints...)
 	}
 	return in
+}
+
+func (n network) rulesInput() (all []nomad.Port) {
+	for i, p := range n.ports() {
+		if i >= len(n.ReservedPorts) {
+			p.Value = 0
+		}
+		all = append(all, nomad.Port{Label: p.Label, Static: p.Value, To: p.To, HostNetwork: p.HostNetwork, IgnoreCollision: p.IgnoreCollision})
+	}
+	return all
 }
 
 func settings(meta map[string]string) []nomad.Setting {

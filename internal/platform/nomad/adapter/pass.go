@@ -109,7 +109,9 @@ func (p *pass) keepClaims(ctx context.Context) error {
 		}
 		labels := a.Job.key().labels(p.Cluster)
 		labels[regionLabel], labels[allocationLabel] = p.mark[regionLabel], a.ID
-		claimers = append(claimers, newClaimer(a, node, labels))
+		c := newClaimer(a, node, labels)
+		c.problems = slices.Clone(p.unreserved[a.Job.key()])
+		claimers = append(claimers, c)
 	}
 	// A new allocation's ports are guarded before any catalog is waited for.
 	// One that is told to stop is withdrawn last, so that a promoted canary has its router by then.
@@ -138,6 +140,21 @@ func (p *pass) keepClaims(ctx context.Context) error {
 	}
 	p.checkTwins(claimers)
 	return p.nodes.Report(ctx, api.ManagedByNomad)
+}
+
+// checkAgents finds a client on which Nomad may place work whose ports would stay closed.
+func (p *pass) checkAgents() error {
+	for _, id := range slices.Sorted(maps.Keys(p.clients)) {
+		client := p.clients[id]
+		if client.Status != nomadapi.NodeStatusReady || client.SchedulingEligibility != nomadapi.NodeSchedulingEligible {
+			continue
+		}
+		node := p.nodes.WithAgent(client.Name, client.addresses())
+		if s := node.Status; s.Firewall && (s.Silent || s.Stopped || s.Problem != "") {
+			return fmt.Errorf("the agent of node %s is down or failing, and opens no port; start it, or keep new work away: nomad node eligibility -disable %.8s", node.Name, id)
+		}
+	}
+	return nil
 }
 
 // awaitsRanges reports whether the servers may lack a range that an allocation's ports are

@@ -24,8 +24,8 @@ import (
 // ProxyConfig says what a Proxy stands between.
 type ProxyConfig struct {
 	Berth *client.Client
-	// Nomad gives the address and the TLS settings. Its token, region and
-	// namespace are not used: each request has the caller's.
+	// Nomad gives the address and the TLS settings. Its token and namespace are not
+	// used: each request has the caller's. Its region tells which sync follows a job that names none.
 	Nomad   *nomadapi.Config
 	Cluster string
 	Log     *slog.Logger
@@ -74,7 +74,7 @@ func (p *Proxy) Serve(ctx context.Context, listener net.Listener, ready func()) 
 		return err
 	}
 	if _, err := p.ranges(starting); err != nil {
-		p.Log.Warn("Berth does not answer; until it does, jobs that ask for a range are refused", "error", err)
+		p.Log.Warn("Berth does not answer; until it does, jobs with ports are refused", "error", err)
 	}
 	server := &http.Server{Handler: p, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute, ErrorLog: slog.NewLogLogger(p.Log.Handler(), slog.LevelDebug)}
 	failed := make(chan error, 1)

@@ -5,16 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"math"
 	"net/http"
-	"slices"
 	"strings"
 
 	nomadapi "github.com/hashicorp/nomad/api"
 
 	"github.com/berth/berth/api"
-	"github.com/berth/berth/internal/platform/nomad"
 )
 
 // action is what a request asks Nomad to do with its job.
@@ -23,6 +19,7 @@ type action int
 const (
 	other action = iota // the request carries no job
 	register
+	revert
 	planJob
 	validate
 )
@@ -73,132 +70,114 @@ func (s *submission) read() error {
 	_ = exactDecoder(s.body).Decode(&document) // Nomad refuses what is not JSON, in its own words
 	fields := asObject(document.get("Job"))
 	s.job, s.action = &Job{request: document}, actionOf(s.request.URL.Path, fields.text("ID"))
+	namespace := s.request.URL.Query().Get("namespace")
 	if s.action == other {
+		if s.request.URL.Path == jobPrefix+document.text("JobID")+revertSuffix {
+			s.action, s.job.view.Namespace = revert, cmp.Or(namespace, document.text("Namespace"))
+		}
 		return nil
 	}
 	err := s.job.refresh(nomadapi.DefaultNamespace)
-	s.job.view.Namespace = cmp.Or(s.request.URL.Query().Get("namespace"), document.text("Namespace"), s.job.view.Namespace)
+	s.job.view.Namespace = cmp.Or(namespace, document.text("Namespace"), s.job.view.Namespace)
 	return err
 }
 
 func (s *submission) handle() *reply {
 	err := s.read()
-	if s.action == other {
+	switch s.action {
+	case other:
 		return s.send(s.body)
+	case revert:
+		if answer := s.readVersion(); answer != nil {
+			return answer
+		}
 	}
-	if err == nil {
-		err = s.preview()
+	if err == nil && s.job.view.concernsBerth() {
+		err = s.rewrite()
 	}
 	if err != nil {
 		return s.refuse(err)
 	}
-	if s.action == register && len(s.report.previewed) > 0 {
-		if refusal := s.tryRegister(); refusal != nil {
-			return refusal
-		}
-		if err := s.reserve(); err != nil {
-			return s.refuse(err)
-		}
-	}
-	body := s.body
-	if len(s.report.Changes) > 0 {
-		if body, err = s.job.request.encode(); err != nil {
-			return s.refuse(err)
-		}
-	}
-	answer := s.send(body)
-	if s.action == register {
-		s.settle(answer)
-	}
+	answer := s.submit()
+	s.settle(answer)
 	if answer.status == http.StatusOK && len(s.report.Warnings) > 0 {
 		answer.addWarnings(s.report.Warnings)
 	}
 	return answer
 }
 
-// preview rewrites the job and reserves nothing. For a job that has its
-// reservations already, that is the whole rewrite.
-func (s *submission) preview() (err error) {
-	s.rewriter = Rewriter{Berth: s.Berth, Cluster: s.Cluster, DryRun: true}
-	if !s.job.view.hasPorts() {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(s.request.Context(), berthTimeout)
-	defer cancel()
-	var outage error
-	s.rewriter.Ranges, outage = s.ranges(ctx)
-	if outage != nil {
-		if port := s.job.view.portThatAsksForRange(s.rewriter.Ranges); port != "" {
-			return unreachable{fmt.Errorf("%s needs Berth, which the proxy cannot use now; try again once this is mended: %w", port, outage)}
-		}
-	}
-	s.report, err = s.rewriter.Rewrite(ctx, s.job)
-	if outage != nil {
-		s.report.Warnings = append(s.report.Warnings, fmt.Sprintf("the proxy cannot use Berth now, so this job's ports may not be opened or published yet: %v", outage))
-	}
-	return err
-}
+// stores reports whether Nomad is to run the job, and not only to look at it.
+func (s *submission) stores() bool { return s.action == register || s.action == revert }
 
-// reserve rewrites the caller's job once more, this time for good.
-func (s *submission) reserve() error {
+// rewrite checks that the job could be reached, and gives it its ports.
+func (s *submission) rewrite() error {
 	// The caller's leaving must not cut a reservation off between its making and its record in the report.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.request.Context()), berthTimeout)
 	defer cancel()
-	err := s.read()
-	if err == nil {
-		s.rewriter.DryRun = false
-		s.report, err = s.rewriter.Rewrite(ctx, s.job)
+	s.job.view.Region = cmp.Or(s.request.URL.Query().Get("region"), s.job.view.Region)
+	gate := Gate{Berth: s.Berth, Cluster: s.Cluster, Region: s.Nomad.Region}
+	trouble := make(chan error, 1)
+	go func() { trouble <- gate.trouble(ctx, &s.job.view) }()
+	ranges, outage := s.ranges(ctx)
+	cause := cmp.Or(<-trouble, outage)
+	if ranges == nil {
+		return unreachable{fmt.Errorf("the proxy has not yet had Berth's ranges, so it cannot tell whether this job could be reached; try again once this is mended: %w", cause)}
 	}
+	warnings, err := gate.judge(ctx, &s.job.view, ranges, cause)
+	if err != nil {
+		return err
+	}
+	// The gate may have used up the time.
+	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), berthTimeout)
+	defer cancel()
+	s.rewriter = Rewriter{Berth: s.Berth, Ranges: ranges, Cluster: s.Cluster, DryRun: !s.stores(), Submits: true, authorize: func() error {
+		if answer := s.checkRights(); answer != nil {
+			return turnedAway{answer}
+		}
+		return nil
+	}}
+	s.report, err = s.rewriter.Rewrite(ctx, s.job)
+	s.report.Warnings = append(s.report.Warnings, warnings...)
 	return err
 }
 
-// tryRegister has Nomad check the caller's rights and the job without storing
-// it, by asking for a modify index that no job has. Unlike a plan, that needs
-// exactly the rights of the real request. It returns nil if only the index is wrong.
-func (s *submission) tryRegister() *reply {
-	trial := maps.Clone(s.job.request)
-	maps.DeleteFunc(trial, func(key string, _ any) bool {
-		return strings.EqualFold(key, "EnforceIndex") || strings.EqualFold(key, "JobModifyIndex")
-	})
-	trial["EnforceIndex"], trial["JobModifyIndex"] = true, int64(math.MaxInt64)
-	body, err := trial.encode()
-	if err != nil {
-		return textReply(http.StatusBadRequest, err.Error())
+// submit sends Nomad the caller's request, with the rewritten job if that differs.
+func (s *submission) submit() *reply {
+	if len(s.report.Changes) == 0 {
+		return s.send(s.body)
 	}
-	answer := s.send(body)
-	if strings.Contains(answer.body.String(), fmt.Sprintf("%s %d", nomadapi.RegisterEnforceIndexErrPrefix, math.MaxInt64)) {
-		return nil
+	body, err := s.job.request.encode()
+	switch {
+	case err != nil:
+		return textReply(http.StatusBadRequest, "berth: "+err.Error())
+	case s.action == revert: // Nomad would run the version as it has stored it
+		return s.ask(http.MethodPut, registerPath, body)
 	}
-	return answer
+	return s.send(body)
 }
 
-// settle brings the reservations in line with Nomad's answer. If that is lost,
-// they count as submitted, so that sync frees them unless Nomad has the job.
+// settle takes the reservations back if Nomad has refused the job. If its answer
+// is lost they stay, and sync frees them unless Nomad has the job.
 func (s *submission) settle(answer *reply) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.request.Context()), berthTimeout)
-	defer cancel()
-	log := s.Log.With("job", s.job.ID(), "namespace", s.job.view.Namespace)
-	finish := s.rewriter.Undo
-	if answer.status == http.StatusOK || isGatewayError(answer.status) {
-		finish = s.rewriter.Submitted
-	}
-	if err := finish(ctx, s.report); err != nil {
-		log.Warn("the job's reservations are not up to date", "error", err)
-	}
-	if answer.status == http.StatusOK && len(s.report.Changes) > 0 {
-		log.Info("rewrote a job", "changes", strings.Join(s.report.Changes, "; "))
+	switch {
+	case answer.status == http.StatusOK && s.stores() && len(s.report.Changes) > 0:
+		s.Log.Info("rewrote a job", "job", s.job.ID(), "namespace", s.job.view.Namespace, "changes", strings.Join(s.report.Changes, "; "))
+	case answer.status != http.StatusOK && !isGatewayError(answer.status):
+		if err := s.rewriter.Undo(s.request.Context(), s.report); err != nil {
+			s.Log.Warn("the job's reservations are not up to date", "job", s.job.ID(), "namespace", s.job.view.Namespace, "error", err)
+		}
 	}
 }
-
-// unreachable is a refusal for no fault of the job.
-type unreachable struct{ error }
 
 // refuse tells the caller why Berth cannot honour the job. That names ranges
 // and other jobs, so a caller whom Nomad would turn away gets Nomad's answer.
 func (s *submission) refuse(cause error) *reply {
+	if away, ok := errors.AsType[turnedAway](cause); ok {
+		return away.reply
+	}
 	var answer *reply
-	if s.action == register {
-		answer = s.tryRegister()
+	if s.stores() {
+		answer = s.checkRights()
 	} else {
 		answer = s.send(s.body)
 	}
@@ -216,25 +195,4 @@ func (s *submission) refuse(cause error) *reply {
 		return textReply(http.StatusServiceUnavailable, message)
 	}
 	return textReply(http.StatusBadRequest, message)
-}
-
-// hasPorts reports whether the job has anything that a rewrite could change or refuse.
-func (j *job) hasPorts() bool {
-	return slices.ContainsFunc(j.TaskGroups, func(g group) bool {
-		plan := j.planGroup(g, nil)
-		return len(plan.Ports())+len(plan.Refusals)+len(plan.Warnings) > 0
-	})
-}
-
-// portThatAsksForRange names a port that is wrong without Berth's work, or returns "".
-func (j *job) portThatAsksForRange(ranges []api.Range) string {
-	for _, g := range j.TaskGroups {
-		for _, p := range j.planGroup(g, ranges).Ports() {
-			byHostNetwork := p.Method == nomad.ByForwarding && p.Have.HostNetwork == p.Range.Name && p.Range.Name != api.DefaultRange
-			if p.NeedsRange() || byHostNetwork {
-				return fmt.Sprintf("group %q: port %q", g.Name, p.Have.Label)
-			}
-		}
-	}
-	return ""
 }

@@ -2,6 +2,7 @@ package adapter
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 
@@ -75,13 +77,27 @@ func (r *reply) addWarnings(warnings []string) {
 	}
 }
 
-// send gives Nomad the caller's request with another body. It waits for the
-// answer even if the caller leaves, since the reservations depend on it.
-func (s *submission) send(body []byte) *reply {
+// send gives Nomad the caller's request with another body.
+func (s *submission) send(body []byte) *reply { return s.call(s.request.Method, *s.request.URL, body) }
+
+// ask makes another request in the caller's name, in the job's namespace and region.
+func (s *submission) ask(method, path string, body []byte) *reply {
+	query := url.Values{}
+	for key, value := range map[string]string{"namespace": s.job.view.Namespace, "region": cmp.Or(s.request.URL.Query().Get("region"), s.job.view.Region)} {
+		if value != "" {
+			query.Set(key, value)
+		}
+	}
+	return s.call(method, url.URL{Path: path, RawQuery: query.Encode()}, body)
+}
+
+// call waits for Nomad's answer even if the caller leaves, since the reservations depend on it.
+func (s *submission) call(method string, target url.URL, body []byte) *reply {
 	// A context without the server's values also keeps the relay from aborting the handler when a reply breaks off.
 	ctx, cancel := context.WithTimeout(context.Background(), jobTimeout)
 	defer cancel()
 	request := s.request.Clone(ctx)
+	request.Method, request.URL = method, &target
 	request.Body, request.ContentLength, request.TransferEncoding = io.NopCloser(bytes.NewReader(body)), int64(len(body)), nil
 	request.Header.Del("Accept-Encoding")
 	request.Header.Del("Expect")

@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -63,4 +64,23 @@ func TestAHealthChecksPortIsNamedAsInNomad(t *testing.T) {
 	}
 	f.place(jobText("j", ports, service, meta("admin", "range=game")), "http:23000:0", "admin:23001:0")
 	f.expectLog("put both in ranges that Berth allocates, or neither")
+}
+
+func TestAPortKeepsItsClaimWhenItsRangeIsRenamed(t *testing.T) {
+	f := start(t)
+	f.addAgent()
+	rename := func(name string) {
+		ranges := rangesOf(t, fmt.Sprintf(" [{name: %s, ports: 22000-24000, allow: [any], managedBy: nomad, open: claimed}]", name))
+		_, err := f.berth.Client.Apply(t.Context(), api.Apply{Ranges: ranges, Prune: true})
+		must(t, err)
+	}
+	rename("old")
+	f.place(jobText("j", bridge("", `{"Label":"http"}`), meta("http", "range=old,allow=10.1.0.0/24")), "http:23000:0")
+	before := f.claims()[0]
+	rename("new")
+	must(t, f.change(func() {}))
+	f.expect(1, "j-g/http=10.0.0.1:23000")
+	if now := f.claims()[0]; now.UID != before.UID || now.Ports[0].Range != "new" || !strings.Contains(now.Labels[nomad.ProblemLabel], `no range "old"`) {
+		t.Errorf("got %+v, after %+v", now, before)
+	}
 }

@@ -20,16 +20,18 @@ type Rewriter struct {
 	Cluster string
 	// DryRun reserves nothing. A port that has no reservation yet gets the number that is free now.
 	DryRun bool
+	// Submits says that the job goes to Nomad at once, so that sync may free its numbers if it never arrives.
+	Submits bool
+
+	// authorize, if set, is asked before anything is reserved.
+	authorize func() error
 }
 
 // Report says what a rewrite did, in sentences for the job's author.
 type Report struct {
 	Changes, Warnings []string
-	// reserved are to be marked once the job is submitted. Of those, the rewrite
-	// has made some, and taken that mark from others.
-	reserved, made, unmarked []api.Reservation
-	// previewed are the numbers that a dry run would have had to reserve.
-	previewed []api.Span
+	// made are the new reservations, and changed those that were repeated, as they were before.
+	made, changed []api.Reservation
 }
 
 // Rewrite changes the job in place. A job that cannot have what it asks for is
@@ -142,7 +144,7 @@ func (e editor) checkCopies(j *job, plan *nomad.GroupPlan) {
 		if canaries > 0 {
 			need = fmt.Sprintf("count = %d and canary = %d need", count, canaries)
 		}
-		e.warnf("port %q is static %d, which allows one copy per node: %s %d nodes. A dynamic port in a range with an address of its own has no such limit",
+		e.warnf("port %q is static %d, which allows one copy per node: %s %d nodes. A dynamic port in a range with managedBy: nomad has no such limit",
 			p.Want.Label, p.Want.Static, need, count+canaries)
 		return
 	}

@@ -39,8 +39,10 @@ func rangesOf(t testing.TB, items string) []api.Range {
 }
 
 func newRewriter(t *testing.T, server *servertest.Server, ranges string) Rewriter {
-	r := Rewriter{Berth: server.Client, Ranges: rangesOf(t, ranges), Cluster: DefaultCluster}
-	_, err := server.Client.Apply(t.Context(), api.Apply{Ranges: r.Ranges})
+	file, err := config.Parse("berth.yaml", []byte("ranges:"+ranges))
+	must(t, err)
+	r := Rewriter{Berth: server.Client, Ranges: file.Ranges, Cluster: DefaultCluster}
+	_, err = server.Client.Apply(t.Context(), api.Apply{Ranges: r.Ranges, Sources: file.Sources})
 	must(t, err)
 	return r
 }

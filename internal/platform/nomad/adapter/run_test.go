@@ -54,5 +54,7 @@ func TestTheServersKnowWhetherSyncIsInStep(t *testing.T) {
 
 	stop()
 	must(t, <-ended)
-	says("has been silent")
+	if listed, err := berth.Client.Adapters(t.Context()); err != nil || listed[0].Problem != "it has stopped" {
+		t.Errorf("after a stop, the servers have %+v, %v", listed, err)
+	}
 }

@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -37,6 +38,7 @@ type fixture struct {
 	// jobs are by region.
 	jobs         map[string][]job
 	down, hidden bool
+	eligibility  string
 }
 
 func start(t *testing.T) *fixture {
@@ -69,7 +71,7 @@ func (f *fixture) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case kind == "regions":
 		reply(slices.Sorted(maps.Keys(f.jobs)))
 	case kind == "nodes":
-		reply([]nodeStub{{ID: "id1", Name: "n1", Address: "10.0.0.1"}})
+		reply([]nodeStub{{ID: "id1", Name: "n1", Address: "10.0.0.1", Status: "ready", SchedulingEligibility: cmp.Or(f.eligibility, "eligible")}})
 	case f.hidden:
 		reply([]job{})
 	case kind == "allocations":

@@ -43,8 +43,9 @@ func ReadHCL(name string, text []byte, vars *Variables) ([]model.Workload, error
 func hclJob(b block) nomad.Job {
 	j := nomad.Job{ID: cmp.Or(b.optionalText("id"), b.label), Namespace: b.optionalText("namespace"), Meta: hclMeta(b)}
 	j.Name = cmp.Or(b.optionalText("name"), b.label)
+	j.NodePool, j.Datacenters, j.Constraints = b.optionalText("node_pool"), b.optionalTexts("datacenters"), hclConstraints(b)
 	for _, n := range b.blocks("group") {
-		g := nomad.Group{Name: n.label, Source: n.source, Meta: hclMeta(n)}
+		g := nomad.Group{Name: n.label, Source: n.source, Meta: hclMeta(n), Constraints: hclConstraints(n, "task")}
 		addHCL(&g, n, n, "")
 		for _, task := range n.blocksWith("task", "service", "network") {
 			addHCL(&g, task.first("resources"), task, task.label)
@@ -59,6 +60,36 @@ func hclJob(b block) nomad.Job {
 		j.Groups = append(j.Groups, g)
 	}
 	return j
+}
+
+// hclConstraints returns those of a block, and of the blocks of some kinds within it.
+func hclConstraints(b block, within ...string) (all []nomad.Constraint) {
+	// Only a warning depends on them, so what does not evaluate is no mistake.
+	defer func(earlier error) { b.e.err = earlier }(b.e.err)
+	for _, c := range b.blocks("constraint") {
+		operator := "="
+		if c.body.Attributes["operator"] != nil {
+			operator = c.optionalText("operator")
+		}
+		all = append(all, nomad.Constraint{LTarget: c.optionalText("attribute"), Operand: operator, RTarget: c.optionalText("value")})
+	}
+	for _, kind := range within {
+		for _, inner := range b.blocksWith(kind, "constraint") {
+			all = append(all, hclConstraints(inner)...)
+		}
+	}
+	return all
+}
+
+func (b block) optionalTexts(name string) (all []string) {
+	if list := b.value(name, cty.List(cty.String), false); !list.IsNull() {
+		for _, item := range list.Elements() {
+			if !item.IsNull() {
+				all = append(all, item.AsString())
+			}
+		}
+	}
+	return all
 }
 
 // hclTaskMeta returns the meta of a group's tasks, if the file has keys of Berth's at all.
@@ -138,14 +169,7 @@ func (b block) ref(name string) nomad.PortRef {
 }
 
 func hclService(b block, task string) nomad.Service {
-	s := nomad.Service{Name: b.optionalText("name"), Source: b.source, Task: task, Port: b.ref("port")}
-	if tags := b.value("tags", cty.List(cty.String), false); !tags.IsNull() {
-		for _, tag := range tags.Elements() {
-			if !tag.IsNull() {
-				s.Tags = append(s.Tags, tag.AsString())
-			}
-		}
-	}
+	s := nomad.Service{Name: b.optionalText("name"), Source: b.source, Task: task, Port: b.ref("port"), Tags: b.optionalTexts("tags")}
 	for _, c := range b.blocks("check") {
 		s.Checks = append(s.Checks, nomad.Check{
 			Type:     strings.ToLower(c.optionalText("type")),

@@ -38,10 +38,16 @@ func ReadJSON(doc yamldoc.Node) []model.Workload {
 	}
 	j := nomad.Job{ID: doc.Get("ID").Text(), Name: doc.Get("Name").Text(), Namespace: doc.Get("Namespace").Text(), Meta: jsonMeta(doc)}
 	j.ID, j.Name = cmp.Or(j.ID, j.Name), cmp.Or(j.Name, j.ID)
+	j.NodePool, j.Constraints = doc.Get("NodePool").Text(), jsonConstraints(doc)
+	for _, name := range doc.Get("Datacenters").Items() {
+		j.Datacenters = append(j.Datacenters, name.Text())
+	}
 	for _, n := range doc.Get("TaskGroups").Items() {
 		g := nomad.Group{Name: n.Get("Name").Text(), Source: n.Get("Name").Source(), Meta: jsonMeta(n), TaskMeta: map[string][]nomad.Setting{}}
 		addJSON(&g, n.Get("Networks"), n.Get("Services"), "")
+		g.Constraints = jsonConstraints(n)
 		for _, task := range n.Get("Tasks").Items() {
+			g.Constraints = append(g.Constraints, jsonConstraints(task)...)
 			addJSON(&g, task.Get("Resources", "Networks"), task.Get("Services"), task.Get("Name").Text())
 			g.TaskMeta[task.Get("Name").Text()] = jsonMeta(task)
 		}
@@ -50,6 +56,13 @@ func ReadJSON(doc yamldoc.Node) []model.Workload {
 	workloads, err := j.Workloads()
 	doc.Abort(err)
 	return workloads
+}
+
+func jsonConstraints(n yamldoc.Node) (all []nomad.Constraint) {
+	for _, c := range n.Get("Constraints").Items() {
+		all = append(all, nomad.Constraint{LTarget: c.Get("LTarget").Text(), Operand: c.Get("Operand").Text(), RTarget: c.Get("RTarget").Text()})
+	}
+	return all
 }
 
 func jsonMeta(n yamldoc.Node) []nomad.Setting {
