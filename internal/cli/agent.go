@@ -17,14 +17,14 @@ import (
 
 func agentCommand() *cobra.Command {
 	var cfg agent.Config
-	var relayListen, metricsListen string
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Keep this node's firewall and forwarding",
 		Long: `The agent registers this node, opens each claimed port to the sources of its
 range, and forwards the ports of claims that have a target address. It reports
 other programs' ports, and frees the claims of processes that are gone. Its
-relay spreads the xDS streams of this node's proxies over all servers.
+relay spreads the xDS streams of this node's proxies over all servers. With
+--consul, a second one does that for Consul's, at /run/berth/consul.sock.
 
 The rules stay when the agent or the servers stop. What the flags leave out of
 the node's description stays as it is registered.`,
@@ -44,8 +44,7 @@ the node's description stays as it is registered.`,
 	flags.BoolVar(&cfg.Firewall, "firewall", nft.Supported, "keep the kernel's rules; needs Linux, and root or CAP_NET_ADMIN")
 	flags.BoolVar(&cfg.GuardStrangers, "guard-strangers", false, "close every number of the ranges, even where another program, such as sshd, listens")
 	flags.StringVar(&cfg.CNIResults, "cni-results", agent.DefaultCNIResults, "`DIR` of the container runtime's CNI results; the ports of a Pod or a Nomad allocation are forwarded only while these give it its address; empty turns the check off")
-	flags.StringVar(&relayListen, "relay-listen", "", "`ADDR` of the xDS relay: unix:///PATH, a loopback HOST:PORT, or off (default xds.sock in /run/berth for root)")
-	flags.StringVar(&metricsListen, "metrics-listen", "", "`ADDRESS` on which to serve /metrics (default none)")
+	relays := addAgentRelays(flags)
 	docker := addDocker(cmd)
 	dockerToken := flags.String("docker-token-file", "", "`FILE` with a token that was made with --managed-by docker, for the claims of --docker (default the agent's own token)")
 
@@ -65,7 +64,7 @@ the node's description stays as it is registered.`,
 
 		ctx, stop := untilSignal(cmd.Context())
 		defer stop()
-		stopRelay, err := startAgentRelay(ctx, &cfg, conn, relayListen, metricsListen)
+		stopRelay, err := relays.start(ctx, &cfg, conn)
 		if err != nil {
 			return err
 		}

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	consulapi "github.com/hashicorp/consul/api"
 	nomadapi "github.com/hashicorp/nomad/api"
 	"github.com/spf13/cobra"
 
@@ -30,9 +29,7 @@ func nomadCommand() *cobra.Command {
 		Long: `These commands work with an unmodified Nomad. They reach it as its own program
 does: through NOMAD_ADDR, NOMAD_TOKEN, NOMAD_NAMESPACE, NOMAD_REGION and the TLS
 variables. Give them all one and the same adapter token of Berth's.`,
-		Example: `  berth nomad config -f berth.yaml > /etc/nomad.d/berth.hcl
-  berth nomad sync &
-  berth nomad proxy --listen 127.0.0.1:4656 &
+		Example: `  berth nomad serve --token-file nomad.token &
   NOMAD_ADDR=http://127.0.0.1:4656 nomad job run job.nomad.hcl`,
 	}
 	f := &nomadFlags{conn: addConnection(cmd)}
@@ -40,7 +37,7 @@ variables. Give them all one and the same adapter token of Berth's.`,
 	flags.StringVar(&f.address, "nomad-addr", "", "`URL` of Nomad (default $NOMAD_ADDR, else http://127.0.0.1:4646)")
 	flags.StringVar(&f.region, "region", "", "Nomad's `REGION` (default $NOMAD_REGION)")
 	flags.StringVar(&f.cluster, "cluster", nomad.DefaultCluster, "`NAME` that tells this Nomad from others in the same Berth")
-	cmd.AddCommand(f.proxyCommand(), f.rewriteCommand(), f.runCommand(), f.configCommand(), f.syncCommand())
+	cmd.AddCommand(f.serveCommand(), f.proxyCommand(), f.rewriteCommand(), f.runCommand(), f.configCommand(), f.syncCommand())
 	return cmd
 }
 
@@ -125,38 +122,6 @@ Nomad whether that would strand a live allocation, and warns if so.`,
 		call.warn(cfg.Warnings...)
 		_, err = fmt.Fprint(call.OutOrStdout(), cfg.String())
 		return err
-	})
-	return cmd
-}
-
-func (f *nomadFlags) syncCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "sync",
-		Short: "Keep the claims of Nomad's allocations",
-		Long: `Sync follows the allocations of one region, in every namespace, and keeps their
-claims, so that the firewall, Traefik, DNS and xDS serve them. It frees a job's
-reserved numbers when the job is purged. While Nomad is down, nothing is freed.`,
-		Example: "  NOMAD_ADDR=https://10.0.0.2:4646 berth nomad sync --token-file nomad.token",
-		Args:    cobra.NoArgs,
-	}
-	logs := addLogging(cmd)
-	poll := new(time.Duration)
-	durationVar(cmd.Flags(), poll, "poll", nomad.DefaultPoll, "longest time between two looks at Nomad")
-	consulAddress := cmd.Flags().String("consul", "", "`URL` of Consul, whose checks decide what is published, or off (default $CONSUL_HTTP_ADDR, else http://127.0.0.1:8500)")
-	cmd.RunE = f.connected(func(call nomadCall, _ []string) (err error) {
-		if *poll < 10*time.Millisecond {
-			return usagef("--poll must be at least 10ms")
-		}
-		cfg := nomad.Config{Berth: call.berth, Nomad: call.nomad, Cluster: f.cluster, Poll: *poll, Log: logs.logger(cmd)}
-		if *consulAddress != "off" {
-			cfg.Consul, err = consulapi.NewClient(&consulapi.Config{Address: *consulAddress})
-		}
-		if err != nil {
-			return fmt.Errorf("setting up the connection to Consul: %w", err)
-		}
-		ctx, stop := untilSignal(call.Context())
-		defer stop()
-		return nomad.New(cfg).Run(ctx)
 	})
 	return cmd
 }

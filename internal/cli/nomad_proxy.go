@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"crypto/tls"
 	"fmt"
 	"log/slog"
@@ -16,6 +17,7 @@ import (
 
 // proxyFlags say how "berth nomad proxy" listens.
 type proxyFlags struct {
+	nomad                      *nomadFlags
 	address, certFile, keyFile string
 	verifyCallers              bool
 }
@@ -26,42 +28,47 @@ func (f *nomadFlags) proxyCommand() *cobra.Command {
 		Short: "Serve Nomad's API, and rewrite every job on its way in",
 		Long: `Proxy stands in front of Nomad's HTTP API. Point NOMAD_ADDR at it, and jobs from
 the nomad program, Terraform and Nomad's web UI get their ports as with
-"berth nomad run". Everything else passes through unchanged.
+"berth nomad run". It refuses a job whose ports could not be opened now, as
+while sync is down. Everything else passes through unchanged.
 
 Each request keeps its caller's Nomad token. The proxy adds none of its own.`,
 		Example: `  berth nomad proxy --listen 127.0.0.1:4656 --token-file nomad.token
   NOMAD_ADDR=http://127.0.0.1:4656 nomad job run job.nomad.hcl`,
 		Args: cobra.NoArgs,
 	}
-	var p proxyFlags
-	flags := cmd.Flags()
+	f.runParts(cmd, f.addProxy(cmd).prepare)
+	return cmd
+}
+
+func (f *nomadFlags) addProxy(cmd *cobra.Command) *proxyFlags {
+	p, flags := &proxyFlags{nomad: f}, cmd.Flags()
 	flags.StringVar(&p.address, "listen", "127.0.0.1:4656", "`ADDRESS` to serve on; off loopback it needs TLS")
 	flags.StringVar(&p.certFile, "tls-cert", "", "`FILE` with the proxy's certificate; reloaded when it changes")
 	flags.StringVar(&p.keyFile, "tls-key", "", "`FILE` with the certificate's key")
 	flags.BoolVar(&p.verifyCallers, "verify-callers", true, "if the proxy has NOMAD_CLIENT_CERT, ask its TLS callers for a certificate from NOMAD_CACERT too")
-	logs := addLogging(cmd)
-	cmd.RunE = f.connected(func(call nomadCall, _ []string) error {
-		log, upstream := logs.logger(cmd), f.nomadConfig()
-		proxy, err := nomad.NewProxy(nomad.ProxyConfig{Berth: call.berth, Nomad: upstream, Cluster: f.cluster, Log: log})
-		if err != nil {
-			return err
-		}
-		listener, err := p.listen(upstream, log)
-		if err != nil {
-			return err
-		}
+	return p
+}
+
+func (p *proxyFlags) prepare(call nomadCall, log *slog.Logger) (run func(context.Context) error, err error) {
+	upstream := p.nomad.nomadConfig()
+	proxy, err := nomad.NewProxy(nomad.ProxyConfig{Berth: call.berth, Nomad: upstream, Cluster: p.nomad.cluster, Log: log})
+	if err != nil {
+		return nil, err
+	}
+	listener, err := p.listen(upstream, log)
+	if err != nil {
+		return nil, err
+	}
+	return func(ctx context.Context) error {
 		defer func() { _ = listener.Close() }() // the server may have closed it
-		ctx, stop := untilSignal(call.Context())
-		defer stop()
 		return proxy.Serve(ctx, listener, func() {
 			log.Info("proxy ready", "listen", listener.Addr().String())
 			notifyReady(log)
 		})
-	})
-	return cmd
+	}, nil
 }
 
-func (p proxyFlags) listen(upstream *nomadapi.Config, log *slog.Logger) (net.Listener, error) {
+func (p *proxyFlags) listen(upstream *nomadapi.Config, log *slog.Logger) (net.Listener, error) {
 	host, _, err := net.SplitHostPort(p.address)
 	switch {
 	case err != nil:
@@ -92,7 +99,7 @@ func (p proxyFlags) listen(upstream *nomadapi.Config, log *slog.Logger) (net.Lis
 
 // serverTLS returns nil without a certificate. A proxy that shows Nomad a client
 // certificate asks for one too, or it would undo Nomad's verify_https_client.
-func (p proxyFlags) serverTLS(upstream *nomadapi.TLSConfig, log *slog.Logger) (*tls.Config, error) {
+func (p *proxyFlags) serverTLS(upstream *nomadapi.TLSConfig, log *slog.Logger) (*tls.Config, error) {
 	if p.certFile == "" {
 		return nil, nil
 	}

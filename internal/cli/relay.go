@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/berth/berth/internal/mesh/relay"
 	"github.com/berth/berth/internal/pki"
@@ -25,21 +26,29 @@ type relayFlags struct {
 	upstreams                             []string
 	caFile, certFile, keyFile, serverName string
 	cfg                                   relay.Config
+	// prefix starts the names of the flags for the TLS files.
+	prefix string
 }
 
 func addRelayFlags(cmd *cobra.Command) *relayFlags {
 	f, flags := &relayFlags{}, cmd.Flags()
+	f.addConsul(flags, "")
 	flags.StringSliceVar(&f.upstreams, "upstream", nil, "the servers' `ADDR`s, separated by commas (repeatable)")
 	flags.StringVar(&f.prefer, "prefer", "", "`ADDR` of a local agent that is tried first")
-	flags.StringVar(&f.consul, "consul", "", "`URL` of this node's Consul agent, which tells the node's name and the servers, and is tried first")
-	flags.StringVar(&f.consulTokenFile, "consul-token-file", "", "`FILE` with a token for that agent, with agent:read and node:read (default $CONSUL_HTTP_TOKEN)")
 	flags.StringVar(&f.cfg.ConsulNode, "consul-node", "", "this node's `NAME` in Consul's catalog, added to each proxy's metadata as node_name")
-	flags.StringVar(&f.caFile, "ca-file", "", "`FILE` with the CA that signed the servers' certificates (default the system's)")
-	flags.StringVar(&f.certFile, "cert-file", "", "`FILE` with a certificate to show the servers; reloaded when it changes")
-	flags.StringVar(&f.keyFile, "key-file", "", "`FILE` with that certificate's key")
 	flags.StringVar(&f.serverName, "server-name", "", "`NAME` that the servers' certificates must have (default the host as listed, or server.DATACENTER.consul with --consul)")
 	durationVar(flags, &f.cfg.Timing.Patience, "silent-after", relay.DefaultPatience, "how long to wait for a server's first response before trying another")
 	return f
+}
+
+// addConsul adds the flags that an agent has too. There, the names of the TLS files have a prefix.
+func (f *relayFlags) addConsul(flags *pflag.FlagSet, prefix string) {
+	f.prefix = prefix
+	flags.StringVar(&f.consul, "consul", "", "`URL` of this node's Consul agent, which tells the relay the node's name and Consul's servers, and is tried first")
+	flags.StringVar(&f.consulTokenFile, "consul-token-file", "", "`FILE` with a token for that agent, with agent:read and node:read (default $CONSUL_HTTP_TOKEN)")
+	flags.StringVar(&f.caFile, prefix+"ca-file", "", "`FILE` with the CA that signed those servers' certificates (default the system's)")
+	flags.StringVar(&f.certFile, prefix+"cert-file", "", "`FILE` with a certificate to show those servers; reloaded when it changes")
+	flags.StringVar(&f.keyFile, prefix+"key-file", "", "`FILE` with that certificate's key")
 }
 
 func (f *relayFlags) hasServers() bool { return len(f.upstreams) > 0 || f.consul != "" }
@@ -127,7 +136,7 @@ func (f *relayFlags) config(log *slog.Logger) (cfg relay.Config, err error) {
 		cfg.Prefer = &address
 	}
 	if (f.certFile == "") != (f.keyFile == "") {
-		return cfg, usagef("--cert-file and --key-file go together")
+		return cfg, usagef("--%scert-file and --%[1]skey-file go together", f.prefix)
 	}
 	if f.caFile+f.certFile+f.serverName != "" {
 		if cfg.FollowTLS, err = pki.FollowClient(f.caFile, f.certFile, f.keyFile, log); err != nil {
