@@ -54,7 +54,7 @@ func TestMain(m *testing.M) {
 }
 
 // cluster has servers on one host, and two nodes with a Consul agent, a Nomad
-// client, Berth's agent and a relay each. Every host has an address in each of
+// client, Berth's agent with a relay each. Every host has an address in each of
 // 10.1.0.0/24, 10.2.0.0/24 and 10.3.0.0/24; the ranges allow the lower halves.
 type cluster struct {
 	// dir is short, since the sockets of allocations lie deep within it.
@@ -67,6 +67,8 @@ type cluster struct {
 	sync                       *lab.Process
 	api                        *nomadapi.Client
 	adminToken, nomadToken     string
+	// consulToken, if set, is that of Consul's admin, and turns its ACLs on.
+	consulToken string
 }
 
 func must(t testing.TB, err error) {
@@ -124,10 +126,10 @@ func startCluster(t *testing.T) *cluster {
 	ranges := c.servers.Run(c.berth, "nomad", "config", "--offline")
 	for i, n := range c.nodes {
 		serve(t, n, "127.0.0.1:4780", c.servers, "127.0.0.1:4780", nil)
-		c.startAgent(n, i+1)
-		c.startClient(t, n, i+1, ranges)
+		c.startClient(t, n, i+1, c.startAgent(n, i+1), ranges)
 	}
 	c.sync = c.servers.Start(c.berth, "nomad", "sync")
+	c.sync.Await("in step with Nomad")
 	c.awaitClients(t)
 	return c
 }
@@ -162,11 +164,15 @@ func (c *cluster) startConsul(t *testing.T, n *lab.Host, number int) {
 	if number == 1 {
 		role = "server = true, bootstrap = true"
 	}
+	if c.consulToken != "" {
+		role += fmt.Sprintf(`, acl { enabled = true, default_policy = "deny", tokens { master = %q, agent = %[1]q } }`, c.consulToken)
+	}
 	n.Start(c.consul, "agent", "-node", n.Name, "-data-dir", filepath.Join(c.dir, "consul-"+n.Name), "-bind", fmt.Sprintf("10.1.0.%d", number),
 		"-client", "0.0.0.0", "-log-level", "warn", "-hcl", role, "-hcl",
 		"disable_update_check = true, disable_host_node_id = true, connect { enabled = true }, performance { raft_multiplier = 1 }, ports { grpc = 8502, dns = -1 }")
-	// Nomad places no Consul service on a Consul older than 1.8.
-	serve(t, n, "127.0.0.1:8600", n, "127.0.0.1:8500", func(r *http.Response) error {
+	// Nomad places no Consul service on a Consul older than 1.8. It also sets a sidecar up
+	// with the token of a workload identity, which this Consul cannot issue.
+	serve(t, n, "127.0.0.1:8600", n, "127.0.0.1:8500?token="+c.consulToken, func(r *http.Response) error {
 		if r.Request.URL.Path != "/v1/agent/self" {
 			return nil
 		}
@@ -182,7 +188,8 @@ func serve(t *testing.T, on *lab.Host, address string, from *lab.Host, target st
 	server := &http.Server{Handler: &httputil.ReverseProxy{
 		Transport: from.Transport(), FlushInterval: -1, ModifyResponse: modify,
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.SetURL(&url.URL{Scheme: "http", Host: target})
+			host, query, _ := strings.Cut(target, "?")
+			r.SetURL(&url.URL{Scheme: "http", Host: host, RawQuery: query})
 			r.Out.Header.Del("Accept-Encoding")
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) },
@@ -193,28 +200,30 @@ func serve(t *testing.T, on *lab.Host, address string, from *lab.Host, target st
 }
 
 // startAgent gives the agent another name than Nomad's, so sync must match them by address.
-func (c *cluster) startAgent(n *lab.Host, number int) {
+// It returns the address of the agent's relay for Consul.
+func (c *cluster) startAgent(n *lab.Host, number int) (relay string) {
 	n.Forward()
 	results := filepath.Join(c.dir, "cni-results-"+n.Name)
 	n.Run("mkdir", results)
 	n.Env = append(n.Env, "CNI_RESULTS="+results)
-	n.Start(c.berth, "agent", "--node", "host-"+n.Name, "--address", fmt.Sprintf("10.1.0.%d", number),
-		"--data", filepath.Join(c.dir, "agent-"+n.Name), "--token-file", c.adminToken, "--cni-results", results).Await("agent ready")
+	agent := n.Start(c.berth, "agent", "--consul", "http://127.0.0.1:8500", "--node", "host-"+n.Name, "--address", fmt.Sprintf("10.1.0.%d", number),
+		"--data", filepath.Join(c.dir, "agent-"+n.Name), "--token-file", c.adminToken, "--cni-results", results)
+	agent.Await("agent ready")
+	return agent.Await(`listen=(unix://\S+/consul.sock)`)[1]
 }
 
 // flatNetwork is a CNI network without a port mapping, whose addresses only their node reaches.
 const flatNetwork = `{"cniVersion": "0.4.0", "name": "flat", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.77.0.0/24"}}]}`
 
-// startClient starts a relay, and Nomad's client with some more configuration.
-func (c *cluster) startClient(t *testing.T, n *lab.Host, number int, more string) {
-	socket := "unix://" + filepath.Join(c.dir, n.Name+".sock")
-	n.Start(c.berth, "relay", "--listen", socket, "--upstream", "127.0.0.1:8502", "--consul-node", n.Name).Await("relay ready")
+// startClient starts Nomad's client, with an address for Consul's xDS and some more configuration.
+func (c *cluster) startClient(t *testing.T, n *lab.Host, number int, xds, more string) {
 	lab.Eventually(t, "Consul's leader", func() error {
 		var leader string
 		if err := getJSON(n, "http://127.0.0.1:8500/v1/status/leader", &leader); err != nil || leader == "" {
 			return fmt.Errorf("there is none: %w", err)
 		}
-		return nil
+		_, err := n.Output(c.consul, "catalog", "nodes") // with ACLs, this fails until they are set up
+		return err
 	})
 	c.startNomad(t, n, number, fmt.Sprintf(`
 client {
@@ -230,6 +239,8 @@ client {
   options {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean"
     "driver.allowlist"     = "raw_exec"
+    # This Consul knows no workload identities, so its proxy inherits the client's token.
+    "env.denylist" = "NOMAD_TOKEN"
   }
   host_network "private" { cidr = "10.1.0.0/24" }
 }
@@ -241,7 +252,7 @@ consul {
   grpc_address     = %q
   auto_advertise   = false
   client_auto_join = false
-}`, filepath.Dir(lab.Peer(t, "cni/portmap")), filepath.Dir(c.write(t, "cni/flat.conflist", flatNetwork)), socket), "-config", c.write(t, n.Name+"-more.hcl", more))
+}`, filepath.Dir(lab.Peer(t, "cni/portmap")), filepath.Dir(c.write(t, "cni/flat.conflist", flatNetwork)), xds), "-config", c.write(t, n.Name+"-more.hcl", more))
 }
 
 // confined runs a program where it finds no cgroups, cannot write to /sys or to

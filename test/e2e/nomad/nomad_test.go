@@ -88,7 +88,7 @@ func (i instance) address() string {
 }
 
 func (c *cluster) catalog(service string) (all []instance, err error) {
-	err = getJSON(c.nodes[0], "http://127.0.0.1:8500/v1/health/service/"+service, &all)
+	err = getJSON(c.nodes[0], "http://127.0.0.1:8500/v1/health/service/"+service+"?token="+c.consulToken, &all)
 	return all, err
 }
 
@@ -313,6 +313,7 @@ func (c *cluster) configWarns(t *testing.T) {
 		t.Errorf("three allocations would be stranded: %s", out)
 	}
 	must(t, contains(config(c.write(t, "wide.yaml", "ranges: [{name: wide, ports: 20000-32000}]")), `in range "wide", so the firewall limits it`))
+	must(t, contains(config(c.write(t, "beside.yaml", "ranges: [{name: beside, ports: 10000-19999, managedBy: nomad}]")), "in no range, so it is open to anyone"))
 	must(t, contains(config(c.write(t, "main.yaml", "ranges: [{name: main, ports: 25000, managedBy: nomad, network: 10.1.0.0/24}]")), "on its network_interface"))
 }
 

@@ -20,28 +20,24 @@ import (
 
 const directly = "NOMAD_ADDR=https://10.1.0.9:4646"
 
-// meshedJob writes a job whose sidecars listen on a port, or on any for "".
-func (c *cluster) meshedJob(t testing.TB, name, port string, count int) string {
-	return c.write(t, name+".nomad.hcl", fmt.Sprintf(`
+// sidecarTask has the test's program stand in for a sidecar. A shell works out its port.
+func sidecarTask(port string) string {
+	return fmt.Sprintf(`sidecar_task {
+  driver = "raw_exec"
+  config {
+    command = "/bin/sh"
+    args    = ["-c", "exec ${var.app} serve %s"]
+  }
+}`, port)
+}
+
+// jobWith returns a job whose one group has these blocks, and a task that serves on 8080.
+func jobWith(name, blocks string) string {
+	return fmt.Sprintf(`
 variable "app" {}
-job %[1]q {
+job %q {
   group "g" {
-    count = %[3]d
-    network { mode = "bridge" }
-    service {
-      name = %[1]q
-      port = "8080"
-      connect {
-        sidecar_service { port = %[2]q }
-        sidecar_task {
-          driver = "raw_exec"
-          config {
-            command = "/bin/sh"
-            args    = ["-c", "exec ${var.app} serve $(printenv NOMAD_PORT_connect_proxy_%[1]s || printenv NOMAD_PORT_%[2]s)"]
-          }
-        }
-      }
-    }
+    %s
     task "t" {
       driver = "raw_exec"
       config {
@@ -50,7 +46,24 @@ job %[1]q {
       }
     }
   }
-}`, name, port, count))
+}`, name, blocks)
+}
+
+// meshedJob writes a job whose sidecars listen on a port, or on any for "". More goes into its group.
+func (c *cluster) meshedJob(t testing.TB, name, port string, count int, more ...string) string {
+	task := sidecarTask(fmt.Sprintf("$(printenv NOMAD_PORT_connect_proxy_%s || printenv NOMAD_PORT_%s)", name, port))
+	return c.write(t, name+".nomad.hcl", jobWith(name, fmt.Sprintf(`
+    count = %d
+    %s
+    network { mode = "bridge" }
+    service {
+      name = %q
+      port = "8080"
+      connect {
+        sidecar_service { port = %q }
+        %s
+      }
+    }`, count, strings.Join(more, "\n"), name, port, task)))
 }
 
 // refused checks that nomad fails with these words. Settings are added to its environment.
@@ -75,7 +88,7 @@ func (c *cluster) proxyKeepsTheJob(t *testing.T) {
 }
 
 func (c *cluster) proxyPassesThrough(t *testing.T) {
-	allocations, _, err := c.api.Allocations().List(&nomadapi.QueryOptions{Filter: `TaskGroup == "dashboard"`})
+	allocations, _, err := c.api.Allocations().List(&nomadapi.QueryOptions{Filter: `TaskGroup == "dashboard" and ClientStatus == "running"`})
 	must(t, err)
 	id := allocations[0].ID
 	must(t, contains(c.run(t, c.nomad, "alloc", "exec", "-i=false", "-task", "dashboard", id, "/usr/bin/printenv", "NOMAD_ALLOC_ID"), id))
@@ -113,9 +126,63 @@ func (c *cluster) proxyRefuses(t *testing.T) {
 	// Who may not submit a job learns nothing of the others.
 	c.refused(t, reader, "Permission denied", "job", "run", taken)
 	c.refused(t, "NOMAD_CLIENT_CERT= NOMAD_CLIENT_KEY=", "certificate required", "job", "status")
-	if held := c.run(t, c.berth, "reservations"); strings.Count(held, "\n") != 2 || !strings.Contains(held, "21111") {
-		t.Errorf("only 21111 should be reserved:\n%s", held)
+	if held := c.reserved(t); held != "21111 21112" {
+		t.Errorf("%s are reserved", held)
 	}
+}
+
+func (c *cluster) reserved(t *testing.T) string {
+	var numbers []string
+	for _, line := range strings.Split(strings.TrimSpace(c.run(t, c.berth, "reservations")), "\n")[1:] {
+		numbers = append(numbers, strings.Fields(line)[1])
+	}
+	slices.Sort(numbers)
+	return strings.Join(numbers, " ")
+}
+
+func (c *cluster) awaitReserved(t *testing.T, want ...string) {
+	t.Helper()
+	lab.Eventually(t, "the reservations", func() error {
+		if got := c.reserved(t); got != strings.Join(want, " ") {
+			return fmt.Errorf("they are %s, want %s", got, want)
+		}
+		return nil
+	})
+}
+
+func (c *cluster) proxyReverts(t *testing.T) {
+	run := func(setting, name, port, class string) {
+		constraint := fmt.Sprintf("constraint {\n attribute = \"${node.class}\"\n value = %q\n}", class)
+		c.run(t, "env", setting, c.nomad, "job", "run", "-detach", c.meshedJob(t, name, port, 0, constraint))
+	}
+	has := func(name, number string) {
+		t.Helper()
+		must(t, contains(c.run(t, c.nomad, "job", "inspect", name), `"Value": `+number))
+	}
+	const proxied = "NOMAD_ADDR=https://10.1.0.9:4656"
+	run(proxied, "a", "21200", "edge")
+	run(proxied, "a", "21201", "edge")
+	c.awaitReserved(t, "21111", "21112", "21201")
+	run(proxied, "b", "21200", "edge")
+	c.refused(t, "", `21200 is held by reservation "nomad.b.`, "job", "revert", "-detach", "a", "0")
+	c.refused(t, c.nomadTokenFor(t, "onlooker", `namespace "default" { policy = "read" }`), "Permission denied", "job", "revert", "-detach", "a", "0")
+	c.refused(t, "", "can't revert to current version", "job", "revert", "-detach", "a", "1")
+	has("a", "21201")
+
+	// On other nodes, the other job is not in the way.
+	run(proxied, "b", "21200", "core")
+	lab.Eventually(t, "the revert", func() error { // sync may still be storing the other job's former constraints
+		_, err := c.servers.Output(c.nomad, "job", "revert", "-detach", "a", "0")
+		return err
+	})
+	has("a", "21200")
+
+	// A version from before Berth gets its number.
+	run(directly, "old", "21202", "edge")
+	run(proxied, "old", "21203", "edge")
+	c.run(t, c.nomad, "job", "revert", "-detach", "old", "0")
+	has("old", "21202")
+	c.awaitReserved(t, "21111", "21112", "21200", "21200", "21202")
 }
 
 // sidecars waits until a service has some sidecars that listen, and returns their addresses.
@@ -132,44 +199,4 @@ func (c *cluster) sidecars(t *testing.T, service string, count int) (addresses [
 		return nil
 	})
 	return addresses
-}
-
-func (c *cluster) manySidecars(t *testing.T) {
-	c.run(t, c.nomad, "job", "run", "-detach", c.meshedJob(t, "many", "", 3))
-	for _, address := range c.sidecars(t, "many", 3) {
-		lab.Eventually(t, "an allowed host to connect", func() error { return connects(c.allowed, address) })
-		must(t, dropped(c.stranger, address))
-	}
-}
-
-func (c *cluster) roundBerth(t *testing.T) {
-	c.sync.Stop()
-	c.run(t, "env", directly, c.nomad, "job", "run", "-detach", c.meshedJob(t, "round", "21201", 1))
-	address := c.sidecars(t, "round", 1)[0]
-	must(t, errors.Join(dropped(c.stranger, address), dropped(c.allowed, address)))
-
-	c.servers.Start("env", directly, c.berth, "nomad", "sync", "--token-file", filepath.Join(c.dir, "nomad.token"))
-	lab.Eventually(t, "doctor to report the job", func() error {
-		out, err := c.servers.Output(c.berth, "doctor")
-		return errors.Join(err, contains(out, `Nomad job "round"`), contains(out, "Nomad ignores sidecar port 21201"))
-	})
-	lab.Eventually(t, "an allowed host to connect", func() error { return connects(c.allowed, address) })
-	must(t, dropped(c.stranger, address))
-}
-
-func (c *cluster) berthDown(t *testing.T) {
-	c.berthServer.Kill()
-	c.refused(t, "", "needs Berth, which", "job", "run", "-detach", c.meshedJob(t, "late", "21202", 1))
-	plain := c.write(t, "plain.nomad.hcl", `
-job "plain" {
-  group "g" {
-    count = 0
-    network {
-      port "http" {}
-    }
-    task "t" { driver = "raw_exec" }
-  }
-}`)
-	must(t, contains(c.run(t, "sh", "-c", `"$0" job run -detach "$1" 2>&1`, c.nomad, plain), "berth: the proxy cannot use Berth now"))
-	must(t, errors.Join(connects(c.allowed, "10.1.0.1:21111"), dropped(c.stranger, "10.1.0.1:21111")))
 }

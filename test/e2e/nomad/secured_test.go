@@ -4,6 +4,7 @@ package nomad_test
 
 import (
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"net/http"
 	"path/filepath"
@@ -78,6 +79,8 @@ func TestTLSTokensNamespacesAndRegions(t *testing.T) {
 	syncPolicy := recipeBlocks(t, "hcl")[0]
 	c.run(t, c.nomad, "namespace", "apply", "games")
 	c.servers.Env = append(c.servers.Env, "NOMAD_NAMESPACE=games", "NOMAD_TLS_SERVER_NAME=server.east.nomad")
+	first := c.syncWith(t, "first", syncPolicy)
+	first.Await("in step with Nomad")
 	for setting, want := range map[string]string{"NOMAD_TOKEN=": "check NOMAD_TOKEN", "NOMAD_REGION=west": "No path to region", "NOMAD_CACERT=": "certificate"} {
 		cmd := c.servers.Command(c.berth, c.job(t, "count-dash", "nomad", "run")...)
 		cmd.Env = append(cmd.Env, setting)
@@ -90,6 +93,14 @@ func TestTLSTokensNamespacesAndRegions(t *testing.T) {
 	must(t, contains(fmt.Sprint(err), "job already exists"))
 	c.run(t, c.berth, c.job(t, "count-dash", "nomad", "run", "--detach")...)
 	must(t, contains(c.run(t, c.nomad, "job", "inspect", "-namespace", "games", "count-dash"), `"Value": 21111`))
+
+	lab.Eventually(t, "sync to see the job", func() error {
+		if held := c.run(t, c.berth, "reservations", "-o", "json"); strings.Contains(held, `"soon"`) {
+			return errors.New(held)
+		}
+		return nil
+	})
+	first.Stop()
 
 	// A token that cannot see the job must not take it for purged.
 	blind := c.syncWith(t, "blind", strings.Replace(syncPolicy, "*", "default", 1))

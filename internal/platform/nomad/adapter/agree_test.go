@@ -111,6 +111,7 @@ func (c *comparison) compare(manifestText, jobJSON []byte) error {
 	if len(refusals) > 0 {
 		return fmt.Errorf("the rewrite accepts it, but plan says %q", refusals)
 	}
+	must(c.t, j.refresh(j.view.Namespace))
 	planned := map[string]plan.Workload{}
 	for _, w := range report.Workloads {
 		planned[w.Name] = w

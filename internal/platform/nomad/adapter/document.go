@@ -19,7 +19,7 @@ import (
 type Job struct {
 	// request is the whole document, which has the job under "Job".
 	request object
-	// view has the namespace filled in.
+	// view is the job before any rewrite, with the namespace filled in.
 	view job
 }
 

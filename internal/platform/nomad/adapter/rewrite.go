@@ -62,7 +62,7 @@ func (r Rewriter) Rewrite(ctx context.Context, j *Job) (Report, error) {
 		}
 		e.checkCopies(&j.view, plans[i])
 	}
-	return report, j.refresh(j.view.Namespace)
+	return report, nil
 }
 
 // editor changes the document of one group.

@@ -73,6 +73,7 @@ func rewrite(t *testing.T, r Rewriter, text string) (*Job, Report, error) {
 	if err != nil {
 		return nil, report, err
 	}
+	must(t, j.refresh(j.view.Namespace))
 	again, err := ParseJob(textOf(t, j), "")
 	must(t, err)
 	second, err := r.Rewrite(t.Context(), again)
@@ -219,7 +220,7 @@ func TestANumberLastsAndIsKeptFromOthers(t *testing.T) {
 		racing.Go(func() {
 			if i%2 == 0 {
 				j, _ := ParseJob([]byte(jobText(fmt.Sprint("job", i), bridge("", ""), meshed(""))), "")
-				if _, err := r.Rewrite(t.Context(), j); err == nil {
+				if _, err := r.Rewrite(t.Context(), j); err == nil && j.refresh("") == nil {
 					got[i] = j.view.TaskGroups[0].Networks[0].ReservedPorts[0].Value
 				}
 			} else if c, err := server.Client.PutClaim(t.Context(), api.Claim{Name: fmt.Sprint("c", i), Node: "n1", Ports: []api.Port{{Range: "sidecar"}}}); err == nil {
