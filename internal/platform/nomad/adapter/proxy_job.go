@@ -175,13 +175,11 @@ func (s *submission) refuse(cause error) *reply {
 	if away, ok := errors.AsType[turnedAway](cause); ok {
 		return away.reply
 	}
-	var answer *reply
 	if s.stores() {
-		answer = s.checkRights()
-	} else {
-		answer = s.send(s.body)
-	}
-	if answer != nil && (answer.status == http.StatusForbidden || answer.status == http.StatusUnauthorized || isGatewayError(answer.status)) {
+		if answer := s.checkRights(); answer != nil {
+			return answer
+		}
+	} else if answer := s.send(s.body); answer.status == http.StatusForbidden || answer.status == http.StatusUnauthorized || isGatewayError(answer.status) {
 		return answer
 	}
 	message := "berth: " + cause.Error()
