@@ -78,7 +78,7 @@ func apply(cmd *cobra.Command, berth *client.Client, req api.Apply, change *chan
 	if warn(cmd, applied.SignInWarnings); !change.waits() {
 		warn(cmd, applied.Warnings)
 	}
-	if err != nil || len(req.Ranges)+len(applied.Ranges)+len(applied.Sources) == 0 {
+	if err != nil || len(req.Ranges)+len(req.Sources)+len(applied.Ranges)+len(applied.Sources) == 0 {
 		return err
 	}
 	concerned := req.Concerned(applied)

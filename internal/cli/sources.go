@@ -2,8 +2,12 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"net/netip"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -53,7 +57,7 @@ and berth apply --prune, remove a source that their file does not list.`,
 	cmd.Flags().TextVar(&source.Every, "every", api.Duration(0), "read the URL again after this `DURATION`; left out, 1h")
 	cmd.Flags().StringVar(&source.Interface, "interface", "", "whatever arrives on the interface of this `NAME`")
 	file := cmd.Flags().StringP("file", "f", "", "the list in this `FILE`")
-	force := cmd.Flags().Bool("force", false, "even if a deny or a ban then shuts out all of a private range's sources")
+	force := cmd.Flags().Bool("force", false, "even if a deny or a ban then shuts out all of a private range's sources, or a range keeps the old addresses")
 	out, change := addOutput(cmd), addChange(cmd)
 	cmd.RunE = addConnection(cmd).withClient(func(cmd *cobra.Command, berth *client.Client, args []string) (err error) {
 		if (len(args) > 1) == (source.DNS+source.URL+source.Interface+*file != "") {
@@ -72,9 +76,35 @@ and berth apply --prune, remove a source that their file does not list.`,
 				return err
 			}
 		}
+		if !*force {
+			if err := checkNotCopied(cmd.Context(), berth, source); err != nil {
+				return err
+			}
+		}
 		return apply(cmd, berth, api.Apply{Sources: []api.NamedSource{source}, Force: *force}, change, out)
 	})
 	return cmd
+}
+
+// checkNotCopied refuses to change a plain list that a range would not follow. A
+// berth.yaml gives its ranges the addresses of such a list, and not its name.
+func checkNotCopied(ctx context.Context, berth *client.Client, next api.NamedSource) error {
+	stored, err := berth.SourcesNamed(ctx, []string{strings.ToLower(next.Name)})
+	old := stored[strings.ToLower(next.Name)]
+	list := slices.Collect(old.Networks.All())
+	if err != nil || old.DNS+old.URL+old.File != "" || len(list) == 0 || slices.Equal(list, slices.Collect(next.Networks.All())) {
+		return err
+	}
+	ranges, err := berth.Ranges(ctx)
+	for _, r := range ranges {
+		for _, sources := range [][]api.Source{r.Allow, r.Deny, r.Exempt, r.Permit} {
+			own := api.Networks(sources)
+			if !slices.ContainsFunc(list, func(p netip.Prefix) bool { return !slices.Contains(own, p) }) {
+				return fmt.Errorf("range %q has the addresses of source %q, and would not follow this change; change the list in berth.yaml and apply that, or change the source alone with --force", r.Name, old.Name)
+			}
+		}
+	}
+	return err
 }
 
 func sourcesRemoveCommand() *cobra.Command {
