@@ -73,6 +73,14 @@ type CloudGap struct {
 	Refused string `json:"refused,omitempty"`
 }
 
+// Refusal says in words what the cloud has refused, and what that leaves open.
+func (g CloudGap) Refusal() string {
+	if g.Closing {
+		return fmt.Sprintf("the rules of %s still let in more than they should, since their change is refused: %s", g.CloudSubject, g.Refused)
+	}
+	return fmt.Sprintf("%s is refused: %s", g.CloudSubject, g.Refused)
+}
+
 // WiderRule is somebody else's rule, as far as it opens a range beyond the range's sources.
 type WiderRule struct {
 	Name     string   `json:"name"`
@@ -107,7 +115,7 @@ func (c *CloudStatus) Refusals() string {
 	refused := slices.DeleteFunc(slices.Clone(c.Gaps), func(g CloudGap) bool { return g.Refused == "" })
 	var texts []string
 	for _, g := range refused[:min(shown, len(refused))] {
-		texts = append(texts, fmt.Sprintf("%s is refused: %s", g.CloudSubject, g.Refused))
+		texts = append(texts, g.Refusal())
 	}
 	if more := len(refused) - shown; more > 0 {
 		texts = append(texts, fmt.Sprintf("and so are %d more", more))

@@ -209,7 +209,10 @@ func awsError(err error) error {
 	code := answer.ErrorCode()
 	short := fmt.Errorf("%s: %s", code, answer.ErrorMessage())
 	_, throttled := retry.DefaultThrottleErrorCodes[code]
-	if !throttled && (strings.HasSuffix(code, "LimitExceeded") || strings.HasPrefix(code, "InvalidParameter") || code == "UnauthorizedOperation") {
+	switch {
+	case !throttled && strings.HasSuffix(code, "LimitExceeded"):
+		return adapter.PastQuota(short)
+	case strings.HasPrefix(code, "InvalidParameter") || code == "UnauthorizedOperation":
 		return adapter.Refusal{Err: short}
 	}
 	return short

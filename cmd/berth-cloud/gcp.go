@@ -49,7 +49,9 @@ func gcpCommand(o *options) *cobra.Command {
 				settings = append(settings, option.WithEndpoint(strings.TrimSuffix(*endpoint, "/")+"/"))
 			}
 			n.mark, n.tags = mark, slices.Compact(slices.Sorted(slices.Values(n.tags)))
-			n.compute, err = compute.NewService(ctx, settings...)
+			if n.compute, err = compute.NewService(ctx, settings...); err != nil {
+				err = fmt.Errorf("finding Google's credentials, as in GOOGLE_APPLICATION_CREDENTIALS: %w", err)
+			}
 			return adapter.Config{
 				Cloud: api.GCP, Firewall: &n, Name: fmt.Sprintf("gcp.%s.%s", strings.ReplaceAll(n.project, ":", "."), mark),
 				Title: fmt.Sprintf("Google's firewall of network %s/%s", n.project, n.name), NoteName: "the disabled rule " + n.prefix() + noteRule,
@@ -180,7 +182,10 @@ func gcpError(err error) error {
 func classify(status int, reason, message string) error {
 	err, word := fmt.Errorf("%s: %s", reason, message), strings.ToLower(strings.ReplaceAll(reason, "_", ""))
 	passes := strings.Contains(word, "ratelimit") || strings.Contains(word, "rateexceeded") || word == "resourcenotready"
-	if word == "quotaexceeded" || !passes && slices.Contains([]int{http.StatusBadRequest, http.StatusForbidden, http.StatusPreconditionFailed}, status) {
+	if word == "quotaexceeded" {
+		return adapter.PastQuota(err)
+	}
+	if !passes && slices.Contains([]int{http.StatusBadRequest, http.StatusForbidden, http.StatusPreconditionFailed}, status) {
 		return adapter.Refusal{Err: err}
 	}
 	return err

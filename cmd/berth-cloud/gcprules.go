@@ -43,7 +43,9 @@ func (n *network) listing(all []*compute.Firewall) (l adapter.Listing) {
 		case !marked:
 			l.Others = append(l.Others, n.others(f)...)
 		case name == noteRule:
-			n.own[f.Name], l.Note = f, f.Description
+			if n.own[f.Name], l.Note = f, f.Description; !f.Disabled {
+				l.Own = append(l.Own, n.parse(name, f)) // it is altered, so it goes, and is written anew
+			}
 		default:
 			n.own[f.Name], l.Own = f, append(l.Own, n.parse(name, f))
 		}

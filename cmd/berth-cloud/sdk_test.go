@@ -82,6 +82,17 @@ func TestAnyChangeToOneOfGooglesRulesShows(t *testing.T) {
 	}
 }
 
+func TestGooglesNoteGoesIfSomebodyEnablesIt(t *testing.T) {
+	n := &network{project: "p", name: "net", tags: []string{"node"}, mark: "prod"}
+	for _, disabled := range []bool{true, false} {
+		f := n.render(export.CloudRule{Name: noteRule})
+		f.Description, f.Disabled = "text", disabled
+		if l := n.listing([]*compute.Firewall{f}); l.Note != "text" || disabled != (len(l.Own) == 0) || !disabled && !l.Own[0].Altered {
+			t.Errorf("disabled: %t: read as %+v", disabled, l)
+		}
+	}
+}
+
 func othersOf(l adapter.Listing) (texts []string) {
 	for _, o := range l.Others {
 		texts = append(texts, fmt.Sprint(o.Name, " ", o.Ports, " ", o.Sources, " ", o.Denies || o.Unlisted))

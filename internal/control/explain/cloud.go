@@ -42,7 +42,7 @@ func (f Facts) addCloud(e *api.Explanation, c Cloud, q api.Question) {
 	switch lag := c.Lag(grant, e.Range.Name); {
 	case wider >= 0:
 		e.Caveats = append(e.Caveats, fmt.Sprintf("in %s, %s", name, c.Cloud.Wider[wider]))
-	case lag != "" && e.Allowed:
+	case lag != "" && e.Allowed && e.Outcome != api.OutcomeUnknown:
 		e.Outcome, e.Why = api.OutcomeUnknown, fmt.Sprintf("not known, since %s. At the node: %s", lag, e.Why)
 	case lag != "":
 		e.Caveats = append(e.Caveats, lag)

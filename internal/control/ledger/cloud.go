@@ -65,7 +65,7 @@ func (s *State) CloudLag(a api.Adapter, q CloudQuestion) (why string, settled bo
 	for _, gap := range c.Gaps {
 		if reached && s.gapMatters(q, gap) {
 			if lags = true; gap.Refused != "" {
-				return fmt.Sprintf("%s does not have %s as it should: %s", c.Firewall, gap.CloudSubject, gap.Refused), true
+				return fmt.Sprintf("in %s, %s", c.Firewall, gap.Refusal()), true
 			}
 		}
 	}

@@ -207,7 +207,7 @@ func TestOlderDataOpensNothingAndGrantsEndWithoutServers(t *testing.T) {
 			rules[name] = r
 		}
 	})
-	s.launch().Await("the servers are away")
+	s.launch().Await("cannot follow the servers")
 	must(t, s.differs(tools("10.1.0.0/25")))
 }
 
@@ -224,7 +224,7 @@ func TestTwoClustersShareAProject(t *testing.T) {
 	})
 	must(t, other.apply("192.0.2.0/24"))
 	clashing := other.launch()
-	clashing.Await("give this one its own --cluster")
+	clashing.Await("give each its own --cluster")
 	clashing.Stop()
 	must(t, s.differs(tools("10.1.0.0/24")))
 	other.startAdapter("--cluster", "prod-eu", "--target-tag", "eu")

@@ -265,7 +265,7 @@ func warnings(d desire, status *api.CloudStatus) []string {
 	}
 	for _, gap := range status.Gaps {
 		if gap.Refused != "" {
-			texts = append(texts, fmt.Sprintf("%s is refused: %s", gap.CloudSubject, gap.Refused))
+			texts = append(texts, gap.Refusal())
 		}
 	}
 	return texts

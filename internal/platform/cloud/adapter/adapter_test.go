@@ -223,7 +223,7 @@ func TestAGrantThatTheCloudRefusesOrDeniesIsNotOpen(t *testing.T) {
 	s.awaitRules(office)
 	s.cloud.with(func() { s.cloud.trouble = Refusal{errors.New("quota")} })
 	s.grant(time.Hour)
-	s.awaitViews("", "pending 1 unknown", "[not enforced on n1 (pending): the cloud does not have grant visit as it should: quota]")
+	s.awaitViews("", "pending 1 unknown", "[not enforced on n1 (pending): in the cloud, grant visit is refused: quota]")
 	findings, _ := doctor.Adapters(t.Context(), s.Client)
 	must(t, has(findings, "grant visit is refused: quota"))
 	s.cloud.with(func() {
@@ -287,4 +287,10 @@ func TestExplainDoesNotGuessAtRulesThatItCannotSee(t *testing.T) {
 		e := s.explain("198.51.100.9")
 		return errors.Join(has(e.Outcome, "gets_in"), has(e.Caveats, "lets a list of callers reach"))
 	})
+}
+
+func TestLabelsThatNoNodeHasAreToldOf(t *testing.T) {
+	s := newSite(t)
+	warned, err := New(Config{Berth: s.Client, Cloud: api.GCP, Firewall: s.cloud, Labels: api.Labels{"pool": "typo"}}).DryRun(t.Context(), &strings.Builder{})
+	must(t, errors.Join(err, has(warned, "no node has the labels pool=typo")))
 }

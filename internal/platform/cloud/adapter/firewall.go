@@ -64,6 +64,11 @@ type Refusal struct{ Err error }
 func (r Refusal) Error() string { return r.Err.Error() }
 func (r Refusal) Unwrap() error { return r.Err }
 
+// PastQuota returns the Refusal for a write that a quota has no room for.
+func PastQuota(err error) error {
+	return Refusal{fmt.Errorf("%w (raise that quota, or remove rules)", err)}
+}
+
 func isRefusal(err error) bool {
 	_, refused := errors.AsType[Refusal](err)
 	return refused

@@ -3,6 +3,7 @@ package adapter
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -126,6 +127,9 @@ func (f *follower) desire() desire {
 		policy := export.Policy{Ranges: slices.Collect(maps.Values(f.view.Ranges)), Sources: f.view.Sources, Nodes: f.view.Nodes, Labels: f.cfg.Labels, All: f.cfg.AllRanges}
 		policy.Grants, f.nextEnd = f.grants(now)
 		f.wanted = new(policy.For(f.cfg.Cloud))
+		if len(f.cfg.Labels) > 0 && !slices.ContainsFunc(slices.Collect(maps.Values(f.view.Nodes)), f.behind) {
+			f.wanted.Warnings = append(f.wanted.Warnings, fmt.Sprintf("no node has the labels %s, so no grant gets a rule; check --label", f.cfg.Labels.Text()))
+		}
 	}
 	return desire{Wanted: *f.wanted, away: f.away, empty: len(f.view.Ranges) == 0, history: slices.Clone(f.view.History), at: f.view.Position(), now: now, asked: asked}
 }

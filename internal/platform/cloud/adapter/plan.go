@@ -125,7 +125,36 @@ func (p *plan) next() step {
 			return s
 		}
 	}
+	for _, r := range slices.Concat(p.outgoing, p.spare) {
+		for _, s := range p.replacements(r) {
+			if !p.refused(s) {
+				return s
+			}
+		}
+	}
 	return step{}
+}
+
+// replacements returns writes of which each lets one rule go. They are for a
+// cloud that has refused a range's rules as a whole, beside those that they replace.
+func (p *plan) replacements(r Own) []step {
+	rules, closes := p.stopgaps(r), true
+	if len(rules) == 0 { // it is spare
+		rules, closes = slices.DeleteFunc(slices.Clone(p.wanted.Rules), func(w export.CloudRule) bool {
+			_, meets := r.Intersect(w.Flows)
+			return !meets || p.own[w.Name].Name != "" || p.wanted.Refused[w.For] != "" || w.Within(p.final...)
+		}), false
+	}
+	if len(rules) == 0 || export.CheckFit(p.cloud, rules) != nil || len(rules) > 1 && p.want[r.Name].Name != "" {
+		return nil
+	}
+	beside := steps{closes: closes}
+	beside.add(r.For, export.Split(p.cloud, rules)...)
+	if inPlace := rules[0]; closes && len(rules) == 1 && p.cloud != api.AWS && p.want[r.Name].Name == "" {
+		inPlace.Name = r.Name
+		return append(beside.list, step{subject: r.For, put: []export.CloudRule{inPlace}, closes: true})
+	}
+	return beside.list
 }
 
 // overdue removes the rules of grants that are gone, even where a stopgap was refused. No quota may make a grant last.

@@ -84,9 +84,9 @@ func byCloud(l Listing) (in []bool) {
 }
 
 // follow makes a plan's writes one rule at a time, as far as a quota lets it, and shows the listing after each.
-func follow(t *rapid.T, cloud api.Cloud, policy export.Policy, l Listing, quota int, each func(Listing)) (Listing, *plan) {
+func follow(t rapid.TB, cloud api.Cloud, policy export.Policy, l Listing, quota int, each func(Listing)) (Listing, *plan) {
 	var refusals []refusal
-	for range 100 {
+	for range 500 {
 		p := newPlan(cloud, policy.For(cloud), l, refusals)
 		next := p.next()
 		switch {
@@ -196,5 +196,31 @@ func TestAnEndedGrantGoesEvenIfARefusedOneLeansOnIt(t *testing.T) {
 	first := newPlan(api.AWS, wanted, l, nil).next()
 	if second := newPlan(api.AWS, wanted, l, []refusal{{first, "quota"}}).next(); len(first.put) != 1 || len(second.remove) != 1 {
 		t.Errorf("it tries %+v, and then %+v", first, second)
+	}
+}
+
+func TestAChangeWhoseResultFitsNeedsRoomForOneRule(t *testing.T) {
+	var hosts []api.Source
+	for i := range 32 {
+		hosts = append(hosts, api.Source(fmt.Sprint("198.51.100.", 2*i+1)))
+	}
+	open := func(name string, first, last api.HostPort, to ...api.Source) api.Range {
+		return api.Range{Name: name, Ports: api.Spans{{First: first, Last: last}}, Protocol: api.TCP, Allow: to}
+	}
+	for name, c := range map[string]struct {
+		cloud         api.Cloud
+		quota         int
+		before, after []api.Range
+	}{
+		"fewer ports":                       {api.AWS, 33, []api.Range{open("a", 10, 19, hosts...)}, []api.Range{open("a", 10, 14, hosts...)}},
+		"more ports":                        {api.AWS, 33, []api.Range{open("a", 10, 19, hosts...)}, []api.Range{open("a", 10, 29, hosts...)}},
+		"two become one":                    {api.AWS, 60, []api.Range{open("a", 15, 16, "198.51.100.0/24"), open("b", 17, 29, "198.51.100.0/24")}, []api.Range{open("c", 10, 19, hosts...)}},
+		"another name, with no room at all": {api.GCP, 1, []api.Range{open("a", 10, 19, "198.51.100.0/24")}, []api.Range{open("b", 10, 19, hosts...)}},
+	} {
+		l, _ := follow(t, c.cloud, export.Policy{Ranges: c.before}, Listing{}, c.quota, func(Listing) {})
+		l, p := follow(t, c.cloud, export.Policy{Ranges: c.after}, l, c.quota, func(Listing) {})
+		if len(p.outgoing) > 0 || slices.ContainsFunc(p.wanted.Rules, func(r export.CloudRule) bool { return !r.Within(p.steady...) }) {
+			t.Errorf("%s: it ends with %d rules, and the gaps %v", name, len(l.Own), p.gaps())
+		}
 	}
 }

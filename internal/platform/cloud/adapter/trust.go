@@ -24,7 +24,7 @@ func positionOf(note string) (at api.Position) {
 // distrust says why the cloud must not follow the servers, or returns nil.
 func (a *Adapter) distrust(d desire, l Listing, p *plan) error {
 	if d.away != nil {
-		return fmt.Errorf("the servers are away, so only ended grants are removed: %w", d.away)
+		return fmt.Errorf("it cannot follow the servers, so only ended grants are removed: %w", d.away)
 	}
 	noted := l.Note != "" && d.history.Contains(positionOf(l.Note))
 	older := l.Note != "" && !noted || a.unnoted != (api.Position{}) && !d.history.Contains(a.unnoted)
@@ -32,8 +32,8 @@ func (a *Adapter) distrust(d desire, l Listing, p *plan) error {
 	case d.empty && (older || !noted && len(l.Own) > 0):
 		return fmt.Errorf("the servers have no ranges, and may have lost their data, so only ended grants are removed; define the ranges with berth apply")
 	case older && !p.next().empty():
-		return fmt.Errorf("the rules came from data that these servers lack, so only ended grants are removed. If another cluster made them, give this one its own --cluster. "+
-			"Otherwise apply the ranges as they were, or see the difference with --dry-run and accept it by deleting %s", a.cfg.NoteName)
+		return fmt.Errorf("the rules came from data that these servers lack, so only ended grants are removed. If another cluster or a second berth-cloud made them, give each its own --cluster. "+
+			"Otherwise see with --dry-run which ranges or grants differ, and put those back, or accept the difference by deleting %s", a.cfg.NoteName)
 	}
 	return nil
 }
