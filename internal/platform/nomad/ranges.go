@@ -113,6 +113,12 @@ func (p *PortPlan) decide(ranges ports.Ranges, isolated bool) error {
 		return err
 	}
 	switch {
+	case p.Range.Name == "" && len(p.Options.Allow) > 0 && number == 0 && len(DynamicRanges(ranges)) > 0:
+		// Its number may fall into any of them, and must not fall between.
+		whole := api.Range{Ports: api.Spans{EnclosingSpan(ranges)}, Protocol: api.TCPUDP}
+		if gaps := DynamicRanges(ranges).On(nil).Unguarded(whole); len(gaps) > 0 {
+			return model.NotPermitted.Errorf("Nomad may give it one of %s, which its ranges do not guard on every node, and Berth could not keep it to its own sources there; widen those ranges", gaps)
+		}
 	case p.Range.Name == "" && len(p.Options.Allow) > 0:
 		return model.NotPermitted.Errorf("it is in no range, so Berth cannot keep it to its own sources; name a range in %s%s", MetaPrefix, p.Have.Label)
 	case p.Range.Name == "":
@@ -172,18 +178,24 @@ func (p *PortPlan) findRange(ranges ports.Ranges, number api.HostPort) (api.Rang
 		normal.Protocol = cmp.Or(p.Options.Protocol, api.TCPUDP)
 	}
 	r, err := ports.RangeFor(ranges, normal)
+	// A port with its own sources stays at Nomad's number, where a range named default could refuse them.
+	nomads, unknown := DynamicRanges(ranges), ports.ReasonOf(err) == ports.UnknownRange
+	stays := len(p.Options.Allow) > 0 && asked.Range == "" && number == 0 && (p.Sidecar == nil || unknown)
 	switch {
+	case stays && len(nomads) == 1:
+		return nomads[0], nil
+	case stays && len(nomads) > 1:
+		return api.Range{}, nil
 	case ports.ReasonOf(err) == ports.WrongProtocol && p.Sidecar == nil && p.Options.Protocol == "":
 		return r, nil // a Nomad port has no protocol unless its options give one
-	case ports.ReasonOf(err) != ports.UnknownRange:
+	case !unknown:
 		return r, err
 	case asked.Range != "":
-	case len(p.Options.Allow) > 0 && len(DynamicRanges(ranges)) == 1:
-		return DynamicRanges(ranges)[0], nil
-	case p.Sidecar == nil || len(DynamicRanges(ranges)) > 0:
+		return r, fmt.Errorf("%w; add it to berth.yaml and apply that, or name another in %s%s", err, MetaPrefix, p.Have.Label)
+	case p.Sidecar == nil || len(nomads) > 0:
 		return api.Range{}, nil // without a range of the default name, Nomad picks as it always has
 	}
-	return r, fmt.Errorf("%w; add it to berth.yaml and apply that, or name another in %s%s", err, MetaPrefix, p.Have.Label)
+	return r, fmt.Errorf("%w, and none with managedBy: nomad; apply one of those for Nomad's ports, or that range if each sidecar is to have one fixed number", err)
 }
 
 // moveToAddress puts the port on the host network of its range.
@@ -242,7 +254,9 @@ func (p *PortPlan) NeedsClaim(ranges ports.Ranges) bool {
 	default:
 		in = DynamicRanges(ranges)
 	}
-	return slices.ContainsFunc(in, func(r api.Range) bool { return r.Open != api.OpenAlways || p.Sidecar != nil && r.OpensSidecars() })
+	// A static number may have been a sidecar's, whose callers would go on reaching it.
+	bySidecars := p.Sidecar != nil || p.Want.Static != 0
+	return slices.ContainsFunc(in, func(r api.Range) bool { return r.Open != api.OpenAlways || bySidecars && r.OpensSidecars() })
 }
 
 // EnclosingSpan returns the least span that holds every range of Nomad's, or zero.

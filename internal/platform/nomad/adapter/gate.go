@@ -91,9 +91,12 @@ func (g Gate) checkOwnSources(ctx context.Context, j *job, ranges []api.Range) e
 				continue
 			}
 			in := ports.Ranges{p.Range}
+			if p.Range.Name == "" {
+				in = nomad.DynamicRanges(ranges)
+			}
 			sources, err := g.Berth.SourcesNamed(ctx, ports.NamesToCheck(p.Options.Allow, in))
-			if err == nil {
-				err = ports.CheckAllow(p.Options, in, sources)
+			for _, r := range in {
+				err = cmp.Or(err, ports.CheckAllow(p.Options, ports.Ranges{r}, sources))
 			}
 			if err != nil {
 				return fmt.Errorf("group %q: port %q: %w", tg.Name, p.Have.Label, err)

@@ -1,6 +1,7 @@
 package adapter
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"github.com/berth/berth/api"
+	"github.com/berth/berth/internal/control/registry"
+	"github.com/berth/berth/internal/testkit/lab"
 	"github.com/berth/berth/internal/testkit/servertest"
 )
 
@@ -43,6 +46,7 @@ func TestWhichJobsNeedSync(t *testing.T) {
 		{"a pinned sidecar with more callers", guardedRanges, []string{bridge("", ""), meshed("21111")}, `port "connect-proxy-web"`},
 		{"a sidecar with the range's callers", withoutDMZ, []string{bridge("", ""), meshed("21111")}, ""},
 		{"a static port in no range", claimed, []string{bridge(`{"Label":"http","Value":80}`, "")}, ""},
+		{"a static port that a sidecar may have had", guardedRanges, []string{bridge(`{"Label":"http","Value":21200}`, "")}, `port "http"`},
 		{"a static port in a range of Berth's", guardedRanges, []string{bridge(`{"Label":"http","Value":7000}`, "")}, `port "http"`},
 		{"a forwarded port", guardedRanges, []string{bridge("", http), meta("http", "range=game")}, `port "http"`},
 		{"own sources", guardedRanges, []string{bridge("", http), meta("http", "allow=10.1.0.7")}, `port "http"`},
@@ -104,4 +108,38 @@ func TestSyncIsOutOfStepWhileWorkCanLandBesideAStoppedAgent(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	must(t, f.change(func() { f.eligibility = "ineligible" }))
+}
+
+// The servers mark no node as silent while most are, as the only one is here.
+func TestSyncIsOutOfStepBesideAnAgentThatWasKilled(t *testing.T) {
+	t.Parallel()
+	f := startWith(t, servertest.StartWith(t, servertest.Options{Registry: registry.Config{SilentAfter: time.Second}}))
+	f.addAgent()
+	lab.Eventually(t, "sync to miss the agent", func() error {
+		if err := f.change(func() {}); !strings.Contains(fmt.Sprint(err), "the agent of node host1 is down") {
+			return fmt.Errorf("its pass ends with %w", err)
+		}
+		return nil
+	})
+}
+
+func TestAPortWithItsOwnSourcesStaysAmongNomadsPorts(t *testing.T) {
+	const others = "\n  - {name: default, ports: 8000-8099}"
+	nomads := func(ports, allow string) string {
+		return fmt.Sprintf("\n  - {name: n%[1]s, ports: %[1]s, managedBy: nomad, allow: [%s]}", ports, allow)
+	}
+	for ranges, want := range map[string]string{
+		nomads("20000-32000", "any") + others:                                "<nil>",
+		nomads("20000-24999", "any") + nomads("25000-32000", "any") + others: "<nil>",
+		nomads("20000-24999", "any") + nomads("25000-32000", "10.2.0.0/24"):  "too wide",
+		nomads("20000-24999", "any") + nomads("26000-32000", "any"):          "25000-25999",
+	} {
+		server := servertest.Start(t)
+		all, j := newRewriter(t, server, ranges).Ranges, parsed(t, bridge("", `{"Label":"http"}`), meta("http", "allow=10.1.0.7"))
+		port := j.view.planGroup(j.view.TaskGroups[0], all).Ports()[0]
+		err := cmp.Or(port.Err, Gate{Berth: server.Client}.checkOwnSources(t.Context(), &j.view, all))
+		if port.Method != 0 || !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("with %s\nits method is %d, and the error %v; want %s", ranges, port.Method, err, want)
+		}
+	}
 }

@@ -150,7 +150,9 @@ func (p *pass) checkAgents() error {
 			continue
 		}
 		node := p.nodes.WithAgent(client.Name, client.addresses())
-		if s := node.Status; s.Firewall && (s.Silent || s.Stopped || s.Problem != "") {
+		// Status.Silent would not do: it is not set while most agents are away.
+		down := func(c api.Condition) bool { return c.Cause == api.CauseSilent || c.Cause == api.CauseFailing }
+		if slices.ContainsFunc(node.Status.Enforcement.Conditions, down) {
 			return fmt.Errorf("the agent of node %s is down or failing, and opens no port; start it, or keep new work away: nomad node eligibility -disable %.8s", node.Name, id)
 		}
 	}
@@ -243,6 +245,7 @@ func (p *pass) keep(ctx context.Context, c *claimer) error {
 		if reconcile.Refused(err) && !w.Observed() {
 			p.problems.Retryf(key, "Berth refused claim %s, so its ports stay closed to other hosts: %v", w.Name, err)
 			w = w.shut()
+			w.Labels[nomad.ProblemLabel] = fmt.Sprintf("its forwarded ports are shut: %.900v", err)
 			delete(spare, w.Name)
 			claim, err = p.put(ctx, have[w.Name], w.Claim)
 		}

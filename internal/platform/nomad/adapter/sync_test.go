@@ -41,8 +41,10 @@ type fixture struct {
 	eligibility  string
 }
 
-func start(t *testing.T) *fixture {
-	f := &fixture{T: t, berth: servertest.Start(t), allocations: map[string]allocation{}, jobs: map[string][]job{"east": nil}}
+func start(t *testing.T) *fixture { return startWith(t, servertest.Start(t)) }
+
+func startWith(t *testing.T, berth *servertest.Server) *fixture {
+	f := &fixture{T: t, berth: berth, allocations: map[string]allocation{}, jobs: map[string][]job{"east": nil}}
 	f.rewriter = newRewriter(t, f.berth, usualRanges)
 	server := httptest.NewServer(f)
 	t.Cleanup(server.Close)
