@@ -21,7 +21,7 @@ func sharedValues() []string {
 
 // chartValues are the chart's other keys. A test compares both with its schema.
 func chartValues() []string {
-	return []string{"agent", "commonLabels", "enabled", "global", "image", "kube", "logFormat", "logLevel", "metrics", "prune", "server", "signInSecret", "tls", "tokens", "uninstall"}
+	return []string{"agent", "cloud", "commonLabels", "enabled", "global", "image", "kube", "logFormat", "logLevel", "metrics", "prune", "server", "signInSecret", "tls", "tokens", "uninstall"}
 }
 
 // subchart is the key under which a parent chart has Berth's values.
