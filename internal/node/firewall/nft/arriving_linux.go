@@ -87,7 +87,7 @@ func (b *builder) arriving() {
 	ranges := b.byRange("ports", destination, func(g *firewall.Guard, mode firewall.Mode) string { return rangeChain(g.Name, mode) }, b.unranged())
 	var hostPorts []step
 	for _, s := range b.setsOf(firewall.KindTwin) {
-		hostPorts = append(hostPorts, dispatch(s.name(), s.key()...))
+		hostPorts = append(hostPorts, rule(s.holds(), jump(sourcesChain(s.rangeName))))
 	}
 	// Docker translates a neighbour's packet for 127.0.0.1 too.
 	for _, s := range b.setsOf(firewall.KindLocalOnly) {

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 
 	"github.com/berth/berth/api"
 	"github.com/berth/berth/internal/node/firewall"
@@ -26,9 +25,11 @@ func setOf(e firewall.Entry) entrySet {
 		s.family = familyOf(e.Address)
 	}
 	switch e.Kind {
-	case firewall.KindGuardedTarget:
+	case firewall.KindGuardedTarget, firewall.KindTwin:
 		s.rangeName = e.Range
-	case firewall.KindOpen, firewall.KindForward, firewall.KindForwarded, firewall.KindOwn, firewall.KindOther:
+	case firewall.KindOwn:
+		s.rangeName, s.at = e.Range, !e.Address.IsUnspecified()
+	case firewall.KindOpen, firewall.KindForward, firewall.KindForwarded, firewall.KindOther:
 		s.at = !e.Address.IsUnspecified()
 	case firewall.KindSender:
 		s.at = !e.To.Addr().IsUnspecified()
@@ -47,11 +48,6 @@ func elementOf(e firewall.Entry) nftables.SetElement {
 		el.Val = e.To.Addr().AsSlice()
 	case valuePort:
 		el.Val = portBytes(e.To.Port())[:2]
-	case valueVerdict:
-		el.VerdictData, el.Comment = &expr.Verdict{Kind: expr.VerdictJump, Chain: sourcesChain(e.Range)}, e.Range
-		if e.Kind == firewall.KindOwn {
-			el.VerdictData.Kind = expr.VerdictGoto // in place of the range's sources
-		}
 	}
 	return el
 }

@@ -244,11 +244,6 @@ func notIn(set string, key ...field) step {
 	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: set, Invert: true})
 }
 
-// dispatch takes the verdict that a map has for the key, if it has one.
-func dispatch(verdicts string, key ...field) step {
-	return keyed(key, &expr.Lookup{SourceRegister: first, SetName: verdicts, IsDestRegSet: true, DestRegister: unix.NFT_REG_VERDICT})
-}
-
 // remember adds the key to a set, or renews its timeout.
 func remember(set string, key ...field) step {
 	return keyed(key, &expr.Dynset{SrcRegKey: first, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE})

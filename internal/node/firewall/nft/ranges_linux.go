@@ -83,9 +83,9 @@ func (b *builder) rangeRules(g firewall.Guard, mode firewall.Mode, open, shut []
 
 // toOwnSources sends a packet for a port with its own sources to their chain.
 func (b *builder) toOwnSources(g firewall.Guard) (rules []step) {
-	if slices.ContainsFunc(b.own, func(own *firewall.Guard) bool { return own.Name == g.Name }) {
-		for _, s := range b.setsOf(firewall.KindOwn) {
-			rules = append(rules, rule(s.family.only(), dispatch(s.name(), s.key()...)))
+	for _, s := range b.setsOf(firewall.KindOwn) {
+		if firewall.RangeOfKey(s.rangeName) == g.Name {
+			rules = append(rules, rule(s.holds(), goTo(sourcesChain(s.rangeName))))
 		}
 	}
 	return rules

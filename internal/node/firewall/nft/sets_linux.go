@@ -27,8 +27,9 @@ type entrySet struct {
 	family family // empty for a kind that holds at every address
 	at     bool   // the entries hold at one address of the host
 	width  firewall.Width
-	// rangeName is set for guarded targets. In one map for all ranges, each new
-	// element would have the kernel check every other for loops.
+	// rangeName is the key of the guard that judges these ports, where that is not their range's
+	// usual one. A verdict map will not do: while a table is replaced, the old one's maps
+	// are empty and its rules still run. Each new element would also be checked for loops.
 	rangeName string
 }
 
@@ -133,7 +134,6 @@ type value uint8
 
 const (
 	valueNone value = iota
-	valueVerdict
 	valueEndpoint
 	valueAddress
 	valuePort
@@ -142,8 +142,6 @@ const (
 func (s entrySet) value() value {
 	hasAddress := s.kind == firewall.KindForward || s.kind == firewall.KindSender && s.at
 	switch {
-	case s.kind == firewall.KindTwin, s.kind == firewall.KindOwn:
-		return valueVerdict
 	case hasAddress && s.width == 0:
 		return valueEndpoint
 	case hasAddress:
@@ -158,7 +156,7 @@ func (s entrySet) declaration() nftables.Set {
 	protocol, port, address, join := nftables.TypeInetProto, nftables.TypeInetService, s.family.datatype(), nftables.MustConcatSetType
 	set := nftables.Set{Name: s.name(), KeyType: join(inKeyOrder(s, address, protocol, port)...), IsMap: s.value() != valueNone}
 	set.DataType = [...]nftables.SetDatatype{
-		valueVerdict: nftables.TypeVerdict, valueEndpoint: join(address, port), valueAddress: address, valuePort: port,
+		valueEndpoint: join(address, port), valueAddress: address, valuePort: port,
 	}[s.value()]
 	return set
 }

@@ -123,14 +123,11 @@ func listedPort(set entrySet, el nftables.SetElement, ranges []firewall.ListedRa
 	if set.family != "" && !address.IsValid() {
 		p.Address = pick(set.family, netip.IPv4Unspecified(), netip.IPv6Unspecified())
 	}
-	if set.kind == firewall.KindGuardedTarget {
+	if set.kind == firewall.KindGuardedTarget || set.kind == firewall.KindTwin || set.kind == firewall.KindOwn {
 		p.Range = set.rangeName
 		return p
 	}
 	switch set.value() {
-	case valueVerdict:
-		p.Range = el.Comment
-		return p
 	case valueEndpoint:
 		p.To = endpointOf(el.Val)
 	case valueAddress:
