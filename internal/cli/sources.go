@@ -91,9 +91,12 @@ and berth apply --prune, remove a source that their file does not list.`,
 func checkNotCopied(ctx context.Context, berth *client.Client, next api.NamedSource) error {
 	stored, err := berth.SourcesNamed(ctx, []string{strings.ToLower(next.Name)})
 	old := stored[strings.ToLower(next.Name)]
-	list := slices.Collect(old.Networks.All())
-	if err != nil || old.DNS+old.URL+old.File != "" || len(list) == 0 || slices.Equal(list, slices.Collect(next.Networks.All())) {
+	if err != nil || old.Refreshes() || old.File != "" {
 		return err
+	}
+	list := slices.Collect(old.Networks.All())
+	if len(list) == 0 || slices.Equal(list, slices.Collect(next.Networks.All())) {
+		return nil
 	}
 	ranges, err := berth.Ranges(ctx)
 	for _, r := range ranges {
